@@ -1,0 +1,1 @@
+"""Moorage: one control plane for a GPU fleet on Kubernetes."""

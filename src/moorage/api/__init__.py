@@ -1,0 +1,1 @@
+"""Typed objects and wire formats. Each struct declares only the fields that Moorage reads."""

@@ -1,0 +1,72 @@
+"""Label and node selectors. The wire forms compile to hashable ones, which key the placement caches."""
+
+import re
+from collections.abc import Mapping
+
+from moorage.api.meta import FrozenWire, Wire
+
+_INTEGER = re.compile(r"[+-]?\d{1,19}", re.ASCII)
+
+
+class Requirement(FrozenWire, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def admits(self, value: str | None) -> bool:
+        match self.operator:
+            case "In":
+                return value in self.values
+            case "NotIn":
+                return value not in self.values
+            case "Exists":
+                return value is not None
+            case "DoesNotExist":
+                return value is None
+            case "Gt" | "Lt" if value is not None and len(self.values) == 1:
+                if not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(self.values[0])):
+                    return False
+                difference = int(value) - int(self.values[0])
+                return difference > 0 if self.operator == "Gt" else difference < 0
+        return False
+
+
+Selector = tuple[Requirement, ...]
+"""Requirements that must all hold. The empty selector matches everything."""
+
+NOTHING: Selector = (Requirement("", "In"),)
+
+
+def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.admits(labels.get(requirement.key)) for requirement in selector)
+
+
+def equal_to(labels: Mapping[str, str]) -> Selector:
+    return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
+
+
+class LabelSelector(Wire):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+def compiled(selector: LabelSelector | None) -> Selector:
+    """An absent selector matches nothing, as in Kubernetes."""
+    return NOTHING if selector is None else equal_to(selector.match_labels) + selector.match_expressions
+
+
+class NodeSelectorTerm(FrozenWire, frozen=True):
+    match_expressions: Selector = ()
+    match_fields: Selector = ()
+
+    def admits(self, name: str, labels: Mapping[str, str]) -> bool:
+        if not self.match_expressions and not self.match_fields:
+            return False
+        return matches(self.match_expressions, labels) and matches(self.match_fields, {"metadata.name": name})
+
+
+class NodeSelector(FrozenWire, frozen=True):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+    def admits(self, name: str, labels: Mapping[str, str]) -> bool:
+        return any(term.admits(name, labels) for term in self.node_selector_terms)

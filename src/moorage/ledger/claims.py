@@ -1,0 +1,112 @@
+"""A claim: somebody holds part of a host for a window of time."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+import msgspec
+
+from moorage.api.pods import ContainerPort
+from moorage.api.selectors import Selector, matches
+from moorage.ledger.amounts import Amounts
+
+
+class Window(NamedTuple):
+    """From `start` up to, and not including, `end`; Unix seconds."""
+
+    start: float = -math.inf
+    end: float = math.inf
+
+    def covers(self, instant: float) -> bool:
+        return self.start <= instant < self.end
+
+    def overlaps(self, other: "Window") -> bool:
+        return max(self.start, other.start) < min(self.end, other.end)
+
+    def within(self, other: "Window") -> "Window":
+        return Window(max(self.start, other.start), min(self.end, other.end))
+
+
+ALWAYS = Window()
+
+
+class Tenure(StrEnum):
+    FIXED = "Fixed"
+    MOVABLE = "Movable"
+    EVICTABLE = "Evictable"
+
+
+class Owner(NamedTuple):
+    """The stored object that a claim is rebuilt from."""
+
+    kind: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+class Closure(NamedTuple):
+    """While its claim lasts, the host takes no new work, or none on its cards."""
+
+    message: str
+    cards_only: bool = False
+
+
+class PodTerm(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+    """A set of pods, and the node label whose value says what counts as near them."""
+
+    topology_key: str
+    selector: Selector
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Selector | None = None
+
+    def covers(self, namespace: str, namespace_labels: Mapping[str, Mapping[str, str]]) -> bool:
+        if namespace in self.namespaces:
+            return True
+        selector = self.namespace_selector
+        return selector is not None and matches(selector, namespace_labels.get(namespace, {}))
+
+    def selects(self, tenant: "Tenant", namespace_labels: Mapping[str, Mapping[str, str]]) -> bool:
+        return self.covers(tenant.namespace, namespace_labels) and matches(self.selector, dict(tenant.labels))
+
+
+class Tenant(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+    """What other pods' constraints can see of a pod."""
+
+    namespace: str
+    labels: tuple[tuple[str, str], ...] = ()
+    ports: tuple[ContainerPort, ...] = ()
+    repels: tuple[PodTerm, ...] = ()
+    likes: tuple[tuple[PodTerm, int], ...] = ()
+    """Weights for being near other pods; a negative one is a wish to be apart."""
+    volume_claims: tuple[str, ...] = ()
+    terminating: bool = False
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    owner: Owner
+    host: str
+    amounts: Amounts
+    window: Window = ALWAYS
+    running: bool = True
+    """A workload is there. The clock never ends such a claim: `window.end` is only when it should end."""
+    tenure: Tenure = Tenure.FIXED
+    parent: str | None = None
+    """A claim on the same host that this one lives inside, so that the two are charged once."""
+    lent: bool = False
+    """Evictable work may use whatever this claim's children leave idle."""
+    team: str = ""
+    """Set for claims with no namespace; otherwise the owner's namespace decides."""
+    priority: int = 0
+    closure: Closure | None = None
+    tenant: Tenant | None = None
+
+    def lasts(self, now: float) -> Window:
+        """The window that others must plan around. Nobody knows when an overdue workload will end."""
+        if not self.running:
+            return self.window
+        return Window(-math.inf, self.window.end if self.window.end > now else math.inf)

@@ -1,0 +1,57 @@
+"""What a host offers."""
+
+from enum import StrEnum
+
+import msgspec
+
+from moorage.api.nodes import Taint
+from moorage.ledger.amounts import Share
+
+
+class Handover(StrEnum):
+    """How a node gives cards to a container. Nodes are told apart by what they publish."""
+
+    NONE = "none"
+    STOCK = "stock"
+    HAMI = "hami"
+    AGENT = "agent"
+    SIMULATED = "simulated"
+
+
+class Card(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    index: int
+    model: str
+    memory_mib: int
+    cores: int = 100
+    seats: int = 10
+    numa: int = 0
+    mode: str = "hami-core"
+    healthy: bool = True
+    cordoned: bool = False
+
+    @property
+    def whole(self) -> Share:
+        return Share(self.memory_mib, self.cores, self.seats)
+
+    def fraction(self, share: Share) -> float:
+        """How many cards `share` counts as: the larger of its parts of the memory and of the cores."""
+        return max(share.memory_mib / (self.memory_mib or 1), share.cores / (self.cores or 100))
+
+
+class Host(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    resources: dict[str, int] = {}
+    cards: tuple[Card, ...] = ()
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    links: dict[str, dict[str, int]] = {}
+    handover: Handover = Handover.NONE
+    card_fault: str = ""
+    """Why none of this host's cards can be handed out, if so."""
+    kind: str = "Node"
+
+    @property
+    def counted(self) -> bool:
+        """Whether its cards are only counted: the kubelet chooses which, and gives them whole."""
+        return self.handover is Handover.STOCK

@@ -1,0 +1,42 @@
+"""Which team a namespace belongs to."""
+
+from collections.abc import Iterable
+
+from moorage.errors import InputError
+
+
+class Teams:
+    """A namespace in no team is a team of its own, named `namespace/NAME`, which no Team can be."""
+
+    def __init__(self) -> None:
+        self._namespaces: dict[str, frozenset[str]] = {}
+        self._teams: dict[str, set[str]] = {}
+
+    def __contains__(self, team: str) -> bool:
+        return team in self._namespaces
+
+    def put(self, team: str, namespaces: Iterable[str]) -> None:
+        self.remove(team)
+        self._namespaces[team] = frozenset(namespaces)
+        for namespace in self._namespaces[team]:
+            self._teams.setdefault(namespace, set()).add(team)
+
+    def remove(self, team: str) -> None:
+        for namespace in self._namespaces.pop(team, ()):
+            self._teams[namespace].discard(team)
+            if not self._teams[namespace]:
+                del self._teams[namespace]
+
+    def of(self, namespace: str) -> str:
+        teams = self._teams.get(namespace)
+        if not teams:
+            return f"namespace/{namespace}"
+        if len(teams) > 1:
+            listed = " and ".join(sorted(teams))
+            raise InputError(f"namespace {namespace} is in the teams {listed}. Keep it in one.")
+        return next(iter(teams))
+
+    def namespaces(self, team: str) -> frozenset[str]:
+        if team.startswith("namespace/"):
+            return frozenset({team.removeprefix("namespace/")}.difference(self._teams))
+        return frozenset(name for name in self._namespaces.get(team, ()) if len(self._teams[name]) == 1)
