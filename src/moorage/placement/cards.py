@@ -1,0 +1,223 @@
+"""The exact choice of cards on one host.
+
+The kernel ranks hosts from a summary of the request; this has the last word on the host that it proposes.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from moorage.api import hami
+from moorage.ledger.amounts import Share
+from moorage.ledger.hosts import Card, Host
+from moorage.placement.reasons import Objection, Reason
+from moorage.placement.requests import Ask, CardPolicy, CardRules, Role
+
+# Past this many subsets the best-linked one is grown greedily instead of searched for.
+_MOST_SUBSETS = 2000
+
+Order = Callable[[int], tuple[float, ...]]
+Grants = tuple[tuple[hami.Grant, ...], ...]
+"""The cards of each ask, in the order of the asks."""
+
+
+class Misfit(NamedTuple):
+    ask: Ask
+    reasons: Counter[Reason]
+    use: Sequence[Share]
+    """What was on each card when `ask` was tried."""
+
+
+def card_refusal(card: Card, used: Share, ask: Ask, rules: CardRules, *, counted: bool) -> Reason | None:
+    """The first check that a card fails, in HAMi's order."""
+    if not card.healthy:
+        return Reason.CARD_NOT_HEALTH
+    if card.cordoned:
+        return Reason.CARD_CORDONED
+    if not rules.models.accepts(card):
+        return Reason.CARD_TYPE_MISMATCH
+    if counted and not ask.whole:
+        return Reason.WHOLE_CARDS_ONLY
+    if rules.use_ids or rules.avoid_ids:
+        unlisted = bool(rules.use_ids) and card.id not in rules.use_ids
+        if counted or unlisted or card.id in rules.avoid_ids:
+            return Reason.CARD_UUID_MISMATCH
+    if used.seats >= card.seats:
+        return Reason.CARD_TIME_SLICING_EXHAUSTED
+    if used.seats and CardPolicy.MUTEX in rules.policies:
+        return Reason.EXCLUSIVE_CONFLICT
+    if card.memory_mib - used.memory_mib < ask.memory_on(card):
+        return Reason.CARD_INSUFFICIENT_MEMORY
+    if card.cores - used.cores < ask.cores:
+        return Reason.CARD_INSUFFICIENT_CORE
+    if ask.cores == 100 and card.cores == 100 and used.seats:
+        return Reason.EXCLUSIVE_CONFLICT
+    if ask.cores == 0 and used.cores == card.cores != 0:
+        return Reason.CARD_COMPUTE_UNITS_EXHAUSTED
+    return None
+
+
+def choose_cards(
+    host: Host, use: Sequence[Share], asks: Sequence[Ask], rules: CardRules, favourites: Collection[int] = ()
+) -> Grants | Misfit:
+    """Cards for every ask. `favourites` are the packing weigher's choice, used where no policy is named."""
+    result = _Chooser(host, rules, favourites).assign(use, asks, tightly=False)
+    if isinstance(result, Misfit) and len(asks) > 1:
+        # The preferred order can use up the one card that a later, larger container needs.
+        second = _Chooser(host, rules, ()).assign(use, asks, tightly=True)
+        return result if isinstance(second, Misfit) else second
+    return result
+
+
+class _Chooser:
+    def __init__(self, host: Host, rules: CardRules, favourites: Collection[int]) -> None:
+        self.host, self.cards, self.rules, self.favourites = host, host.cards, rules, favourites
+        self.picks: dict[Ask, list[int]] = {}
+
+    def assign(self, base: Sequence[Share], asks: Sequence[Ask], *, tightly: bool) -> Grants | Misfit:
+        lasting = [ask for ask in asks if ask.role is not Role.INIT]
+        if tightly and self.cards:
+            lasting.sort(key=lambda ask: (-ask.memory_on(self.cards[0]), -ask.cores))
+        # Init containers come last so that they can reuse the others' cards, which costs the pod nothing.
+        for ask in (*lasting, *(ask for ask in asks if ask.role is Role.INIT)):
+            use = self._beside(base, ask)
+            picked = self._pick(ask, use, self._order(ask, use, tightly=tightly))
+            if isinstance(picked, Counter):
+                return Misfit(ask, picked, use)
+            self.picks[ask] = picked
+        cards = self.cards
+        return tuple(
+            tuple(hami.Grant(cards[i].id, ask.memory_on(cards[i]), ask.cores) for i in self.picks[ask])
+            for ask in asks
+        )
+
+    def _beside(self, base: Sequence[Share], ask: Ask) -> Sequence[Share]:
+        """Each card's use, with the pod's containers that run at the same time as `ask`."""
+        if not self.picks:
+            return base
+        use = list(base)
+        for other, indexes in self.picks.items():
+            if ask.role is not Role.INIT or (other.role is Role.SIDECAR and other.position < ask.position):
+                for i in indexes:
+                    use[i] = use[i].plus(Share(other.memory_on(self.cards[i]), other.cores, 1))
+        return use
+
+    def _order(self, ask: Ask, use: Sequence[Share], *, tightly: bool) -> Order:
+        cards, policies = self.cards, self.rules.policies
+        own = {i for indexes in self.picks.values() for i in indexes}
+        if tightly:
+            return lambda i: (cards[i].memory_mib - use[i].memory_mib, i)
+        if not policies:
+            # Containers that run together would compete for one card's cores, so they prefer their own.
+            reuse = ask.role is Role.INIT
+            favourites = self.favourites
+            return lambda i: ((i in own) != reuse, i not in favourites, cards[i].memory_mib - use[i][0], i)
+        keys = [p for p in policies if p in (CardPolicy.BINPACK, CardPolicy.SPREAD, CardPolicy.NUMA)]
+
+        def by_policy(i: int) -> tuple[float, ...]:
+            score = self._score(cards[i], use[i])
+            value = {CardPolicy.BINPACK: -score, CardPolicy.SPREAD: score, CardPolicy.NUMA: -cards[i].numa}
+            tie = -cards[i].numa if len(policies) == 1 else 0
+            return (*(value[key] for key in keys or [CardPolicy.SPREAD]), tie, -i)
+
+        return by_policy
+
+    def _score(self, card: Card, used: Share) -> float:
+        pairs = ((used.seats, card.seats), (used.cores, card.cores), (used.memory_mib, card.memory_mib))
+        weighted = zip(self.rules.weights, pairs, strict=True)
+        return 10 * sum(weight * part / whole for weight, (part, whole) in weighted if whole)
+
+    def _pick(self, ask: Ask, use: Sequence[Share], order: Order) -> list[int] | Counter[Reason]:
+        cards, rules, counted = self.cards, self.rules, self.host.counted
+        if len(cards) < ask.count:
+            return Counter({Reason.NODE_INSUFFICIENT_DEVICE: len(cards)})
+        refusals: list[Reason] = []
+        passing = []
+        for i in sorted(range(len(cards)), key=order):
+            if reason := card_refusal(cards[i], use[i], ask, rules, counted=counted):
+                refusals.append(reason)
+                continue
+            passing.append(i)
+            if len(passing) == ask.count and not rules.numa_bind and not rules.policies:
+                return sorted(passing)
+        if len(passing) < ask.count:
+            return Counter(refusals)
+        groups = [passing]
+        if rules.numa_bind and ask.count > 1:
+            nodes = list(dict.fromkeys(cards[i].numa for i in passing))
+            if rules.policies:
+                nodes.sort(reverse=rules.policies != (CardPolicy.BINPACK,))
+            groups = [[i for i in passing if cards[i].numa == node] for node in nodes]
+            groups = [group for group in groups if len(group) >= ask.count and not counted]
+            if not groups:
+                return Counter([Reason.NUMA_NOT_FIT] * len(passing) + refusals)
+        if CardPolicy.TOPOLOGY in rules.policies:
+            return sorted(max((self._best_linked(group, ask.count) for group in groups), key=self._linkage))
+        return sorted(groups[0][: ask.count])
+
+    def _link(self, a: int, b: int) -> int:
+        return self.host.links.get(self.cards[a].id, {}).get(self.cards[b].id, 0)
+
+    def _linkage(self, subset: Sequence[int]) -> int:
+        return sum(self._link(a, b) for a, b in itertools.combinations(subset, 2))
+
+    def _best_linked(self, passing: list[int], count: int) -> Sequence[int]:
+        if count == 1:
+            # A lone container takes the worst-connected card, and leaves the good links to others.
+            return [min(passing, key=lambda a: sum(self._link(a, b) for b in passing if b != a))]
+        if math.comb(len(passing), count) <= _MOST_SUBSETS:
+            return max(itertools.combinations(passing, count), key=self._linkage)
+        subset = list(max(itertools.combinations(passing, 2), key=self._linkage))
+        while len(subset) < count:
+            rest = (i for i in passing if i not in subset)
+            subset.append(max(rest, key=lambda a: sum(self._link(a, b) for b in subset)))
+        return subset
+
+
+def misfit_objection(host: Host, misfit: Misfit, rules: CardRules) -> Objection:
+    """A misfit in words: HAMi's count of cards by reason, and the smallest change that would fit."""
+    ask, cards = misfit.ask, host.cards
+    reason = max(misfit.reasons, key=lambda r: misfit.reasons[r])
+    if reason is Reason.NODE_INSUFFICIENT_DEVICE:
+        fix = f"ask for {hami.GPU}: {len(cards)} or fewer" if cards else "use a node with cards"
+        return Objection(reason, f"cards on the node: {len(cards)}; asked for: {ask.count}", fix)
+    problem = ", ".join(sorted(f"{n}/{len(cards)} {r}" for r, n in misfit.reasons.items()))
+    if passing := len(cards) - misfit.reasons.total():
+        return Objection(reason, problem, f"ask for {hami.GPU}: {passing} or fewer, or wait for pods to end")
+    return Objection(reason, problem, _smaller_share(host, misfit, rules) or _FIXES[reason])
+
+
+def _smaller_share(host: Host, misfit: Misfit, rules: CardRules) -> str | None:
+    ask, least = misfit.ask, Ask(memory_mib=1, cores=1)
+    room = sorted(
+        card.whole.plus(used, -1)
+        for card, used in zip(host.cards, misfit.use, strict=True)
+        if not card_refusal(card, used, least, rules, counted=host.counted)
+    )[-ask.count :]
+    if len(room) < ask.count:
+        return None
+    memory_mib, cores = min(r.memory_mib for r in room), min(min(r.cores for r in room), 99)
+    changes = []
+    if not ask.memory_mib or memory_mib < ask.memory_mib:
+        changes.append(f"{hami.GPU_MEMORY}: {memory_mib}")
+    if cores < ask.cores and (ask.cores < 100 or any(used.seats for used in misfit.use)):
+        changes.append(f"{hami.GPU_CORES}: {cores}")
+    return f"ask for {' and '.join(changes)} or less" if changes else None
+
+
+_WAIT = "wait for a pod on these cards to end"
+_FIXES = {
+    Reason.CARD_NOT_HEALTH: "repair the cards",
+    Reason.CARD_CORDONED: f"take the cards out of the node's {hami.CARD_CORDON} annotation",
+    Reason.CARD_TYPE_MISMATCH: f"change {hami.USE_MODELS}, {hami.AVOID_MODELS} or {hami.MODES}",
+    Reason.CARD_UUID_MISMATCH: f"change {hami.USE_CARDS} or {hami.AVOID_CARDS}",
+    Reason.WHOLE_CARDS_ONLY: f"ask for {hami.GPU} alone: NVIDIA's stock plugin cannot share a card",
+    Reason.NUMA_NOT_FIT: f"remove {hami.NUMA_BIND}, or ask for fewer cards",
+    Reason.CARD_TIME_SLICING_EXHAUSTED: _WAIT,
+    Reason.EXCLUSIVE_CONFLICT: _WAIT,
+    Reason.CARD_INSUFFICIENT_MEMORY: _WAIT,
+    Reason.CARD_INSUFFICIENT_CORE: _WAIT,
+    Reason.CARD_COMPUTE_UNITS_EXHAUSTED: _WAIT,
+}

@@ -1,0 +1,100 @@
+"""Drives the kernel, and keeps its scores for each (shape, host) until the host or the mix changes."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.ledger.book import Book, Stamps
+from moorage.placement import kernel
+from moorage.placement.columns import Recent, Scores
+from moorage.placement.mix import LearnedMix, Mix, compile_mix
+from moorage.placement.requests import Policy, Request
+from moorage.placement.shapes import Shape, Sorts, shape_of
+from moorage.placement.table import Lens, Table
+
+# 25 bytes for each host and shape: 32 MB at 5,000 hosts.
+MOST_CACHED_SHAPES = 256
+BLEND = 0.65
+
+_CODES = {
+    Policy.DEFAULT: kernel.DEFAULT,
+    Policy.FGD: kernel.FGD,
+    Policy.BESTFIT: kernel.BESTFIT,
+    Policy.BINPACK: kernel.BINPACK,
+    Policy.SPREAD: kernel.SPREAD,
+}
+
+
+class Ranking(NamedTuple):
+    shape: kernel.Ints
+    seen: Stamps
+    scores: Scores
+    verdicts: NDArray[np.int8]
+    choices: NDArray[np.uint64]
+
+    def favourites(self, row: int) -> list[int]:
+        bits = int(self.choices[row])
+        return [card for card in range(bits.bit_length()) if bits >> card & 1]
+
+
+class Packer:
+    """With `told`, the mix is that and is never learned: the published FGD baseline."""
+
+    def __init__(self, policy: Policy = Policy.DEFAULT, told: Mapping[Shape, float] | None = None) -> None:
+        self.policy = policy
+        self.rankings: Recent[Ranking] = Recent(MOST_CACHED_SHAPES)
+        self._learned = LearnedMix() if told is None else None
+        self._weights = told or {}
+        self._sorts = Sorts()
+        self._mix: Mix | None = None
+        self._tables: dict[Lens, Table] = {}
+        self._bases: dict[Lens, tuple[Stamps, Scores]] = {}
+
+    def observe(self, request: Request) -> None:
+        """Count an arrival towards the mix."""
+        if self._learned:
+            self._learned.observe(shape_of(request))
+
+    def rank(self, book: Book, stamps: Stamps, request: Request) -> Ranking:
+        lens, shape, policy = Lens.of(request, book.now), shape_of(request), request.policy or self.policy
+        table = self._table(book, stamps, lens)
+        mix = self._current_mix(table)
+        rows = len(stamps)
+        ranking = self.rankings.get((lens, shape, policy))
+        if ranking is None:
+            ranking = Ranking(
+                np.array([*shape[:3], *self._sorts.row(shape.demand)], np.int64),
+                np.zeros(rows, np.int64),
+                np.zeros(rows),
+                np.zeros(rows, np.int8),
+                np.zeros(rows, np.uint64),
+            )
+            self.rankings.put((lens, shape, policy), ranking)
+        if lens not in self._bases:
+            self._bases[lens] = (np.zeros(rows, np.int64), np.zeros(rows))
+        blend = BLEND if self._learned else 0.0
+        arrays = (table.hosts, table.cards, self._sorts.array, *mix, *self._bases[lens], *ranking[1:])
+        kernel.rank(_CODES[policy], blend, ranking.shape, stamps, *arrays)
+        return ranking
+
+    def _table(self, book: Book, stamps: Stamps, lens: Lens) -> Table:
+        table = self._tables.get(lens)
+        if table is None or len(table.stamps) != len(stamps):
+            table = self._tables[lens] = Table(lens, self._sorts, len(stamps))
+            self._mix = None
+        sorts = len(self._sorts)
+        table.refresh(book, stamps)
+        if len(self._sorts) != sorts:
+            self._mix = None
+        return table
+
+    def _current_mix(self, table: Table) -> Mix:
+        if self._learned and (self._learned.due or self._mix is None):
+            self._weights, self._mix = self._learned.refresh(self._sorts, table.free_by_sort()), None
+        if self._mix is None:
+            self._mix = compile_mix(self._weights, self._sorts)
+            self.rankings.clear()
+            self._bases.clear()
+        return self._mix

@@ -1,0 +1,46 @@
+"""Why a host cannot take a request. The card reasons keep HAMi's names."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Reason(StrEnum):
+    NO_NODES = "NoNodes"
+    NODE_CORDONED = "NodeCordoned"
+    NODE_CLOSED = "NodeClosed"
+    UNTOLERATED_TAINT = "UntoleratedTaint"
+    NODE_AFFINITY = "NodeAffinityMismatch"
+    HOST_PORT = "HostPortInUse"
+    POD_AFFINITY = "PodAffinityMismatch"
+    POD_ANTI_AFFINITY = "PodAntiAffinityConflict"
+    TOPOLOGY_SPREAD = "TopologySpreadViolated"
+    VOLUME_NOT_READY = "VolumeNotReady"
+    VOLUME_IN_USE = "VolumeInUse"
+    VOLUME_UNREACHABLE = "VolumeUnreachable"
+    VOLUME_ATTACH_LIMIT = "VolumeAttachLimit"
+    OUTSIDE_PARENT = "OutsideReservation"
+    INSUFFICIENT_CPU = "InsufficientCpu"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
+    INSUFFICIENT_RESOURCE = "InsufficientResource"
+    TOO_MANY_PODS = "TooManyPods"
+    CARDS_UNAVAILABLE = "NodeCardsUnavailable"
+    NODE_INSUFFICIENT_DEVICE = "NodeInsufficientDevice"
+    WHOLE_CARDS_ONLY = "WholeCardsOnly"
+    CARD_NOT_HEALTH = "CardNotHealth"
+    CARD_CORDONED = "CardCordoned"
+    CARD_TYPE_MISMATCH = "CardTypeMismatch"
+    NUMA_NOT_FIT = "NumaNotFit"
+    CARD_UUID_MISMATCH = "CardUuidMismatch"
+    CARD_TIME_SLICING_EXHAUSTED = "CardTimeSlicingExhausted"
+    EXCLUSIVE_CONFLICT = "ExclusiveDeviceAllocateConflict"
+    CARD_INSUFFICIENT_MEMORY = "CardInsufficientMemory"
+    CARD_INSUFFICIENT_CORE = "CardInsufficientCore"
+    CARD_COMPUTE_UNITS_EXHAUSTED = "CardComputeUnitsExhausted"
+
+
+class Objection(NamedTuple):
+    """One host's answer: what is wrong, and what change would put it right."""
+
+    reason: Reason
+    problem: str
+    fix: str

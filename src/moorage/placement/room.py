@@ -1,0 +1,136 @@
+"""Whether a request fits a host, which no pipeline can switch off, and the packing weigher."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from moorage.api import quantity
+from moorage.ledger.account import Account
+from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, PODS, Amounts
+from moorage.placement import kernel
+from moorage.placement.cards import Grants, Misfit, choose_cards, misfit_objection
+from moorage.placement.charge import granted, peak
+from moorage.placement.columns import Mask, Scores
+from moorage.placement.reasons import Objection, Reason
+from moorage.placement.requests import CardPolicy, CardRules, Policy
+from moorage.placement.scene import Scene, Screen, Weigher
+from moorage.placement.table import Lens
+
+_SHORT_OF = {CPU: Reason.INSUFFICIENT_CPU, MEMORY: Reason.INSUFFICIENT_MEMORY, PODS: Reason.TOO_MANY_PODS}
+_VERDICTS = {
+    kernel.NO_CPU: Reason.INSUFFICIENT_CPU,
+    kernel.NO_MEMORY: Reason.INSUFFICIENT_MEMORY,
+    kernel.NO_PODS: Reason.TOO_MANY_PODS,
+    kernel.UNAVAILABLE: Reason.CARDS_UNAVAILABLE,
+    kernel.FEW_CARDS: Reason.NODE_INSUFFICIENT_DEVICE,
+    kernel.UNHEALTHY: Reason.CARD_NOT_HEALTH,
+    kernel.CORDONED: Reason.CARD_CORDONED,
+    kernel.WRONG_MODEL: Reason.CARD_TYPE_MISMATCH,
+    kernel.WHOLE_ONLY: Reason.WHOLE_CARDS_ONLY,
+    kernel.NO_SEAT: Reason.CARD_TIME_SLICING_EXHAUSTED,
+    kernel.NO_MIB: Reason.CARD_INSUFFICIENT_MEMORY,
+    kernel.NO_CORES: Reason.CARD_INSUFFICIENT_CORE,
+    kernel.IN_USE: Reason.EXCLUSIVE_CONFLICT,
+    kernel.CORES_EXHAUSTED: Reason.CARD_COMPUTE_UNITS_EXHAUSTED,
+}
+
+
+class Fit(NamedTuple):
+    grants: Grants
+    amounts: Amounts
+
+
+def room_screens(scene: Scene) -> Iterator[Screen]:
+    """These only spare `fit` the hosts that are sure to fail it, so they have nothing of their own to say."""
+    request, verdicts = scene.request, scene.ranking.verdicts
+    if request.parent:
+        parent, allowed = scene.book.claim(request.parent), scene.everywhere(False)
+        if parent and (account := scene.book.account(parent.host)):
+            allowed[account.row] = True
+        yield Screen(allowed, Reason.OUTSIDE_PARENT, lambda _: None)
+
+    def reasons(refused: Mask) -> dict[Reason, int]:
+        counts = np.bincount(verdicts[refused], minlength=kernel.CODES).tolist()
+        return {reason: counts[code] for code, reason in _VERDICTS.items()}
+
+    yield Screen(verdicts == kernel.FITS, reasons, lambda _: None)
+    for name, wanted in request.resources:
+        if name not in _SHORT_OF:
+            yield Screen(_has_free(scene, name, wanted), Reason.INSUFFICIENT_RESOURCE, lambda _: None)
+
+
+def _has_free(scene: Scene, name: str, wanted: int) -> Mask:
+    lens, now = Lens.of(scene.request, scene.book.now), scene.book.now
+
+    def free(account: Account) -> int:
+        return max(account.host.resources.get(name, 0) - lens.used(account, now).resources.get(name, 0), 0)
+
+    return scene.count_in_accounts(("free", lens, name), free) >= wanted
+
+
+def fit(scene: Scene, account: Account, favourites: Collection[int] = ()) -> Fit | Objection:
+    used = scene.used(account)
+    if objection := next(shortages(scene, account, used), None):
+        return objection
+    request, host = scene.request, account.host
+    grants = cards_for(scene, account, used, favourites)
+    if isinstance(grants, Objection):
+        return grants
+    pairs = zip(request.asks, grants, strict=True)
+    amounts = peak((ask.role, granted(cards, counted=host.counted)) for ask, cards in pairs)
+    amounts.resources.update(request.resources)
+    return Fit(grants, amounts)
+
+
+def shortages(scene: Scene, account: Account, used: Amounts) -> Iterator[Objection]:
+    """Everything but the cards themselves that keeps the request off this host."""
+    request, host = scene.request, account.host
+    if closure := account.closure(scene.window, scene.book.now, wants_cards=bool(request.asks)):
+        yield Objection(Reason.NODE_CLOSED, closure.message, "resolve that, or wait until it ends")
+    for name, wanted in request.resources:
+        free = max(host.resources.get(name, 0) - used.resources.get(name, 0), 0)
+        if wanted > free:
+            fix = f"ask for {name}: {quantity.show(name, free)} or less"
+            yield Objection(
+                _SHORT_OF.get(name, Reason.INSUFFICIENT_RESOURCE),
+                f"less than {quantity.show(name, wanted)} {name} is free",
+                fix if free and name != PODS else f"free some {name}",
+            )
+
+
+def cards_for(
+    scene: Scene, account: Account, used: Amounts, favourites: Collection[int]
+) -> Grants | Objection:
+    request, host = scene.request, account.host
+    if not request.asks:
+        return ()
+    if host.card_fault:
+        return Objection(Reason.CARDS_UNAVAILABLE, host.card_fault, "repair the node")
+    use, rules = account.card_use(used), _rules(scene)
+    parent = account.claims.get(request.parent) if request.parent else None
+    if request.parent and not parent:
+        return Objection(Reason.OUTSIDE_PARENT, "its reservation is elsewhere", "move the reservation")
+    if parent and not host.counted:
+        use = [
+            share if parent.amounts.cards.get(card.id, NO_SHARE) != NO_SHARE else card.whole
+            for card, share in zip(host.cards, use, strict=True)
+        ]
+    grants = choose_cards(host, use, request.asks, rules, favourites)
+    return misfit_objection(host, grants, rules) if isinstance(grants, Misfit) else grants
+
+
+def _rules(scene: Scene) -> CardRules:
+    """Under HAMi's node policies, cards that name no policy go by HAMi's default for cards."""
+    rules, policy = scene.request.rules, scene.request.policy or scene.around.packer.policy
+    if rules.policies or (policy not in (Policy.BINPACK, Policy.SPREAD) and rules.weights == (1, 1, 1)):
+        return rules
+    return msgspec.structs.replace(rules, policies=(CardPolicy.SPREAD,))
+
+
+def _packing(scene: Scene, _: Mask) -> Scores:
+    return scene.ranking.scores
+
+
+PACKING = Weigher("packing", _packing)

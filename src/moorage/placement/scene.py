@@ -1,0 +1,115 @@
+"""What the steps of a pipeline are given, and what they give back."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.ledger.account import Account
+from moorage.ledger.amounts import Amounts
+from moorage.ledger.book import Book
+from moorage.placement.columns import Columns, Counts, Mask, Scores
+from moorage.placement.packer import Packer, Ranking
+from moorage.placement.reasons import Objection, Reason
+from moorage.placement.requests import Request
+from moorage.placement.storage import Storage, VolumeNeeds
+
+
+@dataclass
+class Surroundings:
+    """What placement reads besides the ledger."""
+
+    packer: Packer = field(default_factory=Packer)
+    columns: Columns = field(default_factory=Columns)
+    storage: Storage = field(default_factory=Storage)
+    namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+class Scene:
+    """One request against one state of the fleet."""
+
+    __slots__ = ("_ranking", "_volumes", "around", "book", "request", "stamps", "window")
+
+    def __init__(self, book: Book, request: Request, around: Surroundings) -> None:
+        self.book, self.request, self.around = book, request, around
+        self.stamps = book.stamps
+        self.window = request.window(book.now)
+        self._ranking: Ranking | None = None
+        self._volumes: VolumeNeeds | None = None
+
+    @property
+    def ranking(self) -> Ranking:
+        if self._ranking is None:
+            self._ranking = self.around.packer.rank(self.book, self.stamps, self.request)
+        return self._ranking
+
+    @property
+    def volumes(self) -> VolumeNeeds:
+        if self._volumes is None:
+            self._volumes = self.around.storage.needs(self.request)
+        return self._volumes
+
+    def used(self, account: Account) -> Amounts:
+        """Exactly what this request has to fit beside."""
+        request = self.request
+        return account.in_the_way(
+            self.book.now,
+            self.window,
+            running=request.running,
+            evictable=request.evictable,
+            parent=request.parent,
+        )
+
+    def everywhere(self, allowed: bool) -> Mask:
+        return np.full(len(self.stamps), allowed)
+
+    def hosts_where(self, key: Hashable, test: Callable[[Account], bool]) -> Mask:
+        """A test of the host alone, not of its claims. `key` names the test, for the cache."""
+        return self.around.columns.get(self.book, self.book.host_stamps, key, test, np.bool_)
+
+    def count_on_hosts(self, key: Hashable, count: Callable[[Account], int]) -> Counts:
+        return self.around.columns.get(self.book, self.book.host_stamps, key, count, np.int64)
+
+    def count_in_accounts(self, key: Hashable, count: Callable[[Account], int]) -> Counts:
+        """A number that depends on the host's claims."""
+        return self.around.columns.get(self.book, self.stamps, key, count, np.int64)
+
+
+class Screen(NamedTuple):
+    """A verdict on all hosts at once. `objection` is called only to explain a refused host."""
+
+    allowed: Mask
+    reason: Reason | Callable[[Mask], dict[Reason, int]]
+    """The reason, or a count by reason of the refused hosts given."""
+    objection: Callable[[Account], Objection | None]
+
+
+def screen(allowed: Mask, reason: Reason, problem: str, fix: str) -> Screen:
+    """A screen that has the same to say of every host."""
+    return Screen(allowed, reason, lambda _: Objection(reason, problem, fix))
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`screens` judges all hosts with arrays. `check` judges one, best host first, until one passes."""
+
+    name: str
+    screens: Callable[[Scene], Iterable[Screen]] | None = None
+    check: Callable[[Scene, Account], Objection | None] | None = None
+
+
+@dataclass(frozen=True)
+class Weigher:
+    """`weigh` gives each allowed host a score from 0 to 1, or None if it has no opinion on this request."""
+
+    name: str
+    weigh: Callable[[Scene, Mask], Scores | None]
+    multiplier: float = 1.0
+
+
+def normalised(values: NDArray[Any], allowed: Mask) -> Scores | None:
+    """`values` stretched so that the allowed hosts span 0 to 1."""
+    low, high = values[allowed].min(), values[allowed].max()
+    return None if low == high else np.asarray((values - low) / (high - low), np.float64)

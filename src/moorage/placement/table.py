@@ -1,0 +1,100 @@
+"""The ledger as the kernel's arrays.
+
+How much of a host is free depends on who asks, and for when. A table is exact for the common request, and
+otherwise errs towards free; the exact check on the chosen host settles the rest.
+"""
+
+import math
+from enum import Enum, auto
+
+import numpy as np
+
+from moorage.ledger.account import Account
+from moorage.ledger.amounts import CPU, MEMORY, PODS, Amounts
+from moorage.ledger.book import Book, Stamps
+from moorage.ledger.claims import Window
+from moorage.placement import kernel
+from moorage.placement.requests import Request
+from moorage.placement.shapes import Sorts
+
+
+class Lens(Enum):
+    OPEN = auto()
+    """For a workload with no end: everything occupied now or promised at any time."""
+    NOW = auto()
+    """For one that ends, or can be evicted: what is occupied now."""
+    HELD = auto()
+    """For a hold from now with no end: everything promised at any time."""
+    LATER = auto()
+    """For any other hold: what will never be free."""
+    EMPTY = auto()
+    """For a child, which has only one host to look at."""
+
+    @classmethod
+    def of(cls, request: Request, now: float) -> "Lens":
+        if request.parent:
+            return cls.EMPTY
+        if request.running:
+            return cls.NOW if request.evictable or request.seconds < math.inf else cls.OPEN
+        return cls.HELD if request.start <= now and request.seconds == math.inf else cls.LATER
+
+    def used(self, account: Account, now: float) -> Amounts:
+        match self:
+            case Lens.OPEN | Lens.HELD:
+                return account.in_the_way(now, Window(now), running=self is Lens.OPEN)
+            case Lens.NOW:
+                return account.occupied(now)
+            case Lens.LATER:
+                return account.permanent()
+            case Lens.EMPTY:
+                return Amounts()
+
+
+class Table:
+    def __init__(self, lens: Lens, sorts: Sorts, rows: int) -> None:
+        self.lens, self.sorts = lens, sorts
+        self.stamps = np.zeros(rows, np.int64)
+        self.hosts = np.zeros((rows, 4), np.int64)
+        self.cards = np.zeros((rows, 1, 5), np.int64)
+        self._host_stamps = [0] * rows
+        self._idle: list[list[tuple[int, int, int, int, int]]] = [[]] * rows
+
+    def refresh(self, book: Book, stamps: Stamps) -> None:
+        for row in (self.stamps != stamps).nonzero()[0].tolist():
+            account = book.at(row)
+            if self._host_stamps[row] != book.host_stamps[row]:
+                self._host_stamps[row] = int(book.host_stamps[row])
+                self._read_cards(account)
+            used = self.lens.used(account, book.now)
+            offered, taken, idle = account.host.resources, used.resources, self._idle[row]
+            self.hosts[row] = (
+                max(offered.get(CPU, 0) - taken.get(CPU, 0), 0),
+                max(offered.get(MEMORY, 0) - taken.get(MEMORY, 0), 0),
+                max(offered.get(PODS, 0) - taken.get(PODS, 0), 0),
+                len(idle),
+            )
+            if idle:
+                self.cards[row, : len(idle)] = [
+                    (card[0], card[1] - use[0], card[2] - use[1], card[3] - use[2], card[4])
+                    for card, use in zip(idle, account.card_use(used), strict=True)
+                ]
+            self.stamps[row] = stamps[row]
+
+    def _read_cards(self, account: Account) -> None:
+        host = account.host
+        if (missing := len(host.cards) - self.cards.shape[1]) > 0:
+            self.cards = np.pad(self.cards, ((0, 0), (0, missing), (0, 0)))
+        idle = []
+        for card in host.cards:
+            fault = kernel.CORDONED if card.cordoned else kernel.FITS
+            fault = kernel.UNAVAILABLE if host.card_fault else fault if card.healthy else kernel.UNHEALTHY
+            idle.append((self.sorts.number(card, counted=host.counted), *card.whole, fault))
+        self._idle[account.row] = idle
+
+    def free_by_sort(self) -> kernel.Floats:
+        """Free GPU, in cards, on each sort of card."""
+        present = np.arange(self.cards.shape[1]) < self.hosts[:, kernel.CARDS, None]
+        cards = self.cards[present & (self.cards[:, :, kernel.FAULT] == 0)]
+        sizes = np.maximum(self.sorts.array[cards[:, kernel.SORT], 0], 1)
+        free = np.maximum(cards[:, kernel.MIB], 0) / sizes
+        return np.bincount(cards[:, kernel.SORT], free, len(self.sorts)).astype(np.float64)
