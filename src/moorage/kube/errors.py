@@ -1,0 +1,65 @@
+"""What a call to the API server can raise."""
+
+import msgspec
+
+from moorage.errors import MoorageError
+
+
+class KubeError(MoorageError):
+    """Unless this is a RefusedError, a write that raised it may still have happened."""
+
+
+class UnreachableError(KubeError):
+    """No answer came."""
+
+
+class StatusError(KubeError):
+    def __init__(self, code: int, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.code, self.reason = code, reason
+
+
+class RefusedError(StatusError):
+    """The server answered that it did nothing."""
+
+
+class ForbiddenError(RefusedError):
+    pass
+
+
+class NotFoundError(RefusedError):
+    pass
+
+
+class ConflictError(RefusedError):
+    """The object exists already, or is no longer at the version given."""
+
+
+class ExpiredError(RefusedError):
+    """The version to continue from has been compacted away."""
+
+
+class ThrottledError(RefusedError):
+    pass
+
+
+class _Status(msgspec.Struct):
+    code: int = 500
+    reason: str = ""
+    message: str = ""
+
+
+_BY_CODE = {401: ForbiddenError, 403: ForbiddenError, 404: NotFoundError, 409: ConflictError}
+_BY_CODE |= {410: ExpiredError, 429: ThrottledError}
+
+
+def status_error(body: bytes, action: str, code: int | None = None) -> StatusError:
+    """The error for a Status object, or for whatever a proxy sent in its place."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except msgspec.DecodeError:
+        status = _Status(message=body[:200].decode(errors="replace").strip())
+    code = code or status.code
+    kind = _BY_CODE.get(code, RefusedError if 400 <= code < 500 and code != 408 else StatusError)
+    hint = "; check the credentials in the kubeconfig" if code == 401 else ""
+    return kind(code, f"{action}: {status.message or 'no reason given'} (HTTP {code}){hint}", status.reason)

@@ -1,0 +1,197 @@
+"""A cache of one kind, kept up to date by list and watch.
+
+Handlers get `(old, new)`, with None for an object that came or went. An object replaced by another of the
+same name is reported as one going and one coming, even if only a later list shows it.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+import structlog
+
+from moorage.api.meta import Kind, Object
+from moorage.kube.backoff import backoff_seconds
+from moorage.kube.client import Client, Params
+from moorage.kube.errors import ExpiredError, KubeError, NotFoundError, StatusError, status_error
+
+T = TypeVar("T", bound=Object)
+Handler = Callable[[T | None, T | None], None]
+log = structlog.get_logger()
+
+_ABSENT_KIND_SECONDS = 10
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw
+
+
+class _Identity(msgspec.Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+
+
+class _Envelope(msgspec.Struct):
+    metadata: _Identity
+
+
+_events = msgspec.json.Decoder(_Event)
+
+
+class Informer(Generic[T]):
+    """With `optional`, a kind that the cluster does not serve counts as empty until it does."""
+
+    def __init__(
+        self,
+        client: Client,
+        kind: Kind[T],
+        *,
+        namespace: str = "",
+        params: Params | None = None,
+        optional: bool = False,
+        watch_seconds: int = 30,
+    ) -> None:
+        self.kind = kind
+        self.items: dict[str, T] = {}
+        self.unreadable: dict[str, str] = {}
+        """Why an object could not be decoded, by key. `items` keeps its last readable version."""
+        self._client, self._namespace, self._params = client, namespace, dict(params or {})
+        self._optional, self._watch_seconds = optional, watch_seconds
+        self._decoder = msgspec.json.Decoder(kind.struct)
+        self._handlers: list[Handler[T]] = []
+        self._version = ""
+        self._listed: list[asyncio.Future[None]] = []
+        self._watching: asyncio.Task[None] | None = None
+
+    def get(self, key: str) -> T | None:
+        return self.items.get(key)
+
+    def subscribe(self, handler: Handler[T]) -> None:
+        """Handlers run in the order subscribed. A new one is first told of what is already cached."""
+        self._handlers.append(handler)
+        for item in list(self.items.values()):
+            handler(None, item)
+
+    async def load(self) -> None:
+        """List once, and drop whatever is no longer there."""
+        self._version = version = ""
+        seen: set[str] = set()
+        try:
+            async for page in self._client.pages(self.kind, self._namespace, self._params):
+                seen.update(self._store(raw)[0] for raw in page.items or ())
+                version = page.metadata.resource_version
+        except NotFoundError as error:
+            if not self._optional:
+                hint = f"the cluster does not serve {self.kind.plural}.{self.kind.group}"
+                raise NotFoundError(
+                    404, f"{hint}. Run: moorage manifests --crds | kubectl apply -f -"
+                ) from error
+        for key in (self.items.keys() | self.unreadable.keys()) - seen:
+            self._forget(key)
+        self._version = version
+
+    async def catch_up(self) -> None:
+        """While `run` runs: return once the cache holds every write that was made before this call."""
+        listed = asyncio.get_running_loop().create_future()
+        self._listed.append(listed)
+        if self._watching:
+            self._watching.cancel()
+        await listed
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            try:
+                if self._listed or not self._version:
+                    await self._load_for_waiters()
+                if not self._listed:
+                    await self._watch_until_interrupted()
+                failures = 0
+            except ExpiredError:
+                self._version = ""
+            except KubeError as error:
+                # A version from the future means that etcd was restored; a 404, that the kind was removed.
+                if isinstance(error, StatusError) and error.code in (404, 504):
+                    self._version = ""
+                failures += 1
+                log.warning("watch failed", kind=self.kind.plural, error=str(error))
+                await asyncio.sleep(backoff_seconds(failures, longest=3))
+
+    async def _load_for_waiters(self) -> None:
+        waiting = len(self._listed)
+        await self.load()
+        for listed in self._listed[:waiting]:
+            if not listed.done():
+                listed.set_result(None)
+        del self._listed[:waiting]
+
+    async def _watch_until_interrupted(self) -> None:
+        watch = self._watch() if self._version else asyncio.sleep(_ABSENT_KIND_SECONDS)
+        self._watching = task = asyncio.create_task(watch)
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+        if not task.cancelled():
+            task.result()
+
+    async def _watch(self) -> None:
+        # The server ends the watch on time, so one that outlasts that has stalled.
+        seconds = self._watch_seconds + random.randrange(self._watch_seconds // 2 + 1)
+        params = self._params | {
+            "watch": "1",
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        path, rest = self.kind.path(self._namespace), b""
+        async with self._client.open("GET", path, params=params, seconds=seconds * 1.25 + 1) as response:
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    self._handle(_events.decode(line))
+
+    def _handle(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            raise status_error(bytes(event.object), f"watch {self.kind.plural}")
+        if event.type in ("ADDED", "MODIFIED"):
+            self._version = self._store(event.object)[1]
+            return
+        key, self._version = _identify(event.object)
+        if event.type == "DELETED":
+            self._forget(key)
+
+    def _store(self, raw: msgspec.Raw) -> tuple[str, str]:
+        try:
+            item = self._decoder.decode(raw)
+        except msgspec.ValidationError as error:
+            key, version = _identify(raw)
+            self.unreadable[key] = str(error)
+            log.error("object cannot be read", kind=self.kind.name, key=key, error=str(error))
+            return key, version
+        key, meta = item.key, item.metadata
+        old = self.items.get(key)
+        if old and old.metadata.uid != meta.uid:
+            self._forget(key)
+            old = None
+        self.unreadable.pop(key, None)
+        if old is None or old.metadata.resource_version != meta.resource_version:
+            self.items[key] = item
+            for handler in self._handlers:
+                handler(old, item)
+        return key, meta.resource_version
+
+    def _forget(self, key: str) -> None:
+        self.unreadable.pop(key, None)
+        if old := self.items.pop(key, None):
+            for handler in self._handlers:
+                handler(old, None)
+
+
+def _identify(raw: msgspec.Raw) -> tuple[str, str]:
+    meta = msgspec.json.decode(raw, type=_Envelope).metadata
+    return f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name, meta.resource_version
