@@ -1,0 +1,35 @@
+"""`moorage manifests`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from moorage.cli.options import Config, Context, Format, Kubeconfig, Output, Overrides
+from moorage.cli.output import print_json
+
+
+def manifests(
+    crds: Annotated[bool, typer.Option("--crds", help="Only the CustomResourceDefinitions.")] = False,
+    config: Config = None,
+    overrides: Overrides = None,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Print what an install applies. It contacts no cluster."""
+    import yaml
+
+    from moorage.controller import install
+    from moorage.runtime.settings import Settings
+
+    found = install.definitions() if crds else install.manifests(Settings(config, overrides or ()))
+    if output is Format.JSON:
+        print_json(found)
+    else:
+        # Through JSON, so that objects that share a part are not written as YAML aliases.
+        print(yaml.safe_dump_all(json.loads(json.dumps(found)), sort_keys=False), end="")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Install and run")(manifests)

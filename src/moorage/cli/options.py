@@ -1,0 +1,61 @@
+"""Options that several commands share, and running a command against a cluster."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    from moorage.kube.client import Client
+
+R = TypeVar("R")
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+Kubeconfig = Annotated[
+    Path | None,
+    typer.Option("--kubeconfig", help="Default: $KUBECONFIG, then ~/.kube/config.", show_default=False),
+]
+Context = Annotated[str | None, typer.Option("--context", help="Default: the kubeconfig's current context.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's namespace.")]
+Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
+Config = Annotated[Path | None, typer.Option("--config", help="A YAML file of settings.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
+]
+
+
+def with_cluster(
+    kubeconfig: Path | None, context: str | None, action: Callable[["Client"], Awaitable[R]]
+) -> R:
+    from moorage.kube.client import connect
+    from moorage.kube.credentials import Target
+
+    async def connected() -> R:
+        async with connect(Target(kubeconfig, context)) as client:
+            return await action(client)
+
+    return asyncio.run(connected())
+
+
+def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
+    """Run a long-lived process. Ctrl-C, SIGTERM or a closed terminal cancels it, once, and it cleans up."""
+    import uvloop
+
+    async def supervised() -> None:
+        task = asyncio.create_task(work)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(supervised())

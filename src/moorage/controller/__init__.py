@@ -1,0 +1,1 @@
+"""Wires the jobs into one process, and into one install."""

@@ -1,0 +1,96 @@
+"""What `moorage explain` shows, worked out by the code that the scheduler runs."""
+
+import msgspec
+
+from moorage.api.meta import find_condition
+from moorage.api.pods import PLACEMENT, Pod
+from moorage.api.routing import left_to_another_job
+from moorage.errors import InputError
+from moorage.ledger.amounts import LOOSE_CARDS
+from moorage.placement.engine import Refusal
+from moorage.placement.explain import RefusedGroup, explain_refusals
+from moorage.placement.pods import pod_request
+from moorage.runtime.job import Job
+from moorage.runtime.runtime import Runtime
+from moorage.scheduling.reports import WaitReason
+from moorage.scheduling.settings import SchedulingSettings
+
+_POLICIES = {
+    "default": "packing favours the node and cards where the pod strands the least GPU",
+    "binpack": "packing favours the fullest node",
+    "spread": "packing favours the emptiest node",
+}
+
+
+class Explanation(msgspec.Struct):
+    pod: str
+    state: str
+    """Placed, Waiting, Invalid, Gated, Ended or NotOurs."""
+    summary: str
+    node: str = ""
+    notes: list[str] = []
+    refused: list[RefusedGroup] = []
+
+
+def explain_pod(runtime: Runtime, jobs: list[Job], pod: Pod) -> Explanation:
+    explanation = _placed(runtime, pod) if pod.spec.node_name else _unplaced(runtime, pod)
+    explanation.notes += [note for job in jobs for note in job.explain(pod)]
+    return explanation
+
+
+def _placed(runtime: Runtime, pod: Pod) -> Explanation:
+    node, claim = pod.spec.node_name, runtime.ledger.claim(pod.metadata.uid)
+    if claim is None:
+        return Explanation(
+            pod.key, "Ended", f"It ran on {node}, has {pod.status.phase}, and holds nothing.", node
+        )
+    if why := pod.metadata.annotations.get(PLACEMENT):
+        notes = [f"When it was placed, that node was the {why}."]
+        notes += [f"Under that policy, {text}." for name, text in _POLICIES.items() if f" {name}:" in why]
+    else:
+        notes = ["Moorage did not choose that node, and counts what the pod holds there."]
+    account = runtime.ledger.account(node)
+    for card, share in claim.amounts.cards.items():
+        others = (
+            [c for c in account.claims.values() if card in c.amounts.cards and c is not claim]
+            if account
+            else []
+        )
+        beside = f"beside {', '.join(sorted(str(c.owner) for c in others))}" if others else "alone"
+        notes.append(f"It holds {share.memory_mib} MiB and {share.cores} cores of {card}, {beside}.")
+    if count := claim.amounts.resources.get(LOOSE_CARDS):
+        notes.append(f"Whole cards that it holds, chosen by the kubelet: {count}.")
+    if claim.closure:
+        notes.append(f"It closes the node to new GPU pods: {claim.closure.message}")
+    return Explanation(pod.key, "Placed", f"It is on {node}.", node, notes)
+
+
+def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
+    settings, spec = runtime.settings.section("scheduling", SchedulingSettings), pod.spec
+    if pod.terminating or pod.ended:
+        return Explanation(pod.key, "Ended", "It ended, or is being deleted, without having been placed.")
+    if spec.scheduler_name not in settings.scheduler_names:
+        summary = (
+            f"It waits for {spec.scheduler_name}. Set spec.schedulerName: {settings.scheduler_names[0]}."
+        )
+        return Explanation(pod.key, "NotOurs", summary)
+    if spec.scheduling_gates:
+        gates = ", ".join(gate.name for gate in spec.scheduling_gates)
+        return Explanation(pod.key, "Gated", f"It waits until its scheduling gates are removed: {gates}.")
+    if left_to_another_job(pod):
+        return Explanation(pod.key, "Waiting", "It is not in the fleet's queue.")
+    try:
+        request = pod_request(pod, settings.gpu_defaults)
+    except InputError as error:
+        return Explanation(pod.key, "Invalid", str(error))
+    outcome = runtime.engine.place(runtime.ledger, request)
+    refused = explain_refusals(runtime.engine, runtime.ledger, request)
+    if isinstance(outcome, Refusal):
+        return Explanation(pod.key, "Waiting", f"{outcome}.", refused=refused)
+    condition = find_condition(pod.status.conditions, "PodScheduled")
+    note = "If it stays Pending, check that the controller is running."
+    if condition and condition.reason not in ("", WaitReason.UNSCHEDULABLE):
+        note = f"The scheduler last said {condition.reason}: {condition.message}"
+    return Explanation(
+        pod.key, "Waiting", f"It fits now, on {outcome.host.name}.", notes=[note], refused=refused
+    )

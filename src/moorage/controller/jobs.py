@@ -1,0 +1,33 @@
+"""Finds the jobs: every package of Moorage that has a `job` module."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import moorage
+from moorage.kube.client import Client
+from moorage.runtime.job import Job
+from moorage.runtime.runtime import Runtime
+from moorage.runtime.settings import LeaderSettings, Settings
+
+
+def all_jobs() -> list[type[Job]]:
+    root = Path(moorage.__file__).parent
+    names = [found.name for found in pkgutil.iter_modules([str(root)]) if found.name != "runtime"]
+    return [importlib.import_module(f"moorage.{n}.job").JOB for n in names if (root / n / "job.py").exists()]
+
+
+def enabled_jobs(settings: Settings) -> list[type[Job]]:
+    """Also checks every section, so that a mistake stops the start-up."""
+    jobs = all_jobs()
+    settings.refuse_unknown(["leader", *(job.name for job in jobs)])
+    settings.section("leader", LeaderSettings)
+    return [job for job in jobs if settings.section(job.name, job.section).enabled]
+
+
+async def snapshot(client: Client, settings: Settings) -> tuple[Runtime, list[Job]]:
+    """The ledger as a controller would build it now. It needs no controller, and writes nothing."""
+    runtime = Runtime(client, settings)
+    jobs = [job(runtime) for job in all_jobs()]
+    await runtime.load()
+    return runtime, jobs

@@ -1,0 +1,77 @@
+"""The shape of a job. Each job's folder has a `job.py` that names its subclass `JOB`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from moorage.api.crd import CustomKind
+from moorage.api.meta import Kind
+from moorage.api.pods import Pod
+from moorage.kube.client import Client
+from moorage.runtime.settings import JobSection
+
+if TYPE_CHECKING:
+    from moorage.runtime.runtime import Runtime
+
+
+class Rule(NamedTuple):
+    """An RBAC rule. `own_namespace` grants it in Moorage's namespace alone."""
+
+    group: str
+    resources: tuple[str, ...]
+    verbs: tuple[str, ...]
+    names: tuple[str, ...] = ()
+    own_namespace: bool = False
+
+
+def reading(*kinds: Kind[Any]) -> tuple[Rule, ...]:
+    return tuple(Rule(kind.group, (kind.plural,), ("get", "list", "watch")) for kind in kinds)
+
+
+class Finding(msgspec.Struct):
+    """Something that `audit` found wrong."""
+
+    subject: str
+    problem: str
+
+
+class Job:
+    """A job is built even when it is switched off, and by `status` and `explain`, since its claims count.
+
+    So the constructor only subscribes to informers and feeds the ledger: it starts and writes nothing.
+    """
+
+    name: ClassVar[str]
+    section: ClassVar[type[JobSection]] = JobSection
+    kinds: ClassVar[tuple[CustomKind, ...]] = ()
+    reads: ClassVar[tuple[Rule, ...]] = ()
+    """What the constructor's informers need; always granted."""
+    writes: ClassVar[tuple[Rule, ...]] = ()
+    """Granted only while the job is switched on."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime = runtime
+
+    def routes(self) -> Sequence[web.AbstractRouteDef]:
+        """Routes on the controller's HTTP port."""
+        return ()
+
+    async def serve(self) -> None:
+        """Runs on every replica, once the caches are loaded."""
+
+    async def take_over(self) -> None:
+        """Runs once the lease is won, before the caches catch up and before any job leads."""
+
+    async def lead(self) -> None:
+        """Runs on the leader until it is cancelled."""
+
+    def explain(self, pod: Pod) -> list[str]:
+        """Sentences for `moorage explain`, from the caches alone."""
+        return []
+
+    @classmethod
+    async def audit(cls, client: Client) -> list[Finding]:
+        """Check the job's promises from a fresh listing, without the ledger."""
+        return []

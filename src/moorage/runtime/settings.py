@@ -1,0 +1,79 @@
+"""Settings: a YAML file with one section per job, and `--set section.key=value` on top."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import yaml
+
+from moorage.errors import InputError, quoted
+
+S = TypeVar("S", bound="Section")
+_LARGEST_FILE = 2**20
+
+
+class Section(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
+    """Base of each section's settings."""
+
+
+class JobSection(Section, kw_only=True):
+    enabled: bool = True
+
+
+class LeaderSettings(Section):
+    lease_seconds: Annotated[int, msgspec.Meta(ge=3, le=300)] = 12
+
+    @property
+    def write_seconds(self) -> float:
+        """How long a Binding may take. It must end while the lease still holds."""
+        return self.lease_seconds / 3
+
+
+class Settings:
+    def __init__(self, file: Path | None = None, overrides: Iterable[str] = ()) -> None:
+        self.sections: dict[str, dict[str, Any]] = _read(file) if file else {}
+        for override in overrides:
+            path, equals, value = override.partition("=")
+            *parents, key = path.split(".")
+            if not equals or not parents:
+                raise InputError(f"--set {quoted(override)} is not of the form section.key=value")
+            target: Any = self.sections
+            for parent in parents:
+                target = target.setdefault(parent, {})
+                if not isinstance(target, dict):
+                    raise InputError(f"--set {quoted(override)}: {parent} is not a section")
+            target[key] = _parse(value, f"--set {path}")
+
+    def section(self, name: str, shape: type[S]) -> S:
+        try:
+            return msgspec.convert(self.sections.get(name, {}), shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"settings for {name}: {error}") from error
+
+    def refuse_unknown(self, known: Iterable[str]) -> None:
+        names = sorted(known)
+        for name in self.sections.keys() - set(names):
+            raise InputError(f"there is no settings section {quoted(name)}. Use one of: {', '.join(names)}.")
+
+
+def _read(file: Path) -> dict[str, dict[str, Any]]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from error
+    if len(data) > _LARGEST_FILE:
+        raise InputError(f"{file}: a settings file may be at most 1 MiB")
+    try:
+        sections = msgspec.convert(_parse(data, str(file)) or {}, dict[str, dict[str, Any] | None])
+    except msgspec.ValidationError as error:
+        raise InputError(f"{file}: settings are sections of keys and values: {error}") from error
+    return {name: section or {} for name, section in sections.items()}
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source}: {' '.join(str(error).split())}") from error

@@ -1,0 +1,195 @@
+"""Starts a sandbox's processes in order, restarts any that stops, and stops them all at the end.
+
+`python -m moorage.sandbox.supervisor FOLDER [--empty]` is the detached form. It reports progress on stdout,
+ending with READY or an error.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+import yaml
+
+from moorage.api.meta import find_condition
+from moorage.api.nodes import NODES
+from moorage.api.pods import PODS
+from moorage.controller import install
+from moorage.errors import MoorageError
+from moorage.kube.client import Client, connect
+from moorage.kube.credentials import Target
+from moorage.kube.errors import ConflictError
+from moorage.runtime.settings import Settings
+from moorage.sandbox.binaries import ensure_binaries
+from moorage.sandbox.control_plane import ControlPlane, write_private
+from moorage.sandbox.fleet import example_fleet
+from moorage.sandbox.folder import Folder, State
+from moorage.sandbox.processes import Process, free_port
+from moorage.sandbox.setup import account_kubeconfig, apply_all, until
+
+Progress = Callable[[str], None]
+_READY, _FAILED = "READY", "FAILED "
+
+
+class Sandbox:
+    def __init__(self, folder: Folder, state: State, binaries: Path, progress: Progress) -> None:
+        self.folder, self.state, self._progress = folder, state, progress
+        self.plane = ControlPlane(folder.path, binaries, port=state.ports.get("apiserver", 0))
+        self.state.ports["apiserver"] = self.plane.port
+        self.endpoints = {"token": self.plane.token}
+        self._processes: list[Process] = []
+
+    def port(self, name: str) -> int:
+        self.state.ports[name] = free_port(self.state.ports.get(name, 0))
+        return self.state.ports[name]
+
+    def run_module(self, name: str, module: str, *arguments: object) -> Process:
+        command = [sys.executable, "-m", module, *arguments]
+        self._processes.append(Process(name, command, self.folder.logs / f"{name}.log").start())
+        return self._processes[-1]
+
+    async def start(self, *, empty: bool) -> None:
+        plane = self.plane
+        self._progress("Starting etcd and kube-apiserver")
+        plane.etcd.start()
+        plane.apiserver.start()
+        await asyncio.to_thread(plane.wait_until_ready)
+        plane.controller_manager.start()
+        async with connect(Target(plane.kubeconfig)) as client:
+            self._progress("Installing Moorage, and starting its controller")
+            await apply_all(client, install.manifests(Settings()))
+            self.run_module("kubelet", "moorage.sandbox.kubelet", plane.kubeconfig)
+            await self._start_controller(client)
+            await until("kube-controller-manager", lambda: _has_account(client, "default"))
+            if not empty and not self.state.populated:
+                self._progress("Adding simulated nodes and example workloads")
+                await _populate(client)
+                self.state.populated = True
+        self.folder.save(self.state)
+        write_private(self.folder.endpoints, json.dumps(self.endpoints, indent=2))
+        path = shlex.quote(f"{plane.binaries}:{Path(sys.executable).parent}")
+        write_private(
+            self.folder.env,
+            f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}\nexport PATH={path}:"$PATH"\n',
+        )
+
+    async def _start_controller(self, client: Client) -> None:
+        address = f"127.0.0.1:{self.port('controller')}"
+        kubeconfig = await account_kubeconfig(client, self.plane, install.CONTROLLER_ACCOUNT)
+        flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}")
+        controller = self.run_module("controller", "moorage", "controller", *flags)
+        self.endpoints["controller"] = f"http://{address}"
+        await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")
+
+    async def supervise(self) -> None:
+        plane = self.plane
+        while True:
+            await asyncio.sleep(1)
+            for process in (plane.etcd, plane.apiserver, plane.controller_manager, *self._processes):
+                if not process.running:
+                    self._progress(f"{process.name} stopped, and is started again (see {process.log})")
+                    process.start()
+
+    def stop(self) -> None:
+        for process in reversed(self._processes):
+            process.stop(8)
+        self.plane.stop()
+
+
+async def run_sandbox(folder: Folder, *, empty: bool, progress: Progress, ready: Callable[[], None]) -> None:
+    """Runs until cancelled."""
+    state = folder.open()
+    with folder.locked():
+        sandbox = Sandbox(folder, state, await asyncio.to_thread(ensure_binaries, progress), progress)
+        try:
+            await sandbox.start(empty=empty)
+            await asyncio.to_thread(ready)
+            await sandbox.supervise()
+        finally:
+            sandbox.stop()
+
+
+def start_detached(folder: Folder, *, empty: bool, progress: Progress) -> None:
+    folder.open()
+    folder.logs.mkdir(exist_ok=True)
+    log = folder.logs / "supervisor.log"
+    command = [sys.executable, "-m", __name__, str(folder.path), *["--empty"] * empty]
+    with log.open("ab") as errors:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+        )
+    assert child.stdout is not None
+    try:
+        for line in map(str.rstrip, child.stdout):
+            if line == _READY:
+                return
+            if line.startswith(_FAILED):
+                raise MoorageError(line.removeprefix(_FAILED))
+            progress(line)
+        raise MoorageError(f"the sandbox stopped while it was starting (see {log})")
+    except BaseException:
+        child.terminate()
+        child.wait()
+        raise
+
+
+async def _has_account(client: Client, namespace: str) -> bool:
+    """No pod can be created in a namespace before its default service account exists."""
+    return b'"default"' in await client.call("GET", f"/api/v1/namespaces/{namespace}/serviceaccounts")
+
+
+async def _populate(client: Client) -> None:
+    for node in example_fleet():
+        with contextlib.suppress(ConflictError):
+            await client.create(NODES, node)
+    examples = list(yaml.safe_load_all(resources.files(__package__).joinpath("workloads.yaml").read_text()))
+    namespaces = [manifest["metadata"]["name"] for manifest in examples if manifest["kind"] == "Namespace"]
+    await apply_all(client, examples[: len(namespaces)])
+
+    async def open_for_pods() -> bool:
+        untainted = not any(node.spec.taints for node in await client.list(NODES) if node.key in names)
+        return untainted and all([await _has_account(client, namespace) for namespace in namespaces])
+
+    async def decided() -> bool:
+        pods = [pod for namespace in namespaces for pod in await client.list(PODS, namespace)]
+        conditions = [find_condition(pod.status.conditions, "PodScheduled") for pod in pods]
+        refused = sum(bool(condition and condition.status == "False") for condition in conditions)
+        return refused + sum(pod.status.phase == "Running" for pod in pods) >= expected
+
+    names = {node["metadata"]["name"] for node in example_fleet()}
+    expected = sum(manifest["spec"].get("replicas", 1) for manifest in examples[len(namespaces) :])
+    await until("its nodes and namespaces", open_for_pods)
+    await apply_all(client, examples[len(namespaces) :])
+    await until("its example workloads", decided)
+
+
+async def _run_detached(folder: Folder, *, empty: bool) -> None:
+    def ready() -> None:
+        print(_READY, flush=True)
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: task.cancelling() or task.cancel())
+    try:
+        await run_sandbox(folder, empty=empty, progress=lambda line: print(line, flush=True), ready=ready)
+    except MoorageError as error:
+        print(f"{_FAILED}{error}", flush=True)
+    except asyncio.CancelledError:
+        return
+
+
+if __name__ == "__main__":
+    asyncio.run(_run_detached(Folder(Path(sys.argv[1])), empty="--empty" in sys.argv))

@@ -1,0 +1,105 @@
+"""Recomputes what every node and card holds from a fresh listing.
+
+This shares the decoders of `api` with the scheduler, and on purpose nothing of the ledger or of placement.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from moorage.api import hami, quantity
+from moorage.api.nodes import Node
+from moorage.api.pods import Container, Pod
+from moorage.errors import InputError
+from moorage.runtime.job import Finding
+
+Tally = Counter[tuple[str, str]]
+"""Amounts by (card id, or "" for the node itself; what is counted)."""
+
+
+def audit_fleet(nodes: Iterable[Node], pods: Iterable[Pod]) -> Iterator[Finding]:
+    by_node: dict[str, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        if not pod.ended:
+            by_node[pod.spec.node_name].append(pod)
+    for node in nodes:
+        yield from _audit_node(node, by_node[node.key])
+
+
+def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
+    try:
+        registered = hami.decode_registration(node.metadata.annotations.get(hami.REGISTRATION, "[]"))
+    except InputError as error:
+        yield Finding(f"node {node.key}", str(error))
+        return
+    offered: Tally = Counter(
+        {("", r): quantity.amount(r, text) for r, text in node.status.allocatable.items()}
+    )
+    for card in registered:
+        offered.update({(card.id, "MiB"): card.devmem, (card.id, "cores"): card.devcore})
+        offered[card.id, "seats"] = card.count
+    held: Tally = Counter()
+    holders: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for pod in pods:
+        try:
+            charge = _charge(pod)
+        except InputError as error:
+            yield Finding(f"pod {pod.key}", str(error))
+            continue
+        held += charge
+        for key in charge:
+            holders[key].append(pod.key)
+    for (card_id, what), amount in sorted(held.items()):
+        if amount > offered[card_id, what]:
+            subject = f"card {card_id} of node {node.key}" if card_id else f"node {node.key}"
+            numbers = f"{quantity.show(what, amount)} {what} of {quantity.show(what, offered[card_id, what])}"
+            yield Finding(subject, f"over-booked: {numbers}, held by {_some(holders[card_id, what])}")
+    if registered and held["", hami.GPU]:
+        idle = sum(not held[card.id, "seats"] for card in registered)
+        if idle < held["", hami.GPU]:
+            problem = f"{_some(holders['', hami.GPU])} took {held['', hami.GPU]} unnamed cards"
+            yield Finding(f"node {node.key}", f"over-booked: {problem}, and others leave only {idle} idle")
+
+
+def _charge(pod: Pod) -> Tally:
+    notes, spec = pod.metadata.annotations, pod.spec
+    containers = spec.init_containers + spec.containers
+    asks = any(hami.RESOURCES & {*c.resources.requests, *c.resources.limits} for c in containers)
+    named = asks and hami.ALLOCATED in notes and notes.get(hami.ASSIGNED_NODE) == spec.node_name
+    entries = hami.decode_allocation(notes[hami.ALLOCATED]) if named else ()
+    placed = len(entries) == len(containers)
+    steady: Tally = Counter()
+    starting: Tally = Counter()
+    for place, container in enumerate(containers):
+        own, cards = _requests(container, count_cards=not named), _cards(entries[place] if placed else ())
+        if place < len(spec.init_containers) and container.restart_policy != "Always":
+            starting |= steady + own + (Counter() if pod.initialized else cards)
+        else:
+            steady += own + cards
+    total = steady | starting
+    for entry in () if placed else entries:
+        total += _cards(entry)
+    for name, text in spec.resources.requests.items() if spec.resources else ():
+        total["", name] = quantity.amount(name, text)
+    total.update({("", name): quantity.amount(name, text) for name, text in (spec.overhead or {}).items()})
+    return total + Counter({("", "pods"): 1})
+
+
+def _requests(container: Container, *, count_cards: bool) -> Tally:
+    return Counter(
+        {
+            ("", name): quantity.amount(name, text)
+            for name, text in container.resources.requests.items()
+            if name not in hami.RESOURCES or (name == hami.GPU and count_cards)
+        }
+    )
+
+
+def _cards(entry: Iterable[hami.Grant]) -> Tally:
+    tally: Tally = Counter()
+    for card, memory_mib, cores in entry:
+        tally.update({(card, "MiB"): memory_mib, (card, "cores"): cores, (card, "seats"): 1})
+    return tally
+
+
+def _some(pods: list[str]) -> str:
+    return ", ".join(sorted(pods)[:5]) + (f" and {len(pods) - 5} more" if len(pods) > 5 else "")

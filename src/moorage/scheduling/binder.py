@@ -1,0 +1,136 @@
+"""Carries a placement out.
+
+The room stays held until the pod is seen bound, gone or past the version that the Binding names, or until
+the API server has refused every Binding sent. A Binding with no answer is simply sent again: at most one can
+land, since each names the same version.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from moorage.api.pods import PODS, Pod
+from moorage.errors import MoorageError
+from moorage.kube.backoff import backoff_seconds
+from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError
+from moorage.placement.engine import Placement
+from moorage.placement.storage import VolumeChoice
+from moorage.runtime.runtime import Runtime
+from moorage.scheduling.binding import binding
+from moorage.scheduling.metrics import SchedulerMetrics
+from moorage.scheduling.settings import SchedulingSettings
+from moorage.scheduling.volume_binder import VolumeBinder
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    pod: Pod
+    placement: Placement
+    volumes: list[VolumeChoice]
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the pod has been seen bound, gone or changed, after which there is nothing left to do."""
+
+
+class Binder:
+    def __init__(
+        self,
+        runtime: Runtime,
+        settings: SchedulingSettings,
+        metrics: SchedulerMetrics,
+        give_up: Callable[[Attempt, str], None],
+    ) -> None:
+        self._runtime, self._metrics, self._give_up = runtime, metrics, give_up
+        self._volumes = VolumeBinder(runtime, settings.volume_timeout_seconds)
+        self._most = settings.binds_in_flight
+        self._starting = 0
+        self._sending = 0
+        self._eased = asyncio.Event()
+        self._doubtful_until = 0.0
+
+    @property
+    def full(self) -> bool:
+        return self._starting + self._sending >= self._most
+
+    async def wait_for_room(self) -> None:
+        """Holding back keeps pods in the queue, where a later one of higher priority can pass them."""
+        while self.full:
+            self._eased.clear()
+            await self._eased.wait()
+
+    def start(self, group: asyncio.TaskGroup, attempt: Attempt) -> None:
+        self._starting += 1
+        group.create_task(self._bind(attempt))
+
+    async def quiesce(self) -> None:
+        """Return once no Binding that was sent can still land."""
+        await asyncio.sleep(max(self._doubtful_until - time.monotonic(), 0))
+
+    async def _bind(self, attempt: Attempt) -> None:
+        self._starting -= 1
+        self._eased.set()
+        try:
+            if attempt.volumes:
+                await self._volumes.bind(attempt.volumes, attempt.placement.host.name, attempt.settled)
+            await self._send_until_answered(attempt)
+        except MoorageError as error:
+            self._metrics.binds.labels("refused").inc()
+            if not attempt.settled.is_set():
+                self._give_up(attempt, str(error))
+
+    async def _send_until_answered(self, attempt: Attempt) -> None:
+        runtime, unanswered = self._runtime, 0
+        while True:
+            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            if attempt.settled.is_set():
+                return
+            account = runtime.ledger.account(attempt.placement.host.name)
+            if not unanswered and not (account and account.known):
+                raise MoorageError(f"node {attempt.placement.host.name} was removed")
+            try:
+                await self._send(attempt)
+            except (ConflictError, NotFoundError):
+                # The pod has changed or gone, perhaps by an earlier try of ours. The watch will say which.
+                self._metrics.binds.labels("overtaken").inc()
+                return
+            except KubeError as error:
+                if isinstance(error, RefusedError) and not unanswered:
+                    raise
+                unanswered += 1
+                self._metrics.binds.labels("unknown").inc()
+                log.warning("outcome of a bind is unknown", pod=attempt.pod.key, error=str(error))
+                if unanswered == 3:
+                    message = f"The bind has no clear outcome yet, and keeps its room: {error}"
+                    runtime.background.event(PODS, attempt.pod, "FailedScheduling", message, warning=True)
+                await asyncio.sleep(backoff_seconds(unanswered, longest=5))
+            else:
+                self._metrics.bound.inc()
+                return
+
+    async def _send(self, attempt: Attempt) -> None:
+        runtime, meta, seconds = self._runtime, attempt.pod.metadata, self._runtime.leader.write_seconds
+        self._sending += 1
+        runtime.background.urgent += 1
+        lapses = time.monotonic() + seconds
+        try:
+            await runtime.client.call(
+                "POST",
+                PODS.path(meta.namespace, meta.name, "binding"),
+                binding(attempt.pod, attempt.placement, runtime.clock()),
+                params={"timeout": f"{seconds:.2f}s"},
+                seconds=seconds + 1,
+                # A wait for Retry-After could outlast the lease.
+                patient=False,
+            )
+        except BaseException as error:
+            if not isinstance(error, RefusedError):
+                self._doubtful_until = max(self._doubtful_until, lapses)
+            raise
+        finally:
+            self._sending -= 1
+            runtime.background.urgent -= 1
+            self._eased.set()

@@ -1,0 +1,72 @@
+"""Tells a pod's owner what became of it, by Events and the PodScheduled condition."""
+
+import re
+from enum import StrEnum
+
+from moorage.api.meta import Condition, find_condition, with_condition
+from moorage.api.pods import PODS, Pod
+from moorage.kube.client import STRATEGIC
+from moorage.kube.errors import ConflictError
+from moorage.runtime.runtime import Runtime
+
+SCHEDULED = "PodScheduled"
+
+
+class WaitReason(StrEnum):
+    """Autoscalers add nodes for `Unschedulable`, so it is kept for pods that another node could help."""
+
+    UNSCHEDULABLE = "Unschedulable"
+    INVALID = "InvalidRequest"
+    UNSUPPORTED = "UnsupportedField"
+    ERROR = "SchedulerError"
+
+
+class Reports:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._latest: dict[str, Condition] = {}
+
+    def waiting(self, pod: Pod, reason: WaitReason, message: str) -> None:
+        uid, key = pod.metadata.uid, pod.key
+        condition = self._latest[uid] = Condition(SCHEDULED, "False", reason, message)
+        if not _says(pod, condition):
+            self._runtime.background.submit((uid, SCHEDULED), lambda: self._write(key, uid))
+
+    def forget(self, pod: Pod) -> None:
+        """Drop an unwritten report. Writing it would change the version that a Binding names."""
+        self._latest.pop(pod.metadata.uid, None)
+
+    def scheduled(self, pod: Pod) -> None:
+        message = f"Successfully assigned {pod.key} to {pod.spec.node_name}"
+        self._runtime.background.event(PODS, pod, "Scheduled", message)
+
+    async def _write(self, key: str, uid: str) -> None:
+        runtime = self._runtime
+        pod = runtime.pods.get(key)
+        while pod and pod.metadata.uid == uid and not pod.spec.node_name:
+            condition = self._latest.get(uid)
+            if condition is None or _says(pod, condition):
+                return
+            dated = find_condition(
+                with_condition(pod.status.conditions, condition, runtime.clock()), SCHEDULED
+            )
+            patch = {"status": {"conditions": [dated]}}
+            try:
+                await runtime.client.patch(
+                    PODS, pod, patch, subresource="status", content_type=STRATEGIC, if_unchanged=True
+                )
+            except ConflictError:
+                pod = await runtime.client.get(PODS, pod.metadata.name, pod.metadata.namespace)
+            else:
+                runtime.background.event(PODS, pod, "FailedScheduling", condition.message, warning=True)
+                return
+
+
+def _says(pod: Pod, wanted: Condition) -> bool:
+    """Counts of nodes drift all the time, and are not worth a write by themselves."""
+    stored = find_condition(pod.status.conditions, SCHEDULED)
+    if stored is None or (stored.status, stored.reason) != (wanted.status, wanted.reason):
+        return False
+    if wanted.reason != WaitReason.UNSCHEDULABLE:
+        return stored.message == wanted.message
+    return set(re.findall("[A-Za-z]+", stored.message)) == set(re.findall("[A-Za-z]+", wanted.message))

@@ -1,0 +1,56 @@
+"""Manifests for tests, both pure and against a cluster."""
+
+from moorage.api import hami
+from moorage.sandbox.fleet import simulated_node
+
+
+def node(
+    name, cards=1, memory_mib=16000, model="NVIDIA A10", *, annotations=None, allocatable=None, **options
+):
+    """A simulated node whose cards are `GPU-<name>-<index>`."""
+    spec = {key: options.pop(key) for key in ("taints", "unschedulable") if key in options}
+    manifest = simulated_node(name, cards, model, memory_mib, **options)
+    manifest["metadata"]["annotations"] |= annotations or {}
+    manifest["status"]["allocatable"] |= allocatable or {}
+    return manifest | {"spec": spec}
+
+
+def stock_node(name, cards=1, **options):
+    """A node with NVIDIA's stock plugin."""
+    return node(name, 0, allocatable={hami.GPU: str(cards)}, **options)
+
+
+def container(
+    name="main", *, cards=None, mib=None, percent=None, cores=None, cpu=None, memory=None, extra=None, **more
+):
+    if cards is None and (mib, percent, cores) != (None, None, None):
+        cards = 1
+    asked = {hami.GPU: cards, hami.GPU_MEMORY: mib, hami.GPU_MEMORY_PERCENT: percent, hami.GPU_CORES: cores}
+    asked |= {"cpu": cpu, "memory": memory, **(extra or {})}
+    limits = {resource: str(value) for resource, value in asked.items() if value is not None}
+    return {"name": name, "image": "example/image:1", "resources": {"limits": limits}, **more}
+
+
+def sidecar(name="sidecar", **options):
+    return container(name, restartPolicy="Always", **options)
+
+
+def pod(name, *, namespace="default", labels=None, annotations=None, on=None, holding=None, **options):
+    """Options that `container` takes describe its one container; all others are fields of the spec.
+
+    `on` binds it to a node, and `holding` is then its allocation annotation.
+    """
+    keys = ("cards", "mib", "percent", "cores", "cpu", "memory", "extra", "ports")
+    main = container(**{key: options.pop(key) for key in keys if key in options})
+    notes = dict(annotations or {}) | ({hami.ALLOCATED: holding, hami.ASSIGNED_NODE: on} if holding else {})
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "labels": labels or {}, "annotations": notes},
+        "spec": {
+            "schedulerName": "moorage",
+            "containers": [main],
+            **({"nodeName": on} if on else {}),
+            **options,
+        },
+    }

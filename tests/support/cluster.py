@@ -1,0 +1,250 @@
+"""A real API server for tests and benchmarks, and the processes that they run against it."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import sys
+import time
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from moorage.api.meta import find_condition
+from moorage.api.pods import PODS
+from moorage.controller import install
+from moorage.kube.client import MERGE, connect
+from moorage.kube.credentials import Target
+from moorage.kube.discovery import Discovery
+from moorage.kube.errors import ConflictError, NotFoundError
+from moorage.runtime.settings import Settings
+from moorage.sandbox.binaries import ensure_binaries
+from moorage.sandbox.control_plane import ControlPlane
+from moorage.sandbox.processes import Process, free_port
+from moorage.sandbox.setup import account_kubeconfig, apply_all
+
+# These two leave work to kube-controller-manager, which most tests do without.
+APISERVER_FLAGS = ("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",)
+
+# Emptied after each test, with every custom kind. Owners come before what they own.
+WIPED = [
+    *(("apps/v1", kind) for kind in ("Deployment", "StatefulSet", "ReplicaSet")),
+    ("batch/v1", "Job"),
+    ("policy/v1", "PodDisruptionBudget"),
+    *(
+        ("v1", kind)
+        for kind in ("Pod", "Node", "PersistentVolumeClaim", "PersistentVolume", "ResourceQuota", "Event")
+    ),
+    *(("storage.k8s.io/v1", kind) for kind in ("StorageClass", "CSINode", "CSIDriver", "CSIStorageCapacity")),
+    ("coordination.k8s.io/v1", "Lease"),
+]
+
+
+async def eventually(check, seconds=40):
+    """The first true result of `check`, which may be async."""
+    deadline = time.monotonic() + seconds
+    while True:
+        result = check()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        assert time.monotonic() < deadline, (
+            f"still false after {seconds} s: {inspect.getsource(check).strip()}"
+        )
+        await asyncio.sleep(0.05)
+
+
+async def in_parallel(calls, width=16):
+    """Await every coroutine of an iterable, `width` at a time."""
+    calls = iter(calls)
+
+    async def worker():
+        for call in calls:
+            await call
+
+    await asyncio.gather(*(worker() for _ in range(width)))
+
+
+@contextlib.contextmanager
+def installed_control_plane(folder, flags=APISERVER_FLAGS):
+    plane = ControlPlane(folder, ensure_binaries(), apiserver_flags=flags)
+
+    async def apply():
+        async with connect(Target(plane.kubeconfig)) as client:
+            await apply_all(client, install.manifests(Settings()))
+
+    try:
+        plane.etcd.start()
+        plane.apiserver.start()
+        plane.wait_until_ready()
+        asyncio.run(apply())
+        yield plane
+    finally:
+        plane.stop()
+
+
+class Controller(Process):
+    def __init__(self, kubeconfig, log, flags, env=None):
+        self.url = f"http://127.0.0.1:{free_port()}"
+        command = [sys.executable, "-m", "moorage", "controller", f"--kubeconfig={kubeconfig}"]
+        super().__init__(
+            "controller", [*command, f"--listen={self.url.removeprefix('http://')}", *flags], log, env
+        )
+
+    async def ready(self):
+        await asyncio.to_thread(self.wait_until_serving, f"{self.url}/readyz")
+        return self
+
+    async def get(self, path):
+        async with aiohttp.request("GET", self.url + path) as response:
+            return await response.text()
+
+    async def metric(self, name, **labels):
+        """The sum of the samples of that name that have these labels."""
+        samples = (
+            s for family in text_string_to_metric_families(await self.get("/metrics")) for s in family.samples
+        )
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+class Cluster:
+    """An administrator's hands on the cluster. Objects go in and come out as plain dicts."""
+
+    def __init__(self, plane, client, logs):
+        self.plane, self.client, self.logs = plane, client, logs
+        self.discovery = Discovery(client)
+        self.processes = []
+
+    async def path(self, manifest, subresource="", *, collection=False):
+        kind, meta = await self.discovery.kind(manifest["apiVersion"], manifest["kind"]), manifest["metadata"]
+        namespace = meta.get("namespace", "default") if kind.namespaced else ""
+        return kind.path(namespace, "" if collection else meta["name"], subresource)
+
+    async def create(self, *manifests):
+        """Create in order, and return the last as stored."""
+        for manifest in manifests:
+            stored = await self.client.call("POST", await self.path(manifest, collection=True), manifest)
+        return json.loads(stored)
+
+    async def create_many(self, manifests):
+        await in_parallel(self.create(manifest) for manifest in manifests)
+
+    async def apply(self, *manifests):
+        await apply_all(self.client, manifests)
+
+    async def namespace(self, name, labels=None):
+        await self.apply(
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels or {}}}
+        )
+
+    async def get(self, manifest):
+        """The stored object that `manifest` names, or None."""
+        with contextlib.suppress(NotFoundError):
+            return json.loads(await self.client.call("GET", await self.path(manifest)))
+
+    async def list(self, api_version, kind, **params):
+        path = (await self.discovery.kind(api_version, kind)).path()
+        items = json.loads(await self.client.call("GET", path, params=params))["items"]
+        return [item | {"apiVersion": api_version, "kind": kind} for item in items]
+
+    async def patch(self, manifest, patch, subresource="", content_type=MERGE):
+        path = await self.path(manifest, subresource)
+        return json.loads(await self.client.call("PATCH", path, patch, content_type=content_type))
+
+    async def delete(self, manifest, grace=0):
+        options = {"gracePeriodSeconds": grace, "propagationPolicy": "Background"}
+        await self.client.call("DELETE", await self.path(manifest), options)
+
+    async def bound(self, name, namespace="default"):
+        """The pod, typed, once it is bound."""
+
+        async def check():
+            pod = await self.client.get(PODS, name, namespace)
+            return pod if pod and pod.spec.node_name else None
+
+        return await eventually(check)
+
+    async def bound_count(self, count, seconds=60):
+        """All bound pods, once there are at least `count`."""
+
+        async def check():
+            pods = await self.client.list(PODS, params={"fieldSelector": "spec.nodeName!="})
+            return pods if len(pods) >= count else None
+
+        return await eventually(check, seconds)
+
+    async def waiting(self, name, namespace="default", saying=""):
+        """The pod's PodScheduled=False condition, once it has one with that in its message."""
+
+        async def check():
+            pod = await self.client.get(PODS, name, namespace)
+            assert not pod.spec.node_name, f"{name} was bound to {pod.spec.node_name}"
+            condition = find_condition(pod.status.conditions, "PodScheduled")
+            return condition if condition and saying in condition.message else None
+
+        return await eventually(check)
+
+    def run(self, process):
+        """Start a process that is killed when the test ends."""
+        self.processes.append(process)
+        return process.start()
+
+    async def start_controller(self, *settings, server=None, flags=(), env=None, wait=True):
+        """`moorage controller` under the install's service account. Each setting is `section.key=value`."""
+        kubeconfig = await account_kubeconfig(self.client, self.plane, install.CONTROLLER_ACCOUNT, server)
+        log = self.logs / f"controller-{len(self.processes)}.log"
+        controller = self.run(Controller(kubeconfig, log, [*(f"--set={s}" for s in settings), *flags], env))
+        return await controller.ready() if wait else controller
+
+    def start_simulated_kubelet(self):
+        command = [sys.executable, "-m", "moorage.sandbox.kubelet", self.plane.kubeconfig]
+        return self.run(Process("kubelet", command, self.logs / "kubelet.log"))
+
+    def start_controller_manager(self, *controllers):
+        """kube-controller-manager, with only the named controllers."""
+        command = [*self.plane.controller_manager.command, f"--controllers={','.join(controllers)}"]
+        return self.run(
+            Process("kube-controller-manager", command, self.logs / "kube-controller-manager.txt")
+        )
+
+    def start_kube_scheduler(self, **configuration):
+        config = self.logs / "kube-scheduler.json"
+        connection = {"kubeconfig": str(self.plane.kubeconfig), "qps": 5000, "burst": 5000}
+        head = {"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration"}
+        body = {"clientConnection": connection, "leaderElection": {"leaderElect": False}, **configuration}
+        config.write_text(json.dumps(head | body))
+        command = [self.plane.binaries / "kube-scheduler", f"--config={config}", "--secure-port=0"]
+        return self.run(Process("kube-scheduler", command, self.logs / "kube-scheduler.txt"))
+
+    async def moorage(self, *arguments):
+        """Run a command as the administrator. Returns its exit code, stdout and stderr."""
+        command = [sys.executable, "-m", "moorage", *arguments, f"--kubeconfig={self.plane.kubeconfig}"]
+        pipe = asyncio.subprocess.PIPE
+        child = await asyncio.create_subprocess_exec(
+            *command, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
+        )
+        out, err = await child.communicate()
+        return child.returncode, out.decode(), err.decode()
+
+    async def assert_audit_is_clean(self):
+        code, out, err = await self.moorage("audit")
+        assert code == 0, out + err
+
+    def stop_processes(self):
+        while self.processes:
+            self.processes.pop().stop(0)
+
+    async def wipe(self):
+        self.stop_processes()
+        specs = [definition["spec"] for definition in install.definitions()]
+        custom = [(f"{spec['group']}/{spec['versions'][0]['name']}", spec["names"]["kind"]) for spec in specs]
+        for api_version, kind in custom + WIPED:
+            items = await self.list(api_version, kind)
+            await in_parallel(
+                self._remove(item) for item in items if item["metadata"].get("namespace") != "kube-system"
+            )
+
+    async def _remove(self, item):
+        with contextlib.suppress(NotFoundError, ConflictError):
+            if item["metadata"].get("finalizers"):
+                await self.patch(item, {"metadata": {"finalizers": None}})
+            await self.delete(item)
