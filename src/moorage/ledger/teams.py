@@ -1,6 +1,6 @@
 """Which team a namespace belongs to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from moorage.errors import InputError
 
@@ -11,17 +11,31 @@ class Teams:
     def __init__(self) -> None:
         self._namespaces: dict[str, frozenset[str]] = {}
         self._teams: dict[str, set[str]] = {}
+        self.listeners: list[Callable[[], None]] = []
+        """Called after a team has come, gone or changed its namespaces."""
 
     def __contains__(self, team: str) -> bool:
         return team in self._namespaces
 
     def put(self, team: str, namespaces: Iterable[str]) -> None:
-        self.remove(team)
-        self._namespaces[team] = frozenset(namespaces)
-        for namespace in self._namespaces[team]:
+        members = frozenset(namespaces)
+        if self._namespaces.get(team) == members:
+            return
+        self._drop(team)
+        self._namespaces[team] = members
+        for namespace in members:
             self._teams.setdefault(namespace, set()).add(team)
+        self._tell()
 
     def remove(self, team: str) -> None:
+        self._drop(team)
+        self._tell()
+
+    def _tell(self) -> None:
+        for listener in self.listeners:
+            listener()
+
+    def _drop(self, team: str) -> None:
         for namespace in self._namespaces.pop(team, ()):
             self._teams[namespace].discard(team)
             if not self._teams[namespace]:
@@ -35,6 +49,10 @@ class Teams:
             listed = " and ".join(sorted(teams))
             raise InputError(f"namespace {namespace} is in the teams {listed}. Keep it in one.")
         return next(iter(teams))
+
+    def find(self, namespace: str) -> str | None:
+        """As `of`, but None for a namespace in two teams, which then has the rights of neither."""
+        return None if len(self._teams.get(namespace, ())) > 1 else self.of(namespace)
 
     def namespaces(self, team: str) -> frozenset[str]:
         if team.startswith("namespace/"):

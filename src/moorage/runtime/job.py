@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import msgspec
 from aiohttp import web
 
+from moorage.api.conversion import Converter
 from moorage.api.crd import CustomKind
 from moorage.api.meta import Kind
 from moorage.api.pods import Pod
@@ -50,6 +51,8 @@ class Job:
     """What the constructor's informers need; always granted."""
     writes: ClassVar[tuple[Rule, ...]] = ()
     """Granted only while the job is switched on."""
+    converters: ClassVar[tuple[Converter, ...]] = ()
+    """The upstream kinds that `moorage convert` rewrites for this job."""
 
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime

@@ -1,0 +1,71 @@
+"""Rewrites the manifests of the systems that Moorage replaces. Each job brings its own converters."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from moorage.api.crd import Manifest
+from moorage.api.meta import Kind, T
+from moorage.errors import InputError, quoted
+
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+class Converter(NamedTuple):
+    """`convert` yields what replaces a manifest, and any strings as notes for the user.
+
+    It raises InputError, naming the field, for what it can neither carry over nor safely leave out.
+    """
+
+    group: str
+    kind: str
+    convert: Callable[[Manifest], Iterable[Manifest | str]]
+
+
+def rewritten(source: Manifest, kind: Kind[T], spec: Manifest) -> Manifest:
+    """An object of `kind` with the name, labels and annotations of `source`, and nothing a server set."""
+    old = source["metadata"]
+    kept = ("name", "namespace", "labels") if kind.namespaced else ("name", "labels")
+    meta = {key: old[key] for key in kept if old.get(key)}
+    if notes := {key: text for key, text in (old.get("annotations") or {}).items() if key != _LAST_APPLIED}:
+        meta["annotations"] = notes
+    return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": meta, "spec": spec}
+
+
+def convert_all(documents: Iterable[object], converters: Sequence[Converter]) -> Iterator[Manifest | str]:
+    """Objects of a group that no converter knows pass through unchanged."""
+    by_kind = {(converter.group, converter.kind): converter for converter in converters}
+    for number, document in enumerate(documents, 1):
+        for manifest in _objects(document, f"document {number}"):
+            group, kind = manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
+            subject = f"{kind} {quoted(manifest['metadata']['name'])}"
+            if converter := by_kind.get((group, kind)):
+                try:
+                    parts = list(converter.convert(manifest))
+                except InputError as error:
+                    raise InputError(f"{subject}: {error}") from error
+                yield from (f"{subject}: {part}" if isinstance(part, str) else part for part in parts)
+            elif known := sorted(name for its_group, name in by_kind if its_group == group):
+                raise InputError(f"{subject} has no counterpart. Of {group}, convert: {', '.join(known)}.")
+            else:
+                yield manifest
+
+
+def _objects(document: object, where: str) -> Iterator[Manifest]:
+    if document is None:
+        return
+    if not isinstance(document, dict):
+        raise InputError(f"{where} is not a Kubernetes object")
+    for field in ("apiVersion", "kind"):
+        if not isinstance(document.get(field), str):
+            raise InputError(f"{where} has no {field}")
+    if document["kind"].endswith("List") and isinstance(document.get("items"), list):
+        for index, item in enumerate(document["items"]):
+            yield from _objects(item, f"{where}, items[{index}]")
+        return
+    meta = document.get("metadata")
+    if not isinstance(meta, dict) or not isinstance(meta.get("name"), str):
+        raise InputError(f"{where} has no metadata.name")
+    for field, value in (("spec", document.get("spec")), ("metadata.annotations", meta.get("annotations"))):
+        if not isinstance(value, dict | None):
+            raise InputError(f"{where}: {field} is not a mapping")
+    yield document

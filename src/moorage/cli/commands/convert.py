@@ -1,0 +1,38 @@
+"""`moorage convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moorage.cli.options import Context, Format, Kubeconfig, Output
+from moorage.cli.output import print_json, tell
+
+
+def convert(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="YAML or JSON manifests; - reads stdin.")],
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Rewrite the manifests of a system that Moorage replaces. It contacts no cluster."""
+    import yaml
+
+    from moorage.api.conversion import convert_all
+    from moorage.cli.documents import read_documents
+    from moorage.controller.jobs import all_jobs
+
+    converters = [converter for job in all_jobs() for converter in job.converters]
+    parts = list(convert_all(read_documents(file), converters))
+    manifests = [part for part in parts if not isinstance(part, str)]
+    for part in parts:
+        if isinstance(part, str):
+            tell(f"note: {part}")
+    if output is Format.JSON:
+        print_json(manifests)
+    else:
+        print(yaml.safe_dump_all(manifests, sort_keys=False), end="")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Install and run")(convert)

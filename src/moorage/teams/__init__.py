@@ -1,0 +1,1 @@
+"""Teams: which namespaces belong together."""
