@@ -1,0 +1,171 @@
+"""`moorage simulate`."""
+
+import contextlib
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moorage.cli.options import Context, Format, Kubeconfig, Output
+from moorage.cli.output import print_json, print_table, tell
+from moorage.errors import InputError, MoorageError, quoted
+
+if TYPE_CHECKING:
+    from moorage.placement.requests import Policy
+    from moorage.simulator.replay import Run
+    from moorage.simulator.summary import Summary
+
+_MOST_LOAD = 10
+
+
+def simulate(
+    nodes: Annotated[Path, typer.Option(metavar="CSV", help="Columns: sn,cpu_milli,memory_mib,gpu,model.")],
+    pods: Annotated[
+        Path,
+        typer.Option(
+            metavar="CSV", help="Columns: name,cpu_milli,memory_mib,num_gpu,gpu_milli, and gpu_spec."
+        ),
+    ],
+    policy: Annotated[
+        list[str] | None, typer.Option(help="default, fgd, bestfit, binpack or spread; a comma list; or all.")
+    ] = None,
+    load: Annotated[
+        str | None, typer.Option(help="Shuffle, and scale demand to this much of capacity: 1.3 or 130%.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="The first seed of --load. Default: 0.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many seeds to average.")] = 1,
+    timed: Annotated[bool, typer.Option("--timed", help="Follow creation_time and deletion_time.")] = False,
+    placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve here.")] = None,
+    output: Output = Format.TABLE,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Replay a trace through the scheduler's own placement code. It contacts no cluster."""
+    from moorage.simulator.chart import draw
+    from moorage.simulator.replay import Replay, packer_for, sample
+    from moorage.simulator.summary import summarise
+    from moorage.simulator.trace import read_nodes, read_pods
+
+    policies, ratio = _policies(policy or ["default"]), None if load is None else _ratio(load)
+    if timed and ratio:
+        raise InputError("--timed follows the trace's own clock, so it cannot be combined with --load")
+    if seeds > 1 and not ratio:
+        raise InputError("--seeds needs --load: without it pods arrive in file order, the same every time")
+    if placements and len(policies) * seeds > 1:
+        raise InputError("--placements describes one run. Give one --policy, and leave --seeds out.")
+    for path in filter(None, (placements, svg)):
+        _check_target(path, inputs=(nodes, pods))
+    hosts, trace = read_nodes(nodes), read_pods(pods, timed=timed)
+    numbers = range(seed or 0, (seed or 0) + seeds)
+    samples = [sample(hosts, trace, ratio, number) for number in numbers] if ratio else [(hosts, trace)]
+
+    summaries, curves = [], {}
+    for chosen in policies:
+        with _progress(chosen, sum(len(arrivals) for _, arrivals in samples)) as tick:
+            replays = (
+                Replay(fleet, arrivals, packer_for(chosen, trace), tick) for fleet, arrivals in samples
+            )
+            runs = [replay.timed() if timed else replay.fill() for replay in replays]
+        summary, curves[chosen.value] = summarise(chosen, runs, timed=timed)
+        summaries.append(summary)
+    if placements:
+        _write(placements, _placements(runs[0]))
+    if svg:
+        days = {name: [(x / 86400, y) for x, y in curve] for name, curve in curves.items()}
+        _write(
+            svg,
+            draw(pods.name, "Days", days)
+            if timed
+            else draw(pods.name, "GPU asked for, % of capacity", curves),
+        )
+    (print_json if output is Format.JSON else _print_summaries)(summaries)
+
+
+def _policies(texts: list[str]) -> "list[Policy]":
+    from moorage.placement.requests import Policy
+
+    names = [name.strip().lower() for text in texts for name in text.split(",")]
+    for name in names:
+        if name not in (*Policy, "all"):
+            raise InputError(f"--policy {quoted(name)} is not known. Use one of: {', '.join(Policy)}, all.")
+    return list(Policy) if "all" in names else [Policy(name) for name in dict.fromkeys(names)]
+
+
+def _ratio(text: str) -> float:
+    try:
+        ratio = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        ratio = math.nan
+    if not 0 < ratio <= _MOST_LOAD:
+        raise InputError(f"--load {quoted(text)} is not above 0 and at most {_MOST_LOAD}. Write 1.3 or 130%.")
+    return ratio
+
+
+@contextlib.contextmanager
+def _progress(policy: str, total: int) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        tell(f"{policy}: placing {total} pods")
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(policy, total=total)
+        yield lambda: bar.advance(task)
+
+
+def _check_target(path: Path, inputs: tuple[Path, ...]) -> None:
+    """Before the run, so that a mistyped path costs neither the wait nor an input."""
+    if path.is_file() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise InputError(f"{path} is an input, and would be overwritten")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{path} cannot be written. Name a file in a folder that exists.")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise MoorageError(f"{path}: {error.strerror}") from error
+
+
+def _placements(run: "Run") -> str:
+    from moorage.simulator.replay import Seat
+    from moorage.tables import write_table
+
+    seats = ((pod, run.seats.get(position, Seat("", ()))) for position, pod in enumerate(run.arrivals))
+    text = io.StringIO()
+    write_table(
+        text, ("pod", "node", "cards"), ((pod.name, seat.node, "|".join(seat.cards)) for pod, seat in seats)
+    )
+    return text.getvalue()
+
+
+def _print_summaries(summaries: "list[Summary]") -> None:
+    first = summaries[0]
+    figures = {
+        "MEAN ALLOCATED %" if first.peak is not None else "ALLOCATED %": "allocation",
+        "AT 100% LOAD": "at100",
+        "AT 130% LOAD": "at130",
+        "PEAK %": "peak",
+        "MEAN WAIT s": "mean_wait_seconds",
+    }
+    shown = {header: name for header, name in figures.items() if getattr(first, name) is not None}
+    print_table(
+        ("POLICY", "PODS", "PLACED", *shown),
+        (
+            (s.policy, round(s.pods), round(s.placed), *(f"{getattr(s, n):.2f}" for n in shown.values()))
+            for s in summaries
+        ),
+    )
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Try it")(simulate)

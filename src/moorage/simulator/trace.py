@@ -1,0 +1,75 @@
+"""Nodes and pods in the format of Alibaba's openb trace."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from moorage.api.hami import MAX_CARDS_PER_NODE
+from moorage.errors import InputError, quoted
+from moorage.ledger.amounts import CPU, MEMORY
+from moorage.ledger.hosts import Card, Handover, Host
+from moorage.placement.requests import Ask, CardRules, Models, Request
+from moorage.tables import Row, read_table
+
+MILLI = 1000
+"""The trace counts a card in thousandths, so each card is given that much memory, and as many seats."""
+
+_NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
+_POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+_TIME_COLUMNS = ("creation_time", "deletion_time")
+
+
+class TracePod(NamedTuple):
+    name: str
+    request: Request
+    gpu_milli: int
+    """Over all its cards."""
+    arrives: float = 0
+    leaves: float = 0
+
+
+def read_nodes(path: Path) -> list[Host]:
+    hosts: dict[str, Host] = {}
+    for row in read_table(path, _NODE_COLUMNS):
+        name, count = row.text("sn"), row.integer("gpu", most=MAX_CARDS_PER_NODE)
+        if name in hosts:
+            raise row.error("sn", f"the node {quoted(name)} is listed twice")
+        model = row.text("model").casefold() if count else ""
+        cards = tuple(Card(str(index), index, model, MILLI, seats=MILLI) for index in range(count))
+        hosts[name] = Host(name, dict(_resources(row)), cards, handover=Handover.SIMULATED)
+    if not any(host.cards for host in hosts.values()):
+        raise InputError(f"{path}: it lists no node with a GPU")
+    return list(hosts.values())
+
+
+def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
+    requests: dict[Request, Request] = {}
+    pods = []
+    for row in read_table(path, _POD_COLUMNS + _TIME_COLUMNS * timed, ("gpu_spec",)):
+        count = row.integer("num_gpu", most=MAX_CARDS_PER_NODE)
+        milli = row.integer("gpu_milli", 1, MILLI) if count else 0
+        if not count and row.optional("gpu_milli") and row.integer("gpu_milli"):
+            raise row.error("num_gpu", "it is 0, but gpu_milli asks for a share of a card")
+        models = sorted({model.strip().casefold() for model in row.optional("gpu_spec").split("|")} - {""})
+        request = Request(
+            resources=_resources(row),
+            asks=(Ask(count, memory_mib=milli),) if count else (),
+            rules=CardRules(Models(exact=tuple(models) if count else ())),
+        )
+        request = requests.setdefault(request, request)
+        pods.append(TracePod(row.text("name"), request, count * milli, *(_times(row) if timed else ())))
+    if not pods:
+        raise InputError(f"{path}: it lists no pod")
+    return pods
+
+
+def _resources(row: Row) -> tuple[tuple[str, int], ...]:
+    amounts = ((CPU, row.integer("cpu_milli")), (MEMORY, row.integer("memory_mib") * 2**20))
+    return tuple((name, amount) for name, amount in amounts if amount)
+
+
+def _times(row: Row) -> tuple[float, float]:
+    arrives = float(row.number("creation_time"))
+    leaves = float(row.number("deletion_time")) if row.optional("deletion_time") else float("inf")
+    if leaves < arrives:
+        raise row.error("deletion_time", "it is before creation_time")
+    return arrives, leaves
