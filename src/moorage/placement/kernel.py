@@ -2,14 +2,24 @@
 
 It works on plain arrays, and looks again only at hosts whose stamp differs from the one cached.
 
-    hosts    [row]        free CPU, free memory, free pod count, number of cards
+    hosts    [row]        free CPU, free memory, free pod count, number of cards, a hash of all that is free
     cards    [row, card]  sort, free MiB, free cores, free seats, fault
     sorts    [sort]       MiB, cores and seats of an empty card of that sort
     shape                 CPU, memory, pod count, then a demand
     demand                card count, cores, then MiB on each sort of card (negative: a refusal's code)
-    mix      [shape]      index of its demand, CPU, memory, weight; sorted by demand
+    sizes    [demand]     the part of each sort of card that it takes; 0 if it can never use one
+    mix      [shape]      index of its demand, CPU, memory, weight, weight by size; sorted by demand
 
 GPU is measured in cards. A card's free GPU is the smaller of its free parts of memory and of cores.
+A pod goes where it strands the least. How much of a host's free GPU the mix could use is a blend of:
+
+    reach    for each shape that fits, the free GPU on the cards that could take it; this alone is FGD
+    copies   for each shape, the GPU that as many copies as fit would take
+    supply   for each shape, the free GPU that the free CPU and memory could serve, at its ratio to them
+    chance   each card's free GPU, counted almost in full once a few percent of arrivals would fit there
+
+Reach and copies keep room for large pods. Supply sees CPU run short before any shape stops fitting. Chance
+values a small gap that few pods fit, because on a busy fleet one of them comes sooner or later.
 """
 
 import math
@@ -24,7 +34,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 F = TypeVar("F", bound=Callable[..., Any])
 
-CPU, MEMORY, PODS, CARDS = range(4)
+CPU, MEMORY, PODS, CARDS, STATE = range(5)
 SORT, MIB, CORES, SEATS, FAULT = range(5)
 COUNT, ASKED_CORES, NEED = range(3)
 DEMAND = 3
@@ -48,6 +58,14 @@ DEFAULT, FGD, BESTFIT, BINPACK, SPREAD = range(5)
     CODES,
 ) = range(16)
 
+REACH, COPIES, SUPPLY, CHANCE = 0.1, 0.1, 0.3, 0.5
+EVEN_CHANCE = 0.01
+"""The part of all arrivals that must fit a gap for it to count as half usable."""
+TIE_BREAK, TIE_BREAK_CPU = 2e-7, 16_000
+"""Between equals the fuller host wins, with this many millicores counting as a card."""
+
+_ROOM, _ODDS, _FITS = range(3)
+_TWINS = 256
 # BestFit's published scales: the largest node of the trace that it was measured on.
 _BESTFIT_CPU = 128_000
 _BESTFIT_CARDS = 8
@@ -98,50 +116,70 @@ def _free(cards: Ints, c: int, sorts: Ints) -> float:
 
 @_compiled
 def _stranded(
-    cpu: int, memory: int, cards: Ints, count: int, sorts: Ints, demands: Ints, mix: Floats, blend: float
+    policy: int,
+    cpu: int,
+    memory: int,
+    cards: Ints,
+    count: int,
+    sorts: Ints,
+    demands: Ints,
+    sizes: Floats,
+    mix: Floats,
+    scratch: Floats,
 ) -> float:
-    """The free GPU on one host that the mix, on average, could not use."""
+    """The free GPU on one host that the mix could not use."""
     free = 0.0
     for c in range(count):
-        free += _free(cards, c, sorts)
+        scratch[c, _ROOM], scratch[c, _ODDS] = _free(cards, c, sorts), 0.0
+        free += scratch[c, _ROOM]
     if free == 0.0:
         return 0.0
-    used = 0.0
-    current = -1
-    reachable, fillable, copies = 0.0, 0.0, 0
-    for s in range(len(mix)):
-        if mix[s, 1] > cpu or mix[s, 2] > memory:
-            continue
+    reach, copies, supply = 0.0, 0.0, 0.0
+    s = 0
+    while s < len(mix):
         d = int(mix[s, 0])
-        if d != current:
-            current = d
-            cores, wanted = demands[d, ASKED_CORES], demands[d, COUNT]
-            reachable, fillable, fitting, seats = 0.0, 0.0, 0, 0
+        cores, wanted = demands[d, ASKED_CORES], demands[d, COUNT]
+        accepted, size, reachable, fillable, fitting, seats = 0.0, 0.0, 0.0, 0.0, 0, 0
+        for c in range(count):
+            sort, room = cards[c, SORT], scratch[c, _ROOM]
+            scratch[c, _FITS] = 0.0
+            if room == 0.0 or sizes[d, sort] == 0.0:
+                continue
+            accepted += room
+            size = max(size, sizes[d, sort])
+            need = demands[d, NEED + sort]
+            if _verdict(cards, c, sorts, need, cores) == FITS:
+                here = min(cards[c, SEATS], int(cards[c, MIB] / need))
+                if cores:
+                    here = min(here, int(cards[c, CORES] / cores))
+                scratch[c, _FITS] = 1.0
+                reachable += room
+                fillable += min(here * sizes[d, sort], room)
+                fitting += 1
+                seats += here
+        most = int(seats / wanted) if fitting >= wanted else 0
+        each = fillable * wanted / seats if most else 0.0
+        fitted = 0.0
+        while s < len(mix) and mix[s, 0] == d:
+            if accepted:
+                served = min(
+                    cpu / mix[s, 1] if mix[s, 1] else np.inf, memory / mix[s, 2] if mix[s, 2] else np.inf
+                )
+                supply += mix[s, 4] * min(accepted, served * wanted * size)
+                if most and served >= 1:
+                    fitted += mix[s, 3]
+                    copies += mix[s, 3] * int(min(most, served)) * each
+            s += 1
+        if fitted:
+            reach += fitted * reachable
             for c in range(count):
-                sort = cards[c, SORT]
-                need = demands[d, NEED + sort]
-                if _verdict(cards, c, sorts, need, cores) == FITS:
-                    here = min(cards[c, SEATS], int(cards[c, MIB] / need))
-                    size = need / sorts[sort, 0]
-                    if cores:
-                        here = min(here, int(cards[c, CORES] / cores))
-                        size = max(size, cores / sorts[sort, 1])
-                    room = _free(cards, c, sorts)
-                    reachable += room
-                    fillable += min(here * size, room)
-                    fitting += 1
-                    seats += here
-            copies = seats // wanted if fitting >= wanted else 0
-            if copies:
-                fillable = fillable * wanted / seats
-        if copies:
-            fit = copies
-            if mix[s, 1] * fit > cpu:
-                fit = int(cpu / mix[s, 1])
-            if mix[s, 2] * fit > memory:
-                fit = int(memory / mix[s, 2])
-            used += mix[s, 3] * ((1.0 - blend) * reachable + blend * fit * fillable)
-    return free - used
+                scratch[c, _ODDS] += fitted * scratch[c, _FITS]
+    if policy == FGD:
+        return free - reach
+    chance = 0.0
+    for c in range(count):
+        chance += scratch[c, _ROOM] * scratch[c, _ODDS] / (scratch[c, _ODDS] + EVEN_CHANCE)
+    return free - (REACH * reach + COPIES * copies + SUPPLY * supply + CHANCE * chance)
 
 
 @_inlined
@@ -176,20 +214,20 @@ def _score(policy: int, before: float, after: float, cpu: int, cards: Ints, coun
         free += _free(cards, c, sorts)
     if policy == BESTFIT:
         return math.floor(100 * (1 - 0.5 * cpu / _BESTFIT_CPU - 0.5 * free / _BESTFIT_CARDS) + 1e-9) / 100
-    gain = before - after - 1e-6 * (free + cpu / 16_000)
+    gain = before - after - TIE_BREAK * (free + cpu / TIE_BREAK_CPU)
     return 0.5 + 0.5 * gain / (1 + abs(gain))
 
 
 @_compiled
 def rank(
     policy: int,
-    blend: float,
     shape: Ints,
     stamps: Ints,
     hosts: Ints,
     all_cards: Ints,
     sorts: Ints,
     demands: Ints,
+    sizes: Floats,
     mix: Floats,
     base_stamps: Ints,
     base: Floats,
@@ -205,10 +243,18 @@ def rank(
     wanted, cores = shape[DEMAND + COUNT], shape[DEMAND + ASKED_CORES]
     tally = np.zeros(CODES, np.int64)
     fitting = np.zeros(all_cards.shape[1], np.int64)
+    scratch = np.zeros((all_cards.shape[1], 3))
+    twins = np.full(_TWINS, -1, np.int32)
     for row in range(len(stamps)):
         if seen[row] == stamps[row]:
             continue
         seen[row] = stamps[row]
+        # A fleet has many hosts in the very same state, the empty ones above all.
+        twin = twins[hosts[row, STATE] % _TWINS]
+        if twin >= 0 and hosts[twin, STATE] == hosts[row, STATE]:
+            scores[row], verdicts[row], choices[row] = scores[twin], verdicts[twin], choices[twin]
+            continue
+        twins[hosts[row, STATE] % _TWINS] = row
         scores[row], choices[row] = -np.inf, 0
         cpu, memory, count = hosts[row, CPU], hosts[row, MEMORY], hosts[row, CARDS]
         cards = all_cards[row]
@@ -246,7 +292,7 @@ def rank(
             continue
         if policy != BESTFIT and base_stamps[row] != stamps[row]:
             base_stamps[row] = stamps[row]
-            base[row] = _stranded(cpu, memory, cards, count, sorts, demands, mix, blend)
+            base[row] = _stranded(policy, cpu, memory, cards, count, sorts, demands, sizes, mix, scratch)
         cpu, memory = cpu - shape[CPU], memory - shape[MEMORY]
         # A share of one card tries each card that differs from the last; all else takes the tightest.
         for first in range(found if wanted == 1 and policy != BESTFIT else 1):
@@ -258,7 +304,7 @@ def rank(
                 choice |= np.uint64(1) << np.uint64(fitting[i])
             after = 0.0
             if policy != BESTFIT:
-                after = _stranded(cpu, memory, cards, count, sorts, demands, mix, blend)
+                after = _stranded(policy, cpu, memory, cards, count, sorts, demands, sizes, mix, scratch)
             score = _score(policy, base[row], after, cpu, cards, count, sorts)
             for i in range(first, first + wanted):
                 _take(cards, fitting[i], shape, -1)

@@ -9,7 +9,7 @@ import numpy as np
 from moorage.placement import kernel
 from moorage.placement.shapes import Shape, Sorts
 
-_MOST_SHAPES = 96
+_MOST_SHAPES = 128
 _MOST_COUNTED = 2048
 _FIRST_REFRESH = 8
 _LONGEST_REFRESH = 512
@@ -19,6 +19,7 @@ _FGD_COVERAGE = 0.95
 
 class Mix(NamedTuple):
     demands: kernel.Ints
+    sizes: kernel.Floats
     shapes: kernel.Floats
 
 
@@ -26,11 +27,16 @@ def compile_mix(weights: Mapping[Shape, float], sorts: Sorts) -> Mix:
     """Shapes that want no card are left out: they strand the same wherever a pod goes."""
     wanting = [shape for shape in weights if shape.demand.ask.count]
     numbers = {demand: number for number, demand in enumerate(dict.fromkeys(s.demand for s in wanting))}
-    rows = sorted((numbers[s.demand], s.cpu, s.memory, weights[s]) for s in wanting)
-    return Mix(
-        np.array([sorts.row(demand) for demand in numbers], np.int64).reshape(-1, kernel.NEED + len(sorts)),
-        np.array(rows, np.float64).reshape(-1, 4),
-    )
+    sizes = np.array([sorts.sizes(demand) for demand in numbers]).reshape(len(numbers), len(sorts))
+    usual = sizes.sum(axis=1) / np.maximum(np.count_nonzero(sizes, axis=1), 1)
+    rows = [
+        (numbers[s.demand], s.cpu, s.memory, weights[s], weights[s] * usual[numbers[s.demand]])
+        for s in wanting
+    ]
+    shapes = np.array(sorted(rows), np.float64).reshape(-1, 5)
+    shapes[:, 4] /= shapes[:, 4].sum() or 1
+    demands = np.array([sorts.row(demand) for demand in numbers], np.int64)
+    return Mix(demands.reshape(-1, kernel.NEED + len(sorts)), sizes, shapes)
 
 
 def fgd_weights(shapes: Iterable[Shape]) -> dict[Shape, float]:
@@ -72,7 +78,7 @@ class LearnedMix:
         self._refreshed_at = self._arrivals
         weights = {}
         for shape, count in self._commonest(_MOST_SHAPES):
-            accepted = np.array(sorts.row(shape.demand)[kernel.NEED :]) > 0
+            accepted = np.array(sorts.sizes(shape.demand)) > 0
             if (open_to_it := float(free_by_sort[accepted].sum())) > 0:
                 weights[shape] = count * float(free_by_sort.sum()) / max(open_to_it, 1.0)
         self._counts = {shape: count * decay for shape, count in self._counts.items()}

@@ -16,7 +16,6 @@ from moorage.placement.table import Lens, Table
 
 # 25 bytes for each host and shape: 32 MB at 5,000 hosts.
 MOST_CACHED_SHAPES = 256
-BLEND = 0.65
 
 _CODES = {
     Policy.DEFAULT: kernel.DEFAULT,
@@ -41,6 +40,8 @@ class Ranking(NamedTuple):
 
 class Packer:
     """With `told`, the mix is that and is never learned: the published FGD baseline."""
+
+    run_kernel = staticmethod(kernel.rank)
 
     def __init__(self, policy: Policy = Policy.DEFAULT, told: Mapping[Shape, float] | None = None) -> None:
         self.policy = policy
@@ -74,9 +75,8 @@ class Packer:
             self.rankings.put((lens, shape, policy), ranking)
         if lens not in self._bases:
             self._bases[lens] = (np.zeros(rows, np.int64), np.zeros(rows))
-        blend = BLEND if self._learned else 0.0
         arrays = (table.hosts, table.cards, self._sorts.array, *mix, *self._bases[lens], *ranking[1:])
-        kernel.rank(_CODES[policy], blend, ranking.shape, stamps, *arrays)
+        self.run_kernel(_CODES[policy], ranking.shape, stamps, *arrays)
         return ranking
 
     def _table(self, book: Book, stamps: Stamps, lens: Lens) -> Table:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from moorage.ledger.amounts import CPU, MEMORY, PODS
+from moorage.ledger.amounts import CPU, MEMORY, PODS, Share
 from moorage.ledger.hosts import Card
 from moorage.placement import kernel
 from moorage.placement.requests import Ask, Models, Request, Role
@@ -67,3 +67,11 @@ class Sorts:
             return -kernel.WHOLE_ONLY if counted and not ask.whole else ask.memory_on(card)
 
         return [ask.count, ask.cores, *(need(*sample) for sample in self._samples)]
+
+    def sizes(self, demand: Demand) -> list[float]:
+        """The part of each sort of card that a demand takes, or 0 if it could not use even an empty one."""
+        cores = demand.ask.cores
+        return [
+            card.fraction(Share(need, cores)) if 0 < need <= card.memory_mib and cores <= card.cores else 0.0
+            for (card, _), need in zip(self._samples, self.row(demand)[kernel.NEED :], strict=True)
+        ]

@@ -54,7 +54,7 @@ class Table:
     def __init__(self, lens: Lens, sorts: Sorts, rows: int) -> None:
         self.lens, self.sorts = lens, sorts
         self.stamps = np.zeros(rows, np.int64)
-        self.hosts = np.zeros((rows, 4), np.int64)
+        self.hosts = np.zeros((rows, 5), np.int64)
         self.cards = np.zeros((rows, 1, 5), np.int64)
         self._host_stamps = [0] * rows
         self._idle: list[list[tuple[int, int, int, int, int]]] = [[]] * rows
@@ -67,17 +67,25 @@ class Table:
                 self._read_cards(account)
             used = self.lens.used(account, book.now)
             offered, taken, idle = account.host.resources, used.resources, self._idle[row]
-            self.hosts[row] = (
+            free = (
                 max(offered.get(CPU, 0) - taken.get(CPU, 0), 0),
                 max(offered.get(MEMORY, 0) - taken.get(MEMORY, 0), 0),
                 max(offered.get(PODS, 0) - taken.get(PODS, 0), 0),
                 len(idle),
             )
-            if idle:
-                self.cards[row, : len(idle)] = [
-                    (card[0], card[1] - use[0], card[2] - use[1], card[3] - use[2], card[4])
-                    for card, use in zip(idle, account.card_use(used), strict=True)
-                ]
+            cards = [
+                (
+                    card[0],
+                    max(card[1] - use[0], 0),
+                    max(card[2] - use[1], 0),
+                    max(card[3] - use[2], 0),
+                    card[4],
+                )
+                for card, use in zip(idle, account.card_use(used), strict=True)
+            ]
+            self.hosts[row] = (*free, hash((free, *cards)))
+            if cards:
+                self.cards[row, : len(cards)] = cards
             self.stamps[row] = stamps[row]
 
     def _read_cards(self, account: Account) -> None:

@@ -1,0 +1,205 @@
+"""Binds per second: Moorage, kube-scheduler and bare Binding calls, in turn on one API server.
+
+    python -m benchmarks.binds [--nodes 1200] [--pods 3000] [--rounds 3] [--hopeless 0] [--stock]
+
+The pods wait before each scheduler starts. The rate runs from the first bind to the last, as a watch sees them.
+kube-scheduler cannot share a card, so it gets the same pods and nodes but has only `nvidia.com/gpu` to count.
+Exits 1 if the target is missed.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import psutil
+import uvloop
+
+from moorage.api import hami
+from moorage.api.meta import Kind, Object
+from moorage.api.pods import PODS
+from moorage.cli.output import print_table
+from moorage.kube.client import connect
+from moorage.kube.credentials import Target
+from moorage.kube.informer import Informer
+from moorage.kube.lease import LEASES
+from tests.support.builders import node, pod, stock_node
+from tests.support.cluster import Cluster, eventually, in_parallel, installed_control_plane
+
+TARGET = 2.5
+EVENTS = Kind("v1", "Event", "events", Object, namespaced=True)
+BOUND = Kind("v1", "Pod", "pods", Object, namespaced=True)
+SHARES = (2000, 4000, 8000, 12000, None)
+
+
+@dataclass
+class Result:
+    rate: float
+    cpu_ms: float = 0
+    """The scheduler's CPU per pod, from the first bind until the last Event."""
+    events_seconds: float = 0
+    """From the first bind."""
+
+
+def fleet(count, *, stock=False):
+    return [stock_node(f"node-{i}", 8) if stock else node(f"node-{i}", 8, 24576) for i in range(count)]
+
+
+def workload(count, scheduler, *, stock=False):
+    """Twenty shapes: shares of four sizes and whole cards, with 1 to 4 CPUs."""
+    return [
+        pod(
+            f"pod-{i}",
+            cards=1,
+            mib=None if stock else SHARES[i % 5],
+            cpu=1 + i % 4,
+            memory="4Gi",
+            schedulerName=scheduler,
+        )
+        for i in range(count)
+    ]
+
+
+def hopeless(count):
+    """Pods that fit nowhere, no two alike."""
+    return [pod(f"hopeless-{i}", mib=30000 + i) for i in range(count)]
+
+
+async def start_moorage(cluster, pods):
+    return await cluster.start_controller(wait=False)
+
+
+async def start_kube_scheduler(cluster, pods):
+    fit = {"name": "NodeResourcesFit", "args": {"ignoredResources": [hami.GPU_MEMORY]}}
+    return cluster.start_kube_scheduler(
+        profiles=[{"schedulerName": "default-scheduler", "pluginConfig": [fit]}]
+    )
+
+
+async def bind_bare(cluster, pods):
+    nodes = [item["metadata"]["name"] for item in await cluster.list("v1", "Node")]
+
+    def bind(index, name):
+        body = {"metadata": {"name": name}, "target": {"name": nodes[index % len(nodes)]}}
+        return cluster.client.call("POST", PODS.path("default", name, "binding"), body)
+
+    await in_parallel((bind(i, manifest["metadata"]["name"]) for i, manifest in enumerate(pods)), 32)
+
+
+def arrivals(cluster, kind, selector):
+    """The times at which objects come to match the selector, and the informer that has to run for that."""
+    informer, times = (
+        Informer(cluster.client, kind, namespace="default", params={"fieldSelector": selector}),
+        [],
+    )
+    informer.subscribe(lambda old, new: old or times.append(time.monotonic()))
+    return informer, times
+
+
+async def measure(cluster, pods, start, *, others=()):
+    """`start` begins the binding, and returns the scheduler's process if there is one."""
+    await cluster.create_many([*others, *pods])
+    (bound, binds), (written, events) = (
+        arrivals(cluster, BOUND, "spec.nodeName!="),
+        arrivals(cluster, EVENTS, "reason=Scheduled"),
+    )
+    await bound.load()
+    await written.load()
+    watches = [asyncio.create_task(informer.run()) for informer in (bound, written)]
+    await asyncio.sleep(2)
+    process = await start(cluster, pods)
+
+    def cpu_seconds():
+        return sum(psutil.Process(process.pid).cpu_times()[:2]) if process else 0
+
+    await eventually(lambda: binds, 120)
+    cpu_before = cpu_seconds()
+    await eventually(lambda: len(binds) >= len(pods), 600)
+    result = Result((len(pods) - 1) / (binds[-1] - binds[0]))
+    if process:
+        await eventually(lambda: len(events) >= len(pods), 600)
+        result.cpu_ms, result.events_seconds = (
+            1000 * (cpu_seconds() - cpu_before) / len(pods),
+            events[-1] - binds[0],
+        )
+        process.stop(0)
+    for watch in watches:
+        watch.cancel()
+    if start is start_moorage:
+        await cluster.assert_audit_is_clean()
+    for kind, namespace in ((PODS, "default"), (EVENTS, "default"), (LEASES, "moorage-system")):
+        await cluster.client.call("DELETE", kind.path(namespace), {"gracePeriodSeconds": 0}, seconds=300)
+    return result
+
+
+def report(results):
+    print_table(
+        ("", "BINDS/s", "EACH ROUND", "CPU ms/POD", "LAST EVENT s"),
+        (
+            (
+                name,
+                f"{median(r.rate for r in rounds):.0f}",
+                " ".join(f"{r.rate:.0f}" for r in rounds),
+                f"{median(r.cpu_ms for r in rounds):.2f}" if rounds[0].cpu_ms else "-",
+                f"{median(r.events_seconds for r in rounds):.1f}" if rounds[0].cpu_ms else "-",
+            )
+            for name, rounds in results.items()
+        ),
+    )
+
+
+async def compare(plane, options):
+    results, stock = {}, options.stock
+    sides = [
+        ("moorage", "moorage", start_moorage, ()),
+        ("kube-scheduler", "default-scheduler", start_kube_scheduler, ()),
+    ]
+    sides.append(("bare Bindings", "nobody", bind_bare, ()))
+    if options.hopeless:
+        sides.append(
+            (
+                f"moorage behind {options.hopeless} hopeless",
+                "moorage",
+                start_moorage,
+                hopeless(options.hopeless),
+            )
+        )
+    async with connect(Target(plane.kubeconfig)) as client:
+        cluster = Cluster(plane, client, plane.folder)
+        await cluster.create_many(fleet(options.nodes, stock=stock))
+        for _ in range(options.rounds):
+            for name, scheduler, start, others in sides:
+                result = await measure(
+                    cluster, workload(options.pods, scheduler, stock=stock), start, others=others
+                )
+                results.setdefault(name, []).append(result)
+                print(f"{name}: {result.rate:.0f} binds/s", file=sys.stderr)
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1200)
+    parser.add_argument("--pods", type=int, default=3000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--hopeless", type=int, default=0, help="also run behind this many pods that cannot fit"
+    )
+    parser.add_argument(
+        "--stock", action="store_true", help="whole cards on nodes with NVIDIA's stock plugin"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, installed_control_plane(Path(folder)) as plane:
+        results = uvloop.run(compare(plane, options))
+    report(results)
+    ratio = median(r.rate for r in results["moorage"]) / median(r.rate for r in results["kube-scheduler"])
+    print(f"moorage / kube-scheduler: {ratio:.2f} (target {TARGET})")
+    return int(ratio < TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
