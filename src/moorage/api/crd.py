@@ -15,6 +15,12 @@ from moorage.api.meta import Kind
 
 Manifest = dict[str, Any]
 
+_SCALE = {
+    "specReplicasPath": ".spec.replicas",
+    "statusReplicasPath": ".status.replicas",
+    "labelSelectorPath": ".status.selector",
+}
+
 
 def rule(expression: str, message: str, *more: tuple[str, str]) -> msgspec.Meta:
     """One or more CEL rules for a field, each with the message that its refusal gives."""
@@ -36,6 +42,8 @@ class CustomKind:
     kind: Kind[Any]
     columns: tuple[Column, ...] = ()
     short_names: tuple[str, ...] = ()
+    scalable: bool = False
+    """Whether it has `spec.replicas`, `status.replicas` and `status.selector`, for `kubectl scale`."""
 
     def definition(self) -> Manifest:
         kind = self.kind
@@ -53,7 +61,7 @@ class CustomKind:
             "served": True,
             "storage": True,
             "schema": {"openAPIV3Schema": schema},
-            "subresources": {"status": {}},
+            "subresources": {"status": {}} | ({"scale": _SCALE} if self.scalable else {}),
             "additionalPrinterColumns": [
                 {"name": c.name, "type": c.type, "jsonPath": c.path} for c in columns
             ],

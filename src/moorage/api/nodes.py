@@ -5,6 +5,8 @@ import msgspec
 from moorage.api.meta import FrozenWire, Kind, Object, Wire
 
 SIMULATED = "moorage.dev/simulated"
+VIRTUAL = "moorage.dev/virtual-node"
+"""Label and taint of the Node that stands for a NodePool. The value is the pool's name."""
 
 
 class Taint(FrozenWire, frozen=True):
@@ -38,6 +40,11 @@ class Node(Object):
     @property
     def simulated(self) -> bool:
         return self.metadata.labels.get(SIMULATED) == "true"
+
+    @property
+    def virtual(self) -> bool:
+        """Whether it stands for a cloud, and so is neither capacity nor a machine to maintain."""
+        return VIRTUAL in self.metadata.labels
 
     @property
     def ready(self) -> bool:

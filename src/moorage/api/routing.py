@@ -8,6 +8,23 @@ from moorage.api.pods import Pod
 
 TAKEN_BY = "moorage.dev/taken-by"
 
+BURST = "moorage.dev/burst"
+"""Label that names a NodePool: the fleet first, and then that pool."""
+NEBULA = "nebula.inftyai.com"
+NEBULA_ENABLED = f"{NEBULA}/enabled"
+NEBULA_POOL = f"{NEBULA}/nodepool"
+
+
+def cloud_at_once(pod: Pod) -> bool:
+    """Whether the pod carries Nebula's opt-in, and so never waits for the fleet."""
+    return pod.metadata.labels.get(NEBULA_ENABLED) == "true"
+
+
+def wanted_pool(pod: Pod) -> str | None:
+    """The NodePool that the pod opts in to. Empty if it opts in and names none."""
+    labels = pod.metadata.labels
+    return labels.get(NEBULA_POOL, "") if cloud_at_once(pod) else labels.get(BURST)
+
 
 def left_to_another_job(pod: Pod) -> bool:
-    return TAKEN_BY in pod.metadata.annotations
+    return TAKEN_BY in pod.metadata.annotations or cloud_at_once(pod)

@@ -80,17 +80,21 @@ class Runtime:
         await self.pods.load()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if new:
+        if new and not new.virtual:
             self.ledger.put_host(node_host(new))
-        elif old:
+        elif old and not old.virtual:
             self.ledger.remove_host(old.key)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         # A terminating pod still runs on its card, so only the end of the pod frees it.
-        if new and new.spec.node_name and not new.ended:
+        if new and new.spec.node_name and not new.ended and not self._is_virtual(new.spec.node_name):
             self.ledger.put(pod_claim(new, self.ledger.claim(new.metadata.uid)))
         elif (pod := new or old) and (new is None or new.ended):
             self.ledger.release(pod.metadata.uid)
+
+    def _is_virtual(self, name: str) -> bool:
+        node = self.nodes.get(name)
+        return node is not None and node.virtual
 
     def _on_namespace(self, old: Object | None, new: Object | None) -> None:
         around = self.engine.around

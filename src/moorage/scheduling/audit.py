@@ -22,7 +22,8 @@ def audit_fleet(nodes: Iterable[Node], pods: Iterable[Pod]) -> Iterator[Finding]
         if not pod.ended:
             by_node[pod.spec.node_name].append(pod)
     for node in nodes:
-        yield from _audit_node(node, by_node[node.key])
+        if not node.virtual:
+            yield from _audit_node(node, by_node[node.key])
 
 
 def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
