@@ -100,9 +100,8 @@ class Controller(Process):
 
     async def metric(self, name, **labels):
         """The sum of the samples of that name that have these labels."""
-        samples = (
-            s for family in text_string_to_metric_families(await self.get("/metrics")) for s in family.samples
-        )
+        text = await self.get("/metrics" if name.startswith("hami_") else "/metrics?cards=false")
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 

@@ -1,19 +1,24 @@
 """HAMi's resource names and annotation formats, which Moorage reads and writes unchanged."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Annotated, NamedTuple
 
 import msgspec
 
+from moorage.api import mig, quantity
+from moorage.api.meta import moment
+from moorage.api.vendors import BY_RESOURCE, NVIDIA, Vendor
 from moorage.errors import InputError, quoted
 
-GPU = "nvidia.com/gpu"
-GPU_MEMORY = "nvidia.com/gpumem"
-GPU_MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
-GPU_CORES = "nvidia.com/gpucores"
-GPU_PRIORITY = "nvidia.com/priority"
-RESOURCES = frozenset({GPU, GPU_MEMORY, GPU_MEMORY_PERCENT, GPU_CORES, GPU_PRIORITY})
+GPU = NVIDIA.count
+GPU_MEMORY = NVIDIA.memory
+GPU_MEMORY_PERCENT = NVIDIA.memory_percent
+GPU_CORES = NVIDIA.cores
+GPU_PRIORITY = NVIDIA.priority
+RESOURCES = frozenset(BY_RESOURCE)
+"""Every vendor's."""
 
 USE_MODELS = "nvidia.com/use-gputype"
 AVOID_MODELS = "nvidia.com/nouse-gputype"
@@ -25,14 +30,16 @@ NODE_POLICY = "hami.io/node-scheduler-policy"
 CARD_POLICY = "hami.io/gpu-scheduler-policy"
 CARD_WEIGHTS = "hami.io/device-scoring-weights"
 
-REGISTRATION = "hami.io/node-nvidia-register"
+REGISTRATION = NVIDIA.registration
 LINK_SCORES = "hami.io/node-nvidia-score"
 CARD_CORDON = "hami.io/device-cordon"
+LOCK = "hami.io/mutex.lock"
+WEBHOOK_LABEL = "hami.io/webhook"
 
 ASSIGNED_NODE = "hami.io/vgpu-node"
 ASSIGNED_TIME = "hami.io/vgpu-time"
-ALLOCATED = "hami.io/vgpu-devices-allocated"
-TO_ALLOCATE = "hami.io/vgpu-devices-to-allocate"
+ALLOCATED = NVIDIA.allocated
+TO_ALLOCATE = NVIDIA.to_allocate
 BIND_TIME = "hami.io/bind-time"
 BIND_PHASE = "hami.io/bind-phase"
 
@@ -41,6 +48,7 @@ MAX_CARDS_PER_NODE = 64
 
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=INT32_MAX)]
 _NUMBER = re.compile(r"\+?\d{1,10}", re.ASCII)
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 # An id is written into the allocation grammar, so it cannot hold that grammar's separators.
 _CARD_ID = re.compile(r"[^,:;\s]{1,128}")
 
@@ -57,6 +65,18 @@ class RegisteredCard(msgspec.Struct, frozen=True, omit_defaults=True):
     numa: int = 0
     mode: str = ""
     health: bool = False
+    profiles: Annotated[tuple[mig.Profile, ...], msgspec.Meta(max_length=64)] | None = msgspec.field(
+        name="migProfiles", default=None
+    )
+    agent: str = msgspec.field(name="moorageAgent", default="")
+    """The state of Moorage's agent, if that wrote the registration. HAMi ignores the field."""
+
+    @property
+    def most_cores(self) -> int:
+        """A profile's cores are rounded up, so a full MIG card holds a few more than `devcore`."""
+        slices = [-(-p.cores // p.slice_count) for p in self.profiles or () if p.slice_count]
+        places = [max(p.slice_count, len(p.placements)) for p in self.profiles or ()]
+        return max(self.devcore, max(slices, default=0) * max(places, default=0))
 
 
 class _LinkRow(msgspec.Struct):
@@ -70,6 +90,16 @@ class Grant(NamedTuple):
     card: str
     memory_mib: int
     cores: int
+    instance: tuple[str, mig.Span] | None = None
+    """On a card in dynamic MIG mode, the profile and where it lies."""
+
+
+class Lock(NamedTuple):
+    """A node's lock. The legacy form has the time alone."""
+
+    since: float
+    holder: str = ""
+    """`namespace/name` of the pod."""
 
 
 Allocation = tuple[tuple[Grant, ...], ...]
@@ -80,7 +110,12 @@ def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item for part in text.split(",") if (item := part.strip()))
 
 
-def decode_registration(text: str) -> tuple[RegisteredCard, ...]:
+def leftover_resources(allocatable: Mapping[str, str], vendor: Vendor) -> list[str]:
+    """The kubelet overlooks a request for memory or cores only while the node lacks the key altogether."""
+    return [name for name in vendor.resources[1:] if not quantity.amount(name, allocatable.get(name, "1"))]
+
+
+def decode_registration(text: str, vendor: Vendor = NVIDIA) -> tuple[RegisteredCard, ...]:
     """The cards of a JSON or legacy CSV registration, by index."""
     try:
         if text.lstrip().startswith("["):
@@ -97,7 +132,7 @@ def decode_registration(text: str) -> tuple[RegisteredCard, ...]:
             if not _CARD_ID.fullmatch(card.id):
                 raise ValueError(f"{quoted(card.id)} is not a card id")
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
-        raise InputError(f"{REGISTRATION} cannot be read: {error}") from error
+        raise InputError(f"{vendor.registration} cannot be read: {error}") from error
     return tuple(sorted(cards, key=lambda card: card.index))
 
 
@@ -139,7 +174,11 @@ def decode_links(text: str) -> dict[str, dict[str, int]]:
         raise InputError(f"{LINK_SCORES} cannot be read: {error}") from error
 
 
-def decode_allocation(text: str) -> Allocation:
+def encode_links(links: Mapping[str, dict[str, int]]) -> str:
+    return msgspec.json.encode([_LinkRow(card, scores) for card, scores in links.items()]).decode()
+
+
+def decode_allocation(text: str, vendor: Vendor = NVIDIA) -> Allocation:
     entries = text.split(";")
     if not entries[-1]:
         entries.pop()
@@ -149,7 +188,7 @@ def decode_allocation(text: str) -> Allocation:
             for entry in entries
         )
     except ValueError as error:
-        raise InputError(f"{ALLOCATED} cannot be read: {error}") from error
+        raise InputError(f"{vendor.allocated} cannot be read: {error}") from error
 
 
 def _grant(device: str) -> Grant:
@@ -159,9 +198,46 @@ def _grant(device: str) -> Grant:
     return Grant(fields[0], _number(fields[2]), _number(fields[3]))
 
 
-def encode_allocation(allocation: Allocation) -> str:
+def encode_allocation(allocation: Allocation, vendor: Vendor = NVIDIA) -> str:
     """Position is the only link to a container, so a container with no card still gets its entry."""
     return "".join(
-        "".join(f"{grant.card},NVIDIA,{grant.memory_mib},{grant.cores}:" for grant in entry) + ";"
+        "".join(f"{grant.card},{vendor.word},{grant.memory_mib},{grant.cores}:" for grant in entry) + ";"
         for entry in allocation
     )
+
+
+def with_instances(allocation: Allocation, record: str) -> Allocation:
+    """`allocation` with its MIG record. A container's entry is recorded whole or not at all."""
+    instances = mig.decode_instances(record)
+    entries = [list(entry) for entry in allocation]
+    for (position, place), found in instances.items():
+        entry = entries[position] if position < len(entries) else []
+        whole = all((position, other) in instances for other in range(len(entry)))
+        if not whole or place >= len(entry) or entry[place].card != found.card:
+            raise InputError(f"{mig.ALLOCATIONS} does not match {ALLOCATED}")
+        entry[place] = entry[place]._replace(instance=(found.profile, found.placement))
+    return tuple(map(tuple, entries))
+
+
+def instances_in(allocation: Allocation) -> list[mig.Instance]:
+    return [
+        mig.Instance(position, place, grant.card, *grant.instance)
+        for position, entry in enumerate(allocation)
+        for place, grant in enumerate(entry)
+        if grant.instance
+    ]
+
+
+def decode_lock(text: str) -> Lock:
+    stamp, *holder = text.split(",")
+    try:
+        since = datetime.fromisoformat(stamp)
+        if since.tzinfo is None or len(holder) not in (0, 2) or not all(map(_NAME.fullmatch, holder)):
+            raise ValueError
+        return Lock(since.timestamp(), "/".join(holder))
+    except (ValueError, OverflowError):
+        raise InputError(f"{LOCK} cannot be read: {quoted(text)} is not time,namespace,pod") from None
+
+
+def encode_lock(lock: Lock) -> str:
+    return f"{moment(lock.since):%Y-%m-%dT%H:%M:%SZ},{lock.holder.replace('/', ',')}"

@@ -10,6 +10,8 @@ from moorage.api.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 
 SCHEDULER_NAME = "moorage"
 PREEMPTIBLE = "moorage.dev/preemptible"
+EPOCH = "moorage.dev/epoch"
+"""Annotation on every Binding of Moorage's: `Runtime.epoch`. The fence refuses any other value."""
 PLACEMENT = "moorage.dev/placement"
 """Annotation set by the Binding: why the pod went where it did."""
 
@@ -127,6 +129,7 @@ class PodSpec(Wire):
     node_name: str = ""
     scheduler_name: str = ""
     priority: int = 0
+    priority_class_name: str = ""
     preemption_policy: str = ""
     restart_policy: str = ""
     node_selector: dict[str, str] | None = None

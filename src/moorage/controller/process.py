@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import socket
 
 import structlog
 
@@ -18,7 +19,9 @@ from moorage.runtime.settings import Settings
 log = structlog.get_logger()
 
 
-async def run_controller(target: Target, settings: Settings, host: str, port: int) -> None:
+async def run_controller(
+    target: Target, settings: Settings, host: str, port: int, advertise: str = ""
+) -> None:
     """Runs until cancelled, and then hands the lease back."""
     enabled = enabled_jobs(settings)
     async with connect(target) as client:
@@ -26,7 +29,9 @@ async def run_controller(target: Target, settings: Settings, host: str, port: in
         jobs = [job for job in (kind(runtime) for kind in all_jobs()) if type(job) in enabled]
         runtime.metrics.register(FleetCollector(runtime))
         loaded = asyncio.Event()
-        async with serving(runtime, jobs, loaded, host, port):
+        async with serving(runtime, jobs, loaded, host, port) as port:
+            own = advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
+            runtime.elector.identity += f"@[{own}]:{port}" if ":" in own else f"@{own}:{port}"
             await asyncio.to_thread(warm_up)
             try:
                 await _run(runtime, jobs, loaded)
@@ -62,3 +67,6 @@ async def _run(runtime: Runtime, jobs: list[Job], loaded: asyncio.Event) -> None
         log.info("leading", identity=elector.identity, jobs=[job.name for job in jobs])
         for job in jobs:
             group.create_task(job.lead())
+        # Let every job reach its first wait before a request can reach the job.
+        await asyncio.sleep(0)
+        runtime.leading = True

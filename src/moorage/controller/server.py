@@ -1,54 +1,106 @@
-"""The controller's HTTP port: health, metrics and the jobs' routes."""
+"""The controller's HTTP port. Each replica answers for its own health and metrics; the leader, for the rest.
+
+The leader's address is the end of its identity in the Lease, which a standby reads anyway.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
+import aiohttp
 import structlog
-from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, generate_latest
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+from prometheus_client import ProcessCollector
+from yarl import URL
 
-from moorage.errors import MoorageError
+from moorage.runtime.http import application, listening, metrics_response
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
 
 log = structlog.get_logger()
 
-LARGEST_BODY = 3 * 2**20
+_OWN_PATHS = ("/healthz", "/readyz", "/metrics")
+_PASSED_ON = "X-Moorage-Passed-On"
+_TAKEOVER_SECONDS = 10
+_OF_ONE_HOP = {"connection", "content-encoding", "content-length", "expect", "host", "transfer-encoding"}
 
 
 @asynccontextmanager
 async def serving(
-    runtime: Runtime, jobs: list[Job], loaded: asyncio.Event, host: str, port: int
-) -> AsyncIterator[None]:
+    runtime: Runtime, jobs: Sequence[Job], loaded: asyncio.Event, host: str, port: int
+) -> AsyncIterator[int]:
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        if not loaded.is_set():
+        if not loaded.is_set() or not all(job.ready for job in jobs):
             return web.Response(status=503, text="loading\n")
         return web.Response(text="leading\n" if runtime.elector.holds() else "standing by\n")
 
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(
-            body=generate_latest(runtime.metrics), headers={"Content-Type": CONTENT_TYPE_LATEST}
-        )
+    async def metrics(request: web.Request) -> web.Response:
+        per_card = () if request.query.get("cards") == "false" else (runtime.card_metrics,)
+        return await metrics_response(runtime.metrics, *per_card)
 
     ProcessCollector(registry=runtime.metrics)
-    app = web.Application(client_max_size=LARGEST_BODY)
-    app.add_routes([web.get("/healthz", health), web.get("/readyz", ready), web.get("/metrics", metrics)])
-    for job in jobs:
-        app.add_routes(job.routes())
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
-    await runner.setup()
-    try:
+    routes: list[web.AbstractRouteDef] = list(map(web.get, _OWN_PATHS, (health, ready, metrics)))
+    routes += [route for job in jobs for route in job.routes()]
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(sock_connect=2, sock_read=120),
+    ) as session:
+
+        @web.middleware
+        async def at_the_leader(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if request.path in _OWN_PATHS or request.match_info.http_exception:
+                return await handler(request)
+            return await _answer_or_pass_on(runtime, session, request, handler)
+
+        async with listening(application(routes, at_the_leader), host, port) as port:
+            log.info("listening", address=f"{host}:{port}")
+            yield port
+
+
+async def _answer_or_pass_on(
+    runtime: Runtime, session: aiohttp.ClientSession, request: web.Request, handler: Handler
+) -> web.StreamResponse:
+    deadline = time.monotonic() + _TAKEOVER_SECONDS
+    while not runtime.leading:
+        if time.monotonic() > deadline:
+            raise web.HTTPServiceUnavailable(text="no replica leads yet\n", headers={hdrs.RETRY_AFTER: "1"})
+        leader = runtime.elector.lease.spec.holder_identity
+        if "@" in leader and leader != runtime.elector.identity and _PASSED_ON not in request.headers:
+            try:
+                return await _pass_on(session, request, leader.rpartition("@")[2])
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                # Nothing was sent, so the next leader may have it.
+                pass
+            except aiohttp.ClientError as error:
+                raise web.HTTPBadGateway(text=f"the leader did not answer: {error}\n") from None
+        await asyncio.sleep(0.1)
+    return await handler(request)
+
+
+async def _pass_on(session: aiohttp.ClientSession, request: web.Request, address: str) -> web.StreamResponse:
+    headers = [*_lasting(request.headers), (_PASSED_ON, "1"), (hdrs.X_FORWARDED_FOR, request.remote or "")]
+    url = URL(f"http://{address}{request.rel_url.raw_path_qs}", encoded=True)
+    body = await request.read() or None
+    async with session.request(
+        request.method, url, data=body, headers=headers, allow_redirects=False
+    ) as reply:
+        response = web.StreamResponse(status=reply.status, headers=_lasting(reply.headers))
         try:
-            await web.TCPSite(runner, host, port).start()
-        except OSError as error:
-            raise MoorageError(
-                f"cannot listen on {host}:{port}: {error.strerror}. Change --listen."
-            ) from error
-        log.info("listening", address=f"{host}:{runner.addresses[0][1]}")
-        yield
-    finally:
-        await runner.cleanup()
+            await response.prepare(request)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+        except (aiohttp.ClientError, ConnectionError):
+            # The status has gone out, so only a broken connection can say that the reply is not whole.
+            if request.transport:
+                request.transport.abort()
+        return response
+
+
+def _lasting(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_HOP]

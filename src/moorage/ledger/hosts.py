@@ -4,7 +4,9 @@ from enum import StrEnum
 
 import msgspec
 
+from moorage.api.mig import Profile
 from moorage.api.nodes import Taint
+from moorage.api.vendors import NVIDIA
 from moorage.ledger.amounts import Share
 
 
@@ -29,6 +31,9 @@ class Card(msgspec.Struct, frozen=True, gc=False):
     mode: str = "hami-core"
     healthy: bool = True
     cordoned: bool = False
+    vendor: str = NVIDIA.word
+    profiles: tuple[Profile, ...] | None = None
+    """Set for a card in dynamic MIG mode, which is handed out only by these."""
 
     @property
     def whole(self) -> Share:

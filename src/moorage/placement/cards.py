@@ -6,14 +6,16 @@ The kernel ranks hosts from a summary of the request; this has the last word on 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from moorage.api import hami
+from moorage.api import hami, handover
+from moorage.api.nodes import SIMULATED
 from moorage.ledger.amounts import Share
-from moorage.ledger.hosts import Card, Host
+from moorage.ledger.hosts import Card, Handover, Host
 from moorage.placement.reasons import Objection, Reason
-from moorage.placement.requests import Ask, CardPolicy, CardRules, Role
+from moorage.placement.requests import Ask, CardPolicy, CardRules, Role, Wiring
+from moorage.placement.slices import carve, instances_of, slices_of
 
 # Past this many subsets the best-linked one is grown greedily instead of searched for.
 _MOST_SUBSETS = 2000
@@ -59,22 +61,59 @@ def card_refusal(card: Card, used: Share, ask: Ask, rules: CardRules, *, counted
     return None
 
 
+def handover_objection(host: Host, wiring: Wiring) -> Objection | None:
+    """Whether the node could tell the pod's containers of their cards."""
+    if wiring is Wiring.ANY or host.labels.get(SIMULATED) == "true":
+        return None
+    if wiring is Wiring.NONE and host.cards:
+        problem = "a container asks for a share with no count, so the kubelet would give it no card"
+        return Objection(Reason.HANDOVER, problem, f"add {hami.GPU}, or let the webhook see the pod")
+    if wiring is Wiring.PLUGIN and host.handover is Handover.AGENT:
+        problem = "the node runs Moorage's agent, and the pod lacks the env that the webhook injects"
+        return Objection(
+            Reason.HANDOVER, problem, "create the pod again, in a namespace that the webhook sees"
+        )
+    if wiring is Wiring.ENV and host.counted:
+        problem = "the env that the webhook injected would hide the cards that NVIDIA's stock plugin gives"
+        return Objection(Reason.HANDOVER, problem, _FIXES[Reason.HANDOVER])
+    return None
+
+
 def choose_cards(
-    host: Host, use: Sequence[Share], asks: Sequence[Ask], rules: CardRules, favourites: Collection[int] = ()
+    host: Host,
+    use: Sequence[Share],
+    asks: Sequence[Ask],
+    rules: CardRules,
+    favourites: Collection[int] = (),
+    resources: Mapping[str, int] | None = None,
 ) -> Grants | Misfit:
-    """Cards for every ask. `favourites` are the packing weigher's choice, used where no policy is named."""
-    result = _Chooser(host, rules, favourites).assign(use, asks, tightly=False)
+    """Cards for every ask.
+
+    `favourites` are the packing weigher's choice, used where no policy is named. `resources` are the host's
+    resources in use, MIG slices among them.
+    """
+    chooser = _Carver if any(card.profiles is not None for card in host.cards) else _Chooser
+    result = chooser(host, rules, favourites, use, resources or {}).assign(use, asks, tightly=False)
     if isinstance(result, Misfit) and len(asks) > 1:
         # The preferred order can use up the one card that a later, larger container needs.
-        second = _Chooser(host, rules, ()).assign(use, asks, tightly=True)
+        second = chooser(host, rules, (), use, resources or {}).assign(use, asks, tightly=True)
         return result if isinstance(second, Misfit) else second
     return result
 
 
 class _Chooser:
-    def __init__(self, host: Host, rules: CardRules, favourites: Collection[int]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        rules: CardRules,
+        favourites: Collection[int],
+        use: Sequence[Share],
+        resources: Mapping[str, int],
+    ) -> None:
         self.host, self.cards, self.rules, self.favourites = host, host.cards, rules, favourites
+        self.base, self.resources = use, resources
         self.picks: dict[Ask, list[int]] = {}
+        self.instances: dict[Ask, tuple[hami.Grant, ...]] = {}
 
     def assign(self, base: Sequence[Share], asks: Sequence[Ask], *, tightly: bool) -> Grants | Misfit:
         lasting = [ask for ask in asks if ask.role is not Role.INIT]
@@ -87,10 +126,12 @@ class _Chooser:
             if isinstance(picked, Counter):
                 return Misfit(ask, picked, use)
             self.picks[ask] = picked
+        return tuple(map(self._grants, asks))
+
+    def _grants(self, ask: Ask) -> tuple[hami.Grant, ...]:
         cards = self.cards
-        return tuple(
-            tuple(hami.Grant(cards[i].id, ask.memory_on(cards[i]), ask.cores) for i in self.picks[ask])
-            for ask in asks
+        return self.instances.get(ask) or tuple(
+            hami.Grant(cards[i].id, ask.memory_on(cards[i]), ask.cores) for i in self.picks[ask]
         )
 
     def _beside(self, base: Sequence[Share], ask: Ask) -> Sequence[Share]:
@@ -100,9 +141,18 @@ class _Chooser:
         use = list(base)
         for other, indexes in self.picks.items():
             if ask.role is not Role.INIT or (other.role is Role.SIDECAR and other.position < ask.position):
-                for i in indexes:
-                    use[i] = use[i].plus(Share(other.memory_on(self.cards[i]), other.cores, 1))
+                for i, grant in zip(indexes, self._grants(other), strict=True):
+                    use[i] = use[i].plus(Share(grant.memory_mib, grant.cores, 1))
         return use
+
+    def _share_refusal(self, i: int, used: Share, ask: Ask) -> Reason | None:
+        card = self.cards[i]
+        reason = card_refusal(card, used, ask, self.rules, counted=self.host.counted)
+        if reason is None and (
+            card.profiles is not None or (used.seats and instances_of(card.id) in self.resources)
+        ):
+            return Reason.CARD_MIG_INFEASIBLE
+        return reason
 
     def _order(self, ask: Ask, use: Sequence[Share], *, tightly: bool) -> Order:
         cards, policies = self.cards, self.rules.policies
@@ -136,7 +186,7 @@ class _Chooser:
         refusals: list[Reason] = []
         passing = []
         for i in sorted(range(len(cards)), key=order):
-            if reason := card_refusal(cards[i], use[i], ask, rules, counted=counted):
+            if reason := self._share_refusal(i, use[i], ask):
                 refusals.append(reason)
                 continue
             passing.append(i)
@@ -176,6 +226,54 @@ class _Chooser:
         return subset
 
 
+class _Carver(_Chooser):
+    """For a host with cards in dynamic MIG mode. A container gets instances or shares, never some of each."""
+
+    def _pick(self, ask: Ask, use: Sequence[Share], order: Order) -> list[int] | Counter[Reason]:
+        refusals: dict[int, Reason] = {}
+        carved = [i for i in sorted(range(len(self.cards)), key=order) if self.cards[i].profiles is not None]
+        for node in dict.fromkeys(self.cards[i].numa if self.rules.numa_bind else None for i in carved):
+            group = [i for i in carved if node in (None, self.cards[i].numa)]
+            if picked := self._carve(ask, list(use), group, refusals):
+                return picked
+        shares = super()._pick(ask, use, order)
+        return (
+            Counter(refusals.values()) if isinstance(shares, Counter) and len(carved) == len(use) else shares
+        )
+
+    def _carve(self, ask: Ask, use: list[Share], group: list[int], refusals: dict[int, Reason]) -> list[int]:
+        # The plugin makes all of a pod's instances at once, so even an init container's cannot overlap.
+        taken = set(self.resources)
+        for grants in self.instances.values():
+            taken.update(name for g in grants if g.instance for name in slices_of(g.card, g.instance[1]))
+        picked: list[tuple[int, hami.Grant]] = []
+        for i in group:
+            while len(picked) < ask.count:
+                card = self.cards[i]
+                reason = self._instance_refusal(i, use[i], ask)
+                grant = None if reason else carve(card, use[i], ask, taken)
+                if grant is None or grant.instance is None:
+                    refusals[i] = reason or Reason.CARD_MIG_INFEASIBLE
+                    break
+                picked.append((i, grant))
+                taken.update(slices_of(card.id, grant.instance[1]))
+                use[i] = use[i].plus(Share(grant.memory_mib, grant.cores, 1))
+        if len(picked) < ask.count:
+            return []
+        self.instances[ask] = tuple(grant for _, grant in picked)
+        return [i for i, _ in picked]
+
+    def _instance_refusal(self, i: int, used: Share, ask: Ask) -> Reason | None:
+        card = self.cards[i]
+        if reason := card_refusal(card, used, ask, self.rules, counted=False):
+            return reason
+        # Only the plugin learns an instance's id, and injected env would override what it says.
+        if self.rules.wiring is Wiring.ENV and self.host.handover is not Handover.SIMULATED:
+            return Reason.HANDOVER
+        unrecorded = self.base[i].seats != self.resources.get(instances_of(card.id), 0)
+        return Reason.CARD_MIG_INFEASIBLE if unrecorded else None
+
+
 def misfit_objection(host: Host, misfit: Misfit, rules: CardRules) -> Objection:
     """A misfit in words: HAMi's count of cards by reason, and the smallest change that would fit."""
     ask, cards = misfit.ask, host.cards
@@ -186,6 +284,8 @@ def misfit_objection(host: Host, misfit: Misfit, rules: CardRules) -> Objection:
     problem = ", ".join(sorted(f"{n}/{len(cards)} {r}" for r, n in misfit.reasons.items()))
     if passing := len(cards) - misfit.reasons.total():
         return Objection(reason, problem, f"ask for {hami.GPU}: {passing} or fewer, or wait for pods to end")
+    if reason in (Reason.CARD_MIG_INFEASIBLE, Reason.HANDOVER):
+        return Objection(reason, problem, _FIXES[reason])
     return Objection(reason, problem, _smaller_share(host, misfit, rules) or _FIXES[reason])
 
 
@@ -220,4 +320,6 @@ _FIXES = {
     Reason.CARD_INSUFFICIENT_MEMORY: _WAIT,
     Reason.CARD_INSUFFICIENT_CORE: _WAIT,
     Reason.CARD_COMPUTE_UNITS_EXHAUSTED: _WAIT,
+    Reason.CARD_MIG_INFEASIBLE: f"ask for a smaller profile, or {_WAIT}",
+    Reason.HANDOVER: f"create the pod with the annotation {handover.CHOICE}: {handover.Choice.PLUGIN}",
 }

@@ -7,6 +7,7 @@ from moorage.api.meta import find_condition
 from moorage.api.pods import Container, Pod
 from moorage.ledger.amounts import LOOSE_CARDS, NO_SHARE, PODS, Amounts, Share
 from moorage.placement.requests import Role
+from moorage.placement.slices import instances_of, slices_of
 
 
 def roles(pod: Pod) -> list[Role]:
@@ -35,9 +36,13 @@ def granted(grants: Sequence[hami.Grant], *, counted: bool = False) -> Amounts:
     if counted:
         return Amounts({LOOSE_CARDS: len(grants)})
     cards: dict[str, Share] = {}
+    slices: dict[str, int] = {}
     for grant in grants:
         cards[grant.card] = cards.get(grant.card, NO_SHARE).plus(Share(grant.memory_mib, grant.cores, 1))
-    return Amounts({}, cards)
+        if grant.instance:
+            for name in (instances_of(grant.card), *slices_of(grant.card, grant.instance[1])):
+                slices[name] = slices.get(name, 0) + 1
+    return Amounts(slices, cards)
 
 
 def pod_resources(pod: Pod) -> dict[str, int]:

@@ -1,13 +1,17 @@
 """Reads a pod's wishes about cards from HAMi's resources and annotations, refusing what makes no sense."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from moorage.api import hami, quantity
+import msgspec
+
+from moorage.api import hami, handover, quantity
 from moorage.api.pods import Container, Pod
+from moorage.api.quotas import pod_scopes
+from moorage.api.vendors import BY_RESOURCE, NVIDIA, Vendor
 from moorage.errors import InputError, quoted
 from moorage.placement.charge import roles
-from moorage.placement.requests import Ask, CardPolicy, CardRules, Models, Policy, Role
+from moorage.placement.requests import Ask, CardPolicy, CardRules, Models, Policy, Role, Wiring
 
 # No card has a tebibyte, so a number of MiB this large was meant as bytes.
 _MOST_MEMORY_MIB = 2**20
@@ -26,31 +30,46 @@ class GpuDefaults:
     memory_factor: int = 1
 
 
+def pod_vendors(pod: Pod) -> list[Vendor]:
+    """Those whose resources the pod names."""
+    found = []
+    for container in pod.all_containers:
+        for name in (*container.resources.limits, *container.resources.requests):
+            if (vendor := BY_RESOURCE.get(name)) and vendor not in found:
+                found.append(vendor)
+    return found
+
+
 def read_asks(pod: Pod, defaults: GpuDefaults) -> tuple[Ask, ...]:
+    vendors = pod_vendors(pod)
+    if not vendors:
+        return ()
+    if len(vendors) > 1:
+        raise InputError(f"it asks for both {vendors[0].count} and {vendors[1].count}. Use a pod for each.")
     places = enumerate(zip(pod.all_containers, roles(pod), strict=True))
-    return tuple(
-        ask for place, (container, role) in places if (ask := _ask(container, place, role, defaults))
-    )
+    return tuple(ask for place, (c, role) in places if (ask := _ask(c, place, role, defaults, vendors[0])))
 
 
-def card_count(container: Container) -> int:
+def card_count(container: Container, vendor: Vendor = NVIDIA) -> int:
     """The whole cards that a kubelet gives this container when nobody has chosen them."""
     resources = container.resources
-    text = resources.limits.get(hami.GPU) or resources.requests.get(hami.GPU)
-    return min(quantity.amount(hami.GPU, text), hami.MAX_CARDS_PER_NODE) if text else 0
+    text = resources.limits.get(vendor.count) or resources.requests.get(vendor.count)
+    return min(quantity.amount(vendor.count, text), hami.MAX_CARDS_PER_NODE) if text else 0
 
 
-def _ask(container: Container, position: int, role: Role, defaults: GpuDefaults) -> Ask | None:
+def _ask(
+    container: Container, position: int, role: Role, defaults: GpuDefaults, vendor: Vendor
+) -> Ask | None:
     written = container.resources.requests | container.resources.limits
     if hami.RESOURCES.isdisjoint(written):
         return None
     count, memory, percent, cores = (
         _whole_number(written, name)
-        for name in (hami.GPU, hami.GPU_MEMORY, hami.GPU_MEMORY_PERCENT, hami.GPU_CORES)
+        for name in (vendor.count, vendor.memory, vendor.memory_percent, vendor.cores)
     )
     if memory is not None and memory >= _MOST_MEMORY_MIB:
         raise InputError(
-            f"{hami.GPU_MEMORY} is in MiB, and {quoted(written[hami.GPU_MEMORY])} would be {memory} MiB. "
+            f"{vendor.memory} is in MiB, and {quoted(written[vendor.memory])} would be {memory} MiB. "
             f"Write {-(-memory // 2**20)}."
         )
     if percent is not None and percent > 100:
@@ -59,11 +78,13 @@ def _ask(container: Container, position: int, role: Role, defaults: GpuDefaults)
         count = 0 if (memory, percent, cores) == (None, None, None) else defaults.count
     if count > hami.MAX_CARDS_PER_NODE:
         raise InputError(
-            f"{hami.GPU} is {count}, but it counts cards on one node. "
+            f"{vendor.count} is {count}, but it counts cards on one node. "
             f"Write {hami.MAX_CARDS_PER_NODE} or fewer, and use several pods."
         )
     if not count:
         return None
+    if not vendor.memory:
+        return Ask(count, position=position, role=role)
     if cores is None:
         cores = 100 if percent == 100 or (memory is None and percent is None) else defaults.cores
     memory_mib = memory * defaults.memory_factor if memory else 0 if percent else defaults.memory_mib
@@ -86,8 +107,17 @@ def read_policy(annotations: Mapping[str, str]) -> Policy | None:
     return Policy(text) if text else None
 
 
-def read_rules(annotations: Mapping[str, str]) -> CardRules:
-    if not annotations:
+def pod_rules(pod: Pod, asks: Sequence[Ask]) -> CardRules:
+    """For a pod that asks for cards."""
+    annotations, containers, vendor = pod.metadata.annotations, pod.all_containers, pod_vendors(pod)[0]
+    wiring = Wiring.ENV if handover.INJECTED in annotations else Wiring.PLUGIN
+    if not all(card_count(containers[ask.position], vendor) for ask in asks):
+        wiring = Wiring.NONE
+    return msgspec.structs.replace(read_rules(annotations, vendor), wiring=wiring, scopes=pod_scopes(pod))
+
+
+def read_rules(annotations: Mapping[str, str], vendor: Vendor = NVIDIA) -> CardRules:
+    if not annotations and vendor is NVIDIA:
         return _NO_RULES
 
     def listed(key: str, allowed: tuple[str, ...] = ()) -> tuple[str, ...]:
@@ -99,12 +129,13 @@ def read_rules(annotations: Mapping[str, str]) -> CardRules:
 
     return CardRules(
         models=Models(
-            use=tuple(part.lower() for part in listed(hami.USE_MODELS)),
-            avoid=tuple(part.lower() for part in listed(hami.AVOID_MODELS)),
-            modes=listed(hami.MODES, _MODES),
+            use=tuple(part.lower() for part in listed(vendor.annotation(f"use-{vendor.model_key}"))),
+            avoid=tuple(part.lower() for part in listed(vendor.annotation(f"nouse-{vendor.model_key}"))),
+            modes=listed(vendor.annotation("vgpu-mode"), _MODES),
+            vendor=vendor.word,
         ),
-        use_ids=listed(hami.USE_CARDS),
-        avoid_ids=listed(hami.AVOID_CARDS),
+        use_ids=listed(vendor.annotation("use-gpuuuid")),
+        avoid_ids=listed(vendor.annotation("nouse-gpuuuid")),
         numa_bind=annotations.get(hami.NUMA_BIND) in ("1", "t", "T", "true", "True", "TRUE"),
         policies=tuple(map(CardPolicy, listed(hami.CARD_POLICY, tuple(CardPolicy)))),
         weights=_weights(annotations.get(hami.CARD_WEIGHTS, "")),

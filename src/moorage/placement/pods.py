@@ -7,11 +7,12 @@ from moorage.api.meta import find_condition
 from moorage.api.pods import PREEMPTIBLE, Affinity, Pod, PodAffinity, PodAffinityTerm, SpreadConstraint
 from moorage.api.selectors import NOTHING, compiled, equal_to
 from moorage.errors import InputError
-from moorage.ledger.amounts import LOOSE_CARDS, Amounts
+from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import ALWAYS, Claim, Closure, Owner, PodTerm, Tenant, Tenure, Window
-from moorage.placement.charge import granted, peak, pod_resources, roles
-from moorage.placement.gpu_requests import GpuDefaults, card_count, read_asks, read_policy, read_rules
-from moorage.placement.requests import CardRules, Request, Role, Spread
+from moorage.placement.charge import pod_resources
+from moorage.placement.gpu_requests import GpuDefaults, pod_rules, read_asks, read_policy
+from moorage.placement.holdings import held_cards
+from moorage.placement.requests import CardRules, Request, Spread
 
 _NO_AFFINITY = Affinity()
 _NO_TERMS = PodAffinity()
@@ -44,7 +45,7 @@ def pod_request(pod: Pod, defaults: GpuDefaults = GpuDefaults()) -> Request:  # 
     return Request(
         resources=tuple(sorted(pod_resources(pod).items())),
         asks=asks,
-        rules=read_rules(meta.annotations) if asks else CardRules(),
+        rules=pod_rules(pod, asks) if asks else CardRules(),
         policy=read_policy(meta.annotations),
         seconds=_lifetime_seconds(pod),
         evictable=_evictable(pod),
@@ -63,7 +64,7 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
     """What a bound pod holds, whoever bound it. `last` is its claim so far, if it has one."""
     closure = None
     try:
-        amounts = _cards(pod)
+        amounts = held_cards(pod)
     except InputError as error:
         # Unknown is not free: keep what the pod was last known to hold, or else hold every card.
         amounts = Amounts({}, dict(last.amounts.cards) if last else {})
@@ -81,23 +82,6 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
         closure=closure,
         tenant=_tenant(pod),
     )
-
-
-def _cards(pod: Pod) -> Amounts:
-    annotations, containers, order = pod.metadata.annotations, pod.all_containers, roles(pod)
-    if all(hami.RESOURCES.isdisjoint(c.resources.requests | c.resources.limits) for c in containers):
-        return Amounts()
-    if hami.ALLOCATED in annotations and annotations.get(hami.ASSIGNED_NODE) == pod.spec.node_name:
-        held = [granted(grants) for grants in hami.decode_allocation(annotations[hami.ALLOCATED])]
-        if len(held) != len(order):
-            # HAMi sometimes drops empty entries. With positions lost, charge every entry at once.
-            return Amounts.sum(held)
-    else:
-        held = [Amounts({LOOSE_CARDS: count} if (count := card_count(c)) else {}) for c in containers]
-        # The kubelet keeps an init container's devices for the pod's whole life.
-        return peak(zip(order, held, strict=True))
-    started = Role.INIT in order and pod.initialized
-    return peak(pair for pair in zip(order, held, strict=True) if not (started and pair[0] is Role.INIT))
 
 
 def _evictable(pod: Pod) -> bool:

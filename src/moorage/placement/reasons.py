@@ -36,6 +36,9 @@ class Reason(StrEnum):
     CARD_INSUFFICIENT_MEMORY = "CardInsufficientMemory"
     CARD_INSUFFICIENT_CORE = "CardInsufficientCore"
     CARD_COMPUTE_UNITS_EXHAUSTED = "CardComputeUnitsExhausted"
+    CARD_MIG_INFEASIBLE = "CardMigTopologyInfeasible"
+    QUOTA = "ResourceQuotaNotFit"
+    HANDOVER = "HandoverMismatch"
 
 
 class Objection(NamedTuple):

@@ -7,6 +7,7 @@ import msgspec
 
 from moorage.api.pods import PreferredNodes, Toleration
 from moorage.api.selectors import NodeSelector, Selector
+from moorage.api.vendors import NVIDIA
 from moorage.ledger.claims import PodTerm, Tenant, Window
 from moorage.ledger.hosts import Card
 
@@ -63,16 +64,28 @@ class Models(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     avoid: tuple[str, ...] = ()
     exact: tuple[str, ...] = ()
     modes: tuple[str, ...] = ()
+    vendor: str = NVIDIA.word
 
     def accepts(self, card: Card) -> bool:
-        # A card in MIG mode is handed out by profile, which a share cannot describe.
-        if card.mode == "mig" or (self.modes and card.mode not in self.modes):
+        if card.vendor != self.vendor or (self.modes and card.mode not in self.modes):
             return False
         if self.exact and card.model not in self.exact:
             return False
         model = card.model.lower()
         wanted = not self.use or any(part in model for part in self.use)
         return wanted and not any(part in model for part in self.avoid)
+
+
+class Wiring(StrEnum):
+    """How a pod can be told of its cards, which decides the kinds of node that it can run on."""
+
+    ANY = "any"
+    """Not a pod yet, such as a hold."""
+    ENV = "env"
+    """By the env that the webhook injected, which overrides whatever a device plugin says."""
+    PLUGIN = "plugin"
+    NONE = "none"
+    """A container asks for a share but has no count, so the kubelet would not call the plugin."""
 
 
 class CardRules(msgspec.Struct, frozen=True, gc=False):
@@ -83,6 +96,9 @@ class CardRules(msgspec.Struct, frozen=True, gc=False):
     policies: tuple[CardPolicy, ...] = ()
     weights: tuple[int, int, int] = (1, 1, 1)
     """How much seats, cores and memory count in a card's score."""
+    wiring: Wiring = Wiring.ANY
+    scopes: tuple[str, ...] = ()
+    """The ResourceQuota scopes that the pod is in."""
 
 
 class Spread(msgspec.Struct, frozen=True, gc=False):

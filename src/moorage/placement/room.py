@@ -9,8 +9,9 @@ import numpy as np
 from moorage.api import quantity
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, PODS, Amounts
+from moorage.ledger.hosts import Host
 from moorage.placement import kernel
-from moorage.placement.cards import Grants, Misfit, choose_cards, misfit_objection
+from moorage.placement.cards import Grants, Misfit, choose_cards, handover_objection, misfit_objection
 from moorage.placement.charge import granted, peak
 from moorage.placement.columns import Mask, Scores
 from moorage.placement.reasons import Objection, Reason
@@ -55,10 +56,21 @@ def room_screens(scene: Scene) -> Iterator[Screen]:
         counts = np.bincount(verdicts[refused], minlength=kernel.CODES).tolist()
         return {reason: counts[code] for code, reason in _VERDICTS.items()}
 
-    yield Screen(verdicts == kernel.FITS, reasons, lambda _: None)
+    if scene.around.quotas.objection(scene):
+        yield Screen(scene.everywhere(False), Reason.QUOTA, lambda _: None)
+    fits, carved = verdicts == kernel.FITS, _carved_hosts(scene)
+    yield Screen(fits if carved is None else fits | carved, reasons, lambda _: None)
     for name, wanted in request.resources:
         if name not in _SHORT_OF:
             yield Screen(_has_free(scene, name, wanted), Reason.INSUFFICIENT_RESOURCE, lambda _: None)
+
+
+def _carved_hosts(scene: Scene) -> Mask | None:
+    """The kernel wants distinct cards, but one card in dynamic MIG mode can supply several instances."""
+    if all(ask.count == 1 for ask in scene.request.asks):
+        return None
+    carved = scene.hosts_where("dynamic MIG", lambda a: any(card.profiles for card in a.host.cards))
+    return carved if carved.any() else None
 
 
 def _has_free(scene: Scene, name: str, wanted: int) -> Mask:
@@ -78,8 +90,7 @@ def fit(scene: Scene, account: Account, favourites: Collection[int] = ()) -> Fit
     grants = cards_for(scene, account, used, favourites)
     if isinstance(grants, Objection):
         return grants
-    pairs = zip(request.asks, grants, strict=True)
-    amounts = peak((ask.role, granted(cards, counted=host.counted)) for ask, cards in pairs)
+    amounts = _charge(scene, host, grants)
     amounts.resources.update(request.resources)
     return Fit(grants, amounts)
 
@@ -108,6 +119,8 @@ def cards_for(
         return ()
     if host.card_fault:
         return Objection(Reason.CARDS_UNAVAILABLE, host.card_fault, "repair the node")
+    if objection := handover_objection(host, request.rules.wiring):
+        return objection
     use, rules = account.card_use(used), _rules(scene)
     parent = account.claims.get(request.parent) if request.parent else None
     if request.parent and not parent:
@@ -117,8 +130,16 @@ def cards_for(
             share if parent.amounts.cards.get(card.id, NO_SHARE) != NO_SHARE else card.whole
             for card, share in zip(host.cards, use, strict=True)
         ]
-    grants = choose_cards(host, use, request.asks, rules, favourites)
-    return misfit_objection(host, grants, rules) if isinstance(grants, Misfit) else grants
+    grants = choose_cards(host, use, request.asks, rules, favourites, used.resources)
+    if isinstance(grants, Misfit):
+        return misfit_objection(host, grants, rules)
+    quotas = scene.around.quotas
+    return (quotas.by_namespace and quotas.objection(scene, (host, _charge(scene, host, grants)))) or grants
+
+
+def _charge(scene: Scene, host: Host, grants: Grants) -> Amounts:
+    pairs = zip(scene.request.asks, grants, strict=True)
+    return peak((ask.role, granted(cards, counted=host.counted)) for ask, cards in pairs)
 
 
 def _rules(scene: Scene) -> CardRules:
@@ -130,7 +151,8 @@ def _rules(scene: Scene) -> CardRules:
 
 
 def _packing(scene: Scene, _: Mask) -> Scores:
-    return scene.ranking.scores
+    scores = scene.ranking.scores
+    return scores if _carved_hosts(scene) is None else np.maximum(scores, 0)
 
 
 PACKING = Weigher("packing", _packing)

@@ -12,6 +12,7 @@ from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import Book
 from moorage.placement.columns import Columns, Counts, Mask, Scores
 from moorage.placement.packer import Packer, Ranking
+from moorage.placement.quotas import Quotas
 from moorage.placement.reasons import Objection, Reason
 from moorage.placement.requests import Request
 from moorage.placement.storage import Storage, VolumeNeeds
@@ -24,6 +25,7 @@ class Surroundings:
     packer: Packer = field(default_factory=Packer)
     columns: Columns = field(default_factory=Columns)
     storage: Storage = field(default_factory=Storage)
+    quotas: Quotas = field(default_factory=Quotas)
     namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
 
 

@@ -95,6 +95,8 @@ class Wakeups:
         free = [card.memory_mib - used.cards.get(card.id, NO_SHARE).memory_mib for card in host.cards]
         free = [2**62, *sorted((mib for mib in free if mib > 0), reverse=True)]
 
+        carved = any(card.profiles for card in host.cards)
+
         def could_fit(parked: Parked) -> bool:
             shape, screened = parked.shape, parked.refusal.screened
             ask = shape.demand.ask
@@ -105,7 +107,7 @@ class Wakeups:
             if reshaped:
                 # The host may pass the screens now, and have room only later.
                 parked.refusal.screened[row : row + 1] = True
-            if could_fit(parked) and suits(host, cohort.request):
+            if (carved or could_fit(parked)) and suits(host, cohort.request):
                 scene = self._engine.scene(self._ledger, cohort.request)
                 if not isinstance(fit(scene, account), Objection):
                     yield cohort

@@ -58,8 +58,13 @@ class Job:
         self.runtime = runtime
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
-        """Routes on the controller's HTTP port."""
+        """Routes on the controller's HTTP port. They run on the leader, behind `runtime.http`'s guards."""
         return ()
+
+    @property
+    def ready(self) -> bool:
+        """Whether this replica may be sent requests."""
+        return True
 
     async def serve(self) -> None:
         """Runs on every replica, once the caches are loaded."""

@@ -23,6 +23,7 @@ from moorage.placement.cycle import Cycle
 from moorage.placement.engine import Engine
 from moorage.placement.nodes import node_host
 from moorage.placement.pods import pod_claim
+from moorage.placement.quotas import Quotas
 from moorage.placement.scene import Surroundings
 from moorage.placement.storage import Storage
 from moorage.runtime.job import Rule, reading
@@ -55,11 +56,18 @@ class Runtime:
         self.elector = Elector(client, SYSTEM_NAMESPACE, LEASE_NAME, identity, self.leader.lease_seconds)
         self.background = Background(client)
         self.metrics = CollectorRegistry()
+        self.card_metrics = CollectorRegistry()
+        """Series per card or per container, which a scrape can leave out."""
+        self.epoch = secrets.token_hex(8)
+        """Names this process's one term as the leader. Every Binding carries it as the annotation EPOCH."""
+        self.leading = False
+        """Whether the jobs lead here. Until then their routes are passed on to the replica that leads."""
         self.informers: dict[Kind[Any], Informer[Any]] = {}
 
         self.nodes, self.pods = self.informer(NODES), self.informer(PODS)
         self.ledger = Ledger(clock())
         self.engine = Engine(Surroundings(storage=Storage(*(self.informer(k).items for k in STORAGE_KINDS))))
+        self.engine.around.quotas = Quotas(self.pods.items)
         self.cycle = Cycle(self.ledger, self.engine)
         self.nodes.subscribe(self._on_node)
         self.pods.subscribe(self._on_pod)

@@ -6,9 +6,10 @@ This shares the decoders of `api` with the scheduler, and on purpose nothing of 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from moorage.api import hami, quantity
+from moorage.api import hami, mig, quantity
 from moorage.api.nodes import Node
 from moorage.api.pods import Container, Pod
+from moorage.api.vendors import VENDORS
 from moorage.errors import InputError
 from moorage.runtime.job import Finding
 
@@ -28,7 +29,10 @@ def audit_fleet(nodes: Iterable[Node], pods: Iterable[Pod]) -> Iterator[Finding]
 
 def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
     try:
-        registered = hami.decode_registration(node.metadata.annotations.get(hami.REGISTRATION, "[]"))
+        notes = node.metadata.annotations
+        registered = [
+            c for v in VENDORS for c in hami.decode_registration(notes.get(v.registration, "[]"), v)
+        ]
     except InputError as error:
         yield Finding(f"node {node.key}", str(error))
         return
@@ -36,7 +40,9 @@ def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
         {("", r): quantity.amount(r, text) for r, text in node.status.allocatable.items()}
     )
     for card in registered:
-        offered.update({(card.id, "MiB"): card.devmem, (card.id, "cores"): card.devcore})
+        offered.update({(card.id, "MiB"): card.devmem or 1, (card.id, "cores"): card.most_cores})
+        spans = (span for profile in card.profiles or () for span in profile.placements)
+        offered.update({(card.id, f"of slice {number}") for span in spans for number in span.slices})
         offered[card.id, "seats"] = card.count
     held: Tally = Counter()
     holders: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -64,9 +70,12 @@ def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
 def _charge(pod: Pod) -> Tally:
     notes, spec = pod.metadata.annotations, pod.spec
     containers = spec.init_containers + spec.containers
-    asks = any(hami.RESOURCES & {*c.resources.requests, *c.resources.limits} for c in containers)
-    named = asks and hami.ALLOCATED in notes and notes.get(hami.ASSIGNED_NODE) == spec.node_name
-    entries = hami.decode_allocation(notes[hami.ALLOCATED]) if named else ()
+    asked = {name for c in containers for name in (*c.resources.requests, *c.resources.limits)}
+    vendor = next((v for v in VENDORS if asked.intersection(v.resources) and v.allocated in notes), None)
+    named = notes.get(hami.ASSIGNED_NODE) == spec.node_name and vendor is not None
+    entries = hami.decode_allocation(notes[vendor.allocated], vendor) if vendor and named else ()
+    if entries and mig.ALLOCATIONS in notes:
+        entries = hami.with_instances(entries, notes[mig.ALLOCATIONS])
     placed = len(entries) == len(containers)
     steady: Tally = Counter()
     starting: Tally = Counter()
@@ -97,8 +106,9 @@ def _requests(container: Container, *, count_cards: bool) -> Tally:
 
 def _cards(entry: Iterable[hami.Grant]) -> Tally:
     tally: Tally = Counter()
-    for card, memory_mib, cores in entry:
+    for card, memory_mib, cores, instance in entry:
         tally.update({(card, "MiB"): memory_mib, (card, "cores"): cores, (card, "seats"): 1})
+        tally.update((card, f"of slice {number}") for number in (instance[1].slices if instance else ()))
     return tally
 
 

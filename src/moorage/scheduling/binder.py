@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import structlog
 
+from moorage.api import hami
 from moorage.api.pods import PODS, Pod
 from moorage.errors import MoorageError
 from moorage.kube.backoff import backoff_seconds
@@ -19,12 +20,15 @@ from moorage.kube.errors import ConflictError, KubeError, NotFoundError, Refused
 from moorage.placement.engine import Placement
 from moorage.placement.storage import VolumeChoice
 from moorage.runtime.runtime import Runtime
-from moorage.scheduling.binding import binding
+from moorage.scheduling.binding import binding, needs_lock
 from moorage.scheduling.metrics import SchedulerMetrics
+from moorage.scheduling.node_lock import NodeLocks
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.scheduling.volume_binder import VolumeBinder
 
 log = structlog.get_logger()
+
+_LONGEST_LABEL = 63
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +50,7 @@ class Binder:
     ) -> None:
         self._runtime, self._metrics, self._give_up = runtime, metrics, give_up
         self._volumes = VolumeBinder(runtime, settings.volume_timeout_seconds)
+        self.locks = NodeLocks(runtime, lambda pod: pod.spec.scheduler_name in settings.scheduler_names)
         self._most = settings.binds_in_flight
         self._starting = 0
         self._sending = 0
@@ -76,11 +81,28 @@ class Binder:
         try:
             if attempt.volumes:
                 await self._volumes.bind(attempt.volumes, attempt.placement.host.name, attempt.settled)
-            await self._send_until_answered(attempt)
+            if needs_lock(attempt.placement):
+                await self._send_under_lock(attempt)
+            else:
+                await self._send_until_answered(attempt)
         except MoorageError as error:
             self._metrics.binds.labels("refused").inc()
             if not attempt.settled.is_set():
                 self._give_up(attempt, str(error))
+
+    async def _send_under_lock(self, attempt: Attempt) -> None:
+        runtime, pod, node = self._runtime, attempt.pod, attempt.placement.host.name
+        async with self.locks.held(node, pod, attempt.settled):
+            await self._send_until_answered(attempt)
+            await attempt.settled.wait()
+        bound = runtime.pods.get(pod.key)
+        if bound and bound.spec.node_name == node and len(node) <= _LONGEST_LABEL:
+            # HAMi's monitor finds a node's pods by this label, which a Binding cannot set.
+            patch = {"metadata": {"labels": {hami.ASSIGNED_NODE: node}}}
+            runtime.background.submit(
+                (pod.metadata.uid, hami.ASSIGNED_NODE),
+                lambda: runtime.client.patch(PODS, bound, patch, subresource="status"),
+            )
 
     async def _send_until_answered(self, attempt: Attempt) -> None:
         runtime, unanswered = self._runtime, 0
@@ -88,9 +110,8 @@ class Binder:
             await runtime.elector.wait_until_held(runtime.leader.write_seconds)
             if attempt.settled.is_set():
                 return
-            account = runtime.ledger.account(attempt.placement.host.name)
-            if not unanswered and not (account and account.known):
-                raise MoorageError(f"node {attempt.placement.host.name} was removed")
+            if not unanswered:
+                self._check_node(attempt.placement)
             try:
                 await self._send(attempt)
             except (ConflictError, NotFoundError):
@@ -111,6 +132,16 @@ class Binder:
                 self._metrics.bound.inc()
                 return
 
+    def _check_node(self, placement: Placement) -> None:
+        """A wait for volumes or for the lock can be long, and a pod that meets no plugin fails for good."""
+        name = placement.host.name
+        account = self._runtime.ledger.account(name)
+        if not (account and account.known):
+            raise MoorageError(f"node {name} was removed")
+        host = account.host
+        if placement.grants and (host.card_fault or host.handover is not placement.host.handover):
+            raise MoorageError(f"node {name}: {host.card_fault or 'its device plugin was replaced'}")
+
     async def _send(self, attempt: Attempt) -> None:
         runtime, meta, seconds = self._runtime, attempt.pod.metadata, self._runtime.leader.write_seconds
         self._sending += 1
@@ -120,7 +151,7 @@ class Binder:
             await runtime.client.call(
                 "POST",
                 PODS.path(meta.namespace, meta.name, "binding"),
-                binding(attempt.pod, attempt.placement, runtime.clock()),
+                binding(attempt.pod, attempt.placement, runtime.clock(), runtime.epoch),
                 params={"timeout": f"{seconds:.2f}s"},
                 seconds=seconds + 1,
                 # A wait for Retry-After could outlast the lease.

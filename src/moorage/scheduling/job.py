@@ -14,7 +14,7 @@ class Scheduling(Job):
     section = SchedulingSettings
     writes = (
         Rule("", ("pods/binding",), ("create",)),
-        Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims"), ("patch",)),
+        Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"), ("patch",)),
     )
 
     async def lead(self) -> None:

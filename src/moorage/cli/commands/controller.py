@@ -6,7 +6,6 @@ import typer
 
 from moorage.cli.options import Config, Context, Kubeconfig, Overrides, run_until_stopped
 from moorage.cli.output import configure_logs
-from moorage.errors import InputError, quoted
 
 
 def controller(
@@ -18,23 +17,20 @@ def controller(
         str,
         typer.Option(metavar="HOST:PORT", help="For health, metrics and routes. Port 0 takes a free one."),
     ] = "127.0.0.1:0",
+    advertise: Annotated[
+        str, typer.Option(metavar="HOST", help="Where standbys reach this replica. Default: as --listen.")
+    ] = "",
 ) -> None:
     """Run the scheduler and the controllers."""
     from moorage.controller.process import run_controller
     from moorage.kube.credentials import Target
+    from moorage.runtime.http import parse_address
     from moorage.runtime.settings import Settings
 
-    host, port = listen_address(listen)
+    host, port = parse_address(listen, "--listen")
     settings = Settings(config, overrides or ())
     configure_logs()
-    run_until_stopped(run_controller(Target(kubeconfig, context), settings, host, port))
-
-
-def listen_address(text: str) -> tuple[str, int]:
-    host, colon, port = text.rpartition(":")
-    if not colon or not port.isdecimal() or int(port) > 65535:
-        raise InputError(f"--listen {quoted(text)} is not HOST:PORT, such as 0.0.0.0:9395")
-    return host.strip("[]") or "0.0.0.0", int(port)
+    run_until_stopped(run_controller(Target(kubeconfig, context), settings, host, port, advertise))
 
 
 def register(app: typer.Typer) -> None:
