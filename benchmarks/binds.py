@@ -2,7 +2,7 @@
 
     python -m benchmarks.binds [--nodes 1200] [--pods 3000] [--rounds 3] [--hopeless 0] [--stock]
 
-The pods wait before each scheduler starts. The rate runs from the first bind to the last, as a watch sees them.
+The pods wait before each scheduler starts. The rate runs from the first bind to the last, as seen by a watch.
 kube-scheduler cannot share a card, so it gets the same pods and nodes but has only `nvidia.com/gpu` to count.
 Exits 1 if the target is missed.
 """

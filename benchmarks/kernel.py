@@ -1,4 +1,4 @@
-"""Placement alone on the default trace: the compiled kernel beside the same policy and caches in plain Python.
+"""Placement alone on the default trace: the kernel beside the same policy and caches in plain Python.
 
     python -m benchmarks.kernel
 

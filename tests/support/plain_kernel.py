@@ -1,4 +1,4 @@
-"""The packing kernel in plain Python, with the same caches: the tests' oracle and the benchmark's baseline."""
+"""The packing kernel in plain Python, with the same caches: an oracle, and the benchmark's baseline."""
 
 import itertools
 import math

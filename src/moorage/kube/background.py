@@ -20,14 +20,15 @@ Write = Callable[[], Awaitable[object]]
 MOST_QUEUED = 50_000
 _WORKERS = 8
 _MOST_TRIES = 8
-_BUSY_PAUSE_SECONDS = 0.2
+_BUSY_FROM = 8
+_BUSY_LOOKS, _BUSY_LOOK_SECONDS = 10, 0.1
 _LONGEST_MESSAGE = 1024
 
 
 class Background:
     def __init__(self, client: Client) -> None:
         self.urgent = 0
-        """How many writes that matter more are in flight. While any is, this queue only trickles."""
+        """How many writes that matter more are in flight. While many are, this queue only trickles."""
         self.dropped = 0
         self._client = client
         self._queued: OrderedDict[Hashable, Write] = OrderedDict()
@@ -79,8 +80,9 @@ class Background:
     async def _work(self) -> None:
         while True:
             await self._filled.wait()
-            if self.urgent:
-                await asyncio.sleep(_BUSY_PAUSE_SECONDS)
+            for _ in range(_BUSY_LOOKS):
+                if self.urgent >= _BUSY_FROM:
+                    await asyncio.sleep(_BUSY_LOOK_SECONDS)
             if not self._queued:
                 self._filled.clear()
                 continue
