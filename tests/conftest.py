@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.command import moorage  # noqa: F401
 from tests.support.fleet import Fleet
 
 settings.register_profile(

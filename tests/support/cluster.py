@@ -201,6 +201,7 @@ class Cluster:
     def start_controller_manager(self, *controllers):
         """kube-controller-manager, with only the named controllers."""
         command = [*self.plane.controller_manager.command, f"--controllers={','.join(controllers)}"]
+        command.append("--pvclaimbinder-sync-period=1s")
         return self.run(
             Process("kube-controller-manager", command, self.logs / "kube-controller-manager.txt")
         )

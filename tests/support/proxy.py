@@ -20,6 +20,7 @@ class FaultProxy:
         self.watches_flow = asyncio.Event()
         """Clear it to stall every watch with its connection open."""
         self.watches_flow.set()
+        self._watches = []
 
     def _upstream(self, request, body):
         headers = {
@@ -43,6 +44,11 @@ class FaultProxy:
         request.transport.abort()
         return web.Response()
 
+    def drop_watches(self):
+        while self._watches:
+            if transport := self._watches.pop().transport:
+                transport.abort()
+
     async def handle(self, request):
         body = await request.read()
         self.calls.append((request.method, request.path, dict(request.query)))
@@ -51,6 +57,7 @@ class FaultProxy:
         try:
             if "watch" not in request.query:
                 return await self.forward(request, body)
+            self._watches.append(request)
             async with self._upstream(request, body) as reply:
                 stream = web.StreamResponse(status=reply.status)
                 await stream.prepare(request)

@@ -15,7 +15,7 @@ import structlog
 from moorage.api.meta import Kind, Object
 from moorage.kube.backoff import backoff_seconds
 from moorage.kube.client import Client, Params
-from moorage.kube.errors import ExpiredError, KubeError, NotFoundError, StatusError, status_error
+from moorage.kube.errors import KubeError, NotFoundError, StatusError, status_error
 
 T = TypeVar("T", bound=Object)
 Handler = Callable[[T | None, T | None], None]
@@ -111,11 +111,9 @@ class Informer(Generic[T]):
                 if not self._listed:
                     await self._watch_until_interrupted()
                 failures = 0
-            except ExpiredError:
-                self._version = ""
             except KubeError as error:
-                # A version from the future means that etcd was restored; a 404, that the kind was removed.
-                if isinstance(error, StatusError) and error.code in (404, 504):
+                # The kind was removed, the version is compacted away, or etcd was restored to before it.
+                if isinstance(error, StatusError) and error.code in (404, 410, 504):
                     self._version = ""
                 failures += 1
                 log.warning("watch failed", kind=self.kind.plural, error=str(error))

@@ -98,7 +98,7 @@ def _requests(container: Container, *, count_cards: bool) -> Tally:
     return Counter(
         {
             ("", name): quantity.amount(name, text)
-            for name, text in container.resources.requests.items()
+            for name, text in (container.resources.limits | container.resources.requests).items()
             if name not in hami.RESOURCES or (name == hami.GPU and count_cards)
         }
     )

@@ -1,0 +1,62 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+from tests.support.builders import node, pod
+
+MOORAGE = [sys.executable, "-m", "moorage"]
+
+
+def shell(folder, command, stdin=None):
+    """A command as a user runs it, after the line that `up` prints."""
+    script = f"source {folder}/env && {command}"
+    return subprocess.run(
+        ["bash", "-c", script], input=stdin, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def processes_of(folder):
+    return [p for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or ())]
+
+
+def test_up_shows_the_shares_ctrl_c_leaves_nothing_and_the_next_up_finds_the_same_state(tmp_path):
+    folder = tmp_path / "sandbox"
+    with subprocess.Popen([*MOORAGE, "up", "--dir", folder], stdout=subprocess.PIPE, text=True) as up:
+        try:
+            shown = ""
+            while "Ctrl-C" not in shown:
+                shown += (line := up.stdout.readline())
+                assert line, shown
+            assert any(line.count("research/notebook-") == 2 for line in shown.splitlines())
+            assert "research/too-big" in shown
+            listening = [c for p in processes_of(folder) for c in p.net_connections() if c.status == "LISTEN"]
+            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+            before = shell(folder, "moorage status -o json"), (folder / "endpoints.json").read_text()
+        finally:
+            up.send_signal(signal.SIGINT)
+    assert (up.returncode, processes_of(folder)) == (0, [])
+
+    try:
+        subprocess.run([*MOORAGE, "up", "--dir", folder, "--detach"], check=True)
+        assert shell(folder, "moorage status -o json") == before[0]
+        assert json.loads((folder / "endpoints.json").read_text())["token"] == json.loads(before[1])["token"]
+        again = subprocess.run([*MOORAGE, "up", "--dir", folder, "--detach"], capture_output=True, text=True)
+        assert (again.returncode, "is running" in again.stderr) == (1, True)
+
+        bare = {"apiVersion": "v1", "kind": "Node", "metadata": node("mine", model="NVIDIA L4")["metadata"]}
+        template = pod("job", cards=1, restartPolicy="Never", nodeSelector={"kubernetes.io/hostname": "mine"})
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}}
+        for manifest in (bare, job | {"spec": {"template": {"spec": template["spec"]}}}):
+            shell(folder, "kubectl apply -f -", json.dumps(manifest))
+        shell(folder, "kubectl wait --for=condition=Complete job/job --timeout=90s")
+        shell(folder, "kubectl delete -n research pod/trainer --timeout=25s && moorage audit")
+    finally:
+        subprocess.run([*MOORAGE, "down", "--dir", folder], check=True)
+    deadline = time.monotonic() + 10
+    while processes_of(folder):
+        assert time.monotonic() < deadline
+    assert not any("Traceback" in log.read_text() for log in (folder / "logs").glob("*.log"))

@@ -1,0 +1,82 @@
+"""The real kube-scheduler and Moorage, on the same random nodes and pods."""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from moorage.api.meta import find_condition
+from moorage.api.pods import PODS
+from moorage.controller.jobs import snapshot
+from moorage.placement.engine import Placement
+from moorage.placement.explain import explain_refusals
+from moorage.placement.pods import pod_claim, pod_request
+from moorage.runtime.settings import Settings
+from tests.support.builders import container, pod, sidecar, stock_node
+from tests.support.cluster import eventually
+from tests.support.randomised import NAMESPACES, constraints, host_port, maybe, node_traits
+
+SEEDS = range(int(os.environ.get("MOORAGE_DIFFERENTIAL_SEEDS", "2")))
+
+
+def random_node(chance, name):
+    manifest = stock_node(name, chance.choice([0, 2, 8]), cpu=chance.choice([8, 24]), **node_traits(chance))
+    manifest["status"]["allocatable"] |= {"pods": chance.choice(["4", "110", "110"])}
+    manifest["status"]["allocatable"] |= maybe(chance, 0.5, {"example.com/nic": "2", "hugepages-2Mi": "8Mi"})
+    return manifest
+
+
+def random_pod(chance, name):
+    def asking(make, name, port_odds):
+        extra = maybe(chance, 0.05, {"example.com/nic": 1}) | maybe(chance, 0.05, {"hugepages-2Mi": "4Mi"})
+        extra |= maybe(chance, 0.05, {"ephemeral-storage": "600Gi"})
+        ports = maybe(chance, port_odds, {"ports": [host_port(chance)]})
+        return make(
+            name,
+            cards=chance.choice([None] * 4 + [1, 2]),
+            cpu=chance.choice(["100m", "500m", 1, 3]),
+            extra=extra,
+            **ports,
+        )
+
+    inits = [
+        asking(chance.choice([container, sidecar]), f"init-{i}", 0.2)
+        for i in range(chance.choice([0, 0, 1, 2]))
+    ]
+    apps = [asking(container, "main", 0.2)]
+    return pod(
+        name, initContainers=inits, containers=apps, schedulerName="default-scheduler", **constraints(chance)
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_both_agree_on_whether_each_pod_fits_and_moorage_accepts_the_node_chosen(cluster, seed):
+    chance, verdicts = random.Random(seed), Counter()
+    for name, labels in NAMESPACES.items():
+        await cluster.namespace(name, labels)
+    await cluster.create_many(random_node(chance, f"n{i}") for i in range(7))
+    cluster.start_kube_scheduler()
+    runtime, _ = await snapshot(cluster.client, Settings())
+
+    for index in range(90):
+        manifest = random_pod(chance, f"p{index}")
+        await cluster.create(manifest)
+
+        async def decided(meta=manifest["metadata"]):
+            stored = await cluster.client.get(PODS, meta["name"], meta["namespace"])
+            return stored if find_condition(stored.status.conditions, "PodScheduled") else None
+
+        theirs = await eventually(decided)
+        request, chosen = pod_request(theirs), theirs.spec.node_name
+        ours = runtime.engine.place(runtime.ledger, request)
+        refused = explain_refusals(runtime.engine, runtime.ledger, request)
+        assert isinstance(ours, Placement) == bool(chosen), (manifest, theirs.status.conditions, refused)
+        assert not any(chosen in group.nodes for group in refused), (manifest, chosen, refused)
+
+        verdicts[bool(chosen)] += 1
+        if chosen:
+            runtime.ledger.put(pod_claim(theirs))
+        else:
+            await cluster.delete(manifest)
+    assert min(verdicts[True], verdicts[False]) >= 10
