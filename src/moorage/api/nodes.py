@@ -7,6 +7,8 @@ from moorage.api.meta import FrozenWire, Kind, Object, Wire
 SIMULATED = "moorage.dev/simulated"
 VIRTUAL = "moorage.dev/virtual-node"
 """Label and taint of the Node that stands for a NodePool. The value is the pool's name."""
+DEDICATED = "moorage.dev/dedicated"
+"""The key of a NoSchedule taint that keeps other schedulers off a node, and that Moorage's ignores."""
 
 
 class Taint(FrozenWire, frozen=True):

@@ -14,6 +14,12 @@ EPOCH = "moorage.dev/epoch"
 """Annotation on every Binding of Moorage's: `Runtime.epoch`. The fence refuses any other value."""
 PLACEMENT = "moorage.dev/placement"
 """Annotation set by the Binding: why the pod went where it did."""
+SLOT = "moorage.dev/slot"
+"""Annotation set by the Binding: the Reservation that the pod was placed in."""
+BORROWER = "moorage.dev/borrower"
+"""Annotation set by the Binding: the pod stays evictable even if its author removes the label."""
+LEAVE_BY = "moorage.dev/leave-by"
+"""Annotation set by the Binding: the Unix time at which a slot that the pod runs ahead of starts."""
 
 
 class Named(FrozenWire, frozen=True):

@@ -6,7 +6,8 @@ Two sums must each stay within the host:
 - *promised*: at every instant, the claims that cannot be evicted.
 
 Evictable work has to fit the first, a future hold the second, and all else both.
-A parent and its children are charged the larger of the parent and the children's sum.
+A parent and its children are charged the larger of the parent and the children's sum. The holds of one berth
+count as one parent.
 """
 
 import itertools
@@ -27,7 +28,7 @@ def new_stamp() -> int:
 class Account:
     """`stamp` names this exact state: no two states of any account, in any overlay, share one."""
 
-    __slots__ = ("_closures", "_holds", "_total", "claims", "host", "known", "row", "stamp")
+    __slots__ = ("_closures", "_holds", "_idle", "_total", "claims", "host", "known", "row", "stamp")
 
     def __init__(self, name: str, row: int) -> None:
         self.host = Host(name)
@@ -39,6 +40,11 @@ class Account:
         self._total = Amounts()
         self._holds = 0
         self._closures = 0
+        self._idle: tuple[int, dict[str, Amounts]] = (0, {})
+
+    @property
+    def has_holds(self) -> bool:
+        return self._holds > 0
 
     def copy(self) -> "Account":
         other = Account(self.host.name, self.row)
@@ -60,36 +66,66 @@ class Account:
         self._closures += sign * (claim.closure is not None)
         self.stamp = new_stamp()
 
-    def occupied(self, now: float, without: str | None = None) -> Amounts:
-        """The caller must not change the result."""
+    def occupied(self, now: float, without: str | None = None, expecting: Window | None = None) -> Amounts:
+        """The caller must not change the result. Imminent holds count if they overlap `expecting`."""
         if not self._holds:
             return self._total
-        return _charged(
+        family = self._family(without)
+        return self.charged(
             claim
             for claim in self.claims.values()
-            if claim.id != without and (claim.running or (claim.window.covers(now) and not claim.lent))
+            if claim.family != family
+            and (
+                claim.running
+                or (claim.window.covers(now) and not claim.lent)
+                or (expecting is not None and claim.imminent(now) and claim.window.overlaps(expecting))
+            )
         )
 
     def promised(self, window: Window, now: float, without: str | None = None) -> Amounts:
         """The most that is promised at any instant of `window`, in each dimension."""
-        window = window.within(Window(now))
-        spans = [
-            (claim, span)
-            for claim in self.claims.values()
-            if claim.id != without and (span := self._firm(claim, now)) and span.overlaps(window)
-        ]
+        family = self._family(without)
+        return self.peak((claim for claim in self.claims.values() if claim.family != family), window, now)
+
+    def peak(self, claims: Iterable[Claim], window: Window, now: float) -> Amounts:
+        """As `promised`, for some of this host's claims."""
+        start, end = max(window.start, now), window.end
+        spans, instants = [], set()
+        for claim in claims:
+            span = self.firm(claim, now)
+            if span and (since := max(span.start, start)) < min(span.end, end):
+                spans.append((claim, span))
+                # Use rises only where a claim starts, or where a child stops being charged to its parent.
+                instants.add(since)
+                if (
+                    claim.parent in self.claims
+                    and start < (left := self.claims[claim.parent].window.end) < end
+                ):
+                    instants.add(left)
+        if len(instants) == 1:
+            return self.charged(claim for claim, _ in spans)
         peak = Amounts()
-        # Use only rises where a claim starts, so those instants are the only ones to look at.
-        for instant in {max(span.start, window.start) for _, span in spans}:
-            peak.raise_to(_charged(claim for claim, span in spans if span.covers(instant)))
+        for instant in instants:
+            peak.raise_to(self.charged(claim for claim, span in spans if span.start <= instant < span.end))
         return peak
 
-    def _firm(self, claim: Claim, now: float) -> Window | None:
-        """When a claim is safe from eviction. A child is safe only as long as its parent lasts."""
+    def firm(self, claim: Claim, now: float) -> Window | None:
+        """When a claim is safe from eviction."""
         if claim.tenure is Tenure.EVICTABLE:
             return None
-        parent = self.claims.get(claim.parent) if claim.parent else None
-        return claim.lasts(now).within(parent.window) if parent else claim.lasts(now)
+        if claim.tenure is not Tenure.SHELTERED:
+            return claim.lasts(now)
+        parent = self.claims.get(claim.parent or "")
+        return claim.lasts(now).within(parent.window) if parent else None
+
+    def borrows(self, claim: Claim, now: float) -> bool:
+        """Whether a workload must give way to the owner of its room. One past its deadline must."""
+        if not claim.running:
+            return False
+        if claim.tenure in (Tenure.EVICTABLE, Tenure.SHELTERED):
+            span = self.firm(claim, now)
+            return not (span and span.covers(now))
+        return claim.window.end <= now
 
     def permanent(self) -> Amounts:
         """What will be in use however far ahead one looks."""
@@ -98,23 +134,79 @@ class Account:
             for claim in self.claims.values()
             if claim.running
             and claim.window.end == math.inf
-            and claim.tenure is not Tenure.EVICTABLE
+            and claim.tenure not in (Tenure.EVICTABLE, Tenure.SHELTERED)
             and claim.parent not in self.claims
         )
 
     def in_the_way(
         self, now: float, window: Window, *, running: bool, evictable: bool = False, parent: str | None = None
     ) -> Amounts:
-        """What a new claim has to fit beside. A child may use what its parent holds."""
+        """What a new claim has to fit beside. A child may use all that its parent's berth holds."""
         if not running:
             return self.promised(window, now, parent)
-        if evictable or not self._holds:
-            return self.occupied(now, parent)
+        if not self._holds:
+            return self._total
+        if evictable:
+            return self.occupied(now, parent, None if parent else window)
         if parent in self.claims:
             window = window.within(self.claims[parent].window)
         used = self.promised(window, now, parent)
         used.raise_to(self.occupied(now, parent))
         return used
+
+    def begun(self, parent: str, now: float) -> list[Claim]:
+        """The holds of a berth, or of a hold's berth, whose windows are open."""
+        family = self._family(parent)
+        return [c for c in self.claims.values() if c.family == family and c.window.covers(now)]
+
+    def idle(self, parent: str, now: float) -> Amounts:
+        """What children leave of `begun`. The caller must not change the result."""
+        if self._idle[0] != self.stamp:
+            self._idle = (self.stamp, {})
+        known = self._idle[1]
+        if parent not in known:
+            known[parent] = self.unused(self.begun(parent, now), self.claims.values())
+        return known[parent]
+
+    def unused(self, holds: list[Claim], claims: Iterable[Claim]) -> Amounts:
+        """What the children among `claims` leave of `holds`."""
+        inside = (c.amounts for c in claims if c.parent and any(self._joins(c, hold) for hold in holds))
+        return Amounts.sum(hold.amounts for hold in holds).beyond(Amounts.sum(inside))
+
+    def charged(self, claims: Iterable[Claim]) -> Amounts:
+        """The sum of `claims`, where children count only for what they exceed their parents by."""
+        present = list(claims)
+        total, inside = Amounts(), dict[str, Amounts]()
+        tops = [claim for claim in present if claim.parent not in self.claims]
+        for child in present if len(tops) < len(present) else ():
+            if child.parent in self.claims:
+                family = next((top.family for top in tops if self._joins(child, top)), None)
+                (inside.setdefault(family, Amounts()) if family else total).add(child.amounts)
+        for claim in tops:
+            total.add(claim.amounts)
+        for family, amounts in inside.items():
+            total.add(amounts.beyond(Amounts.sum(top.amounts for top in tops if top.family == family)))
+        return total
+
+    def _joins(self, child: Claim, hold: Claim) -> bool:
+        """Whether a child lives in `hold`: its parent, or another of that berth that has its cards."""
+        if child.parent == hold.id:
+            return True
+        parent = self.claims.get(child.parent or "")
+        if not (parent and hold.berth and parent.berth == hold.berth and child.amounts.meets(hold.amounts)):
+            return False
+        # Loose cards have no names, so all that can be said is that the hold is not a later pod's.
+        return bool(child.amounts.cards) or parent.window.start < hold.window.end
+
+    def _family(self, name: str | None) -> str | None:
+        return self.claims[name].family if name in self.claims else name
+
+    def excess(self, used: Amounts) -> Amounts:
+        """By how much `used` over-books the host."""
+        cards = self.host.cards
+        idle = max(len(cards) - len(used.cards), 0)
+        whole = {card.id: card.whole for card in cards}
+        return used.beyond(Amounts(self.host.resources | {LOOSE_CARDS: idle}, whole))
 
     def closure(self, window: Window, now: float, *, wants_cards: bool) -> Closure | None:
         for claim in self.claims.values() if self._closures else ():
@@ -156,21 +248,3 @@ class Account:
                 if name != LOOSE_CARDS
             )
         )
-
-
-def _charged(claims: Iterable[Claim]) -> Amounts:
-    """The sum of `claims`, where children count only for what they exceed their parent by."""
-    present = {claim.id: claim for claim in claims}
-    children: dict[str, Amounts] = {}
-    for claim in present.values():
-        if claim.parent in present:
-            children.setdefault(claim.parent, Amounts()).add(claim.amounts)
-    total = Amounts()
-    for claim in present.values():
-        if claim.parent in present:
-            continue
-        inside = children.get(claim.id)
-        if inside is not None:
-            inside.raise_to(claim.amounts)
-        total.add(claim.amounts if inside is None else inside)
-    return total

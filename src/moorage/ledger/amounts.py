@@ -45,6 +45,31 @@ class Amounts(msgspec.Struct, gc=False):
             total.add(part)
         return total
 
+    @property
+    def card_count(self) -> int:
+        return len(self.cards) + self.resources.get(LOOSE_CARDS, 0)
+
+    def meets(self, other: "Amounts") -> bool:
+        """Whether the two have a card in common, or may have because neither knows which."""
+        loose = LOOSE_CARDS in self.resources and LOOSE_CARDS in other.resources
+        return loose or not self.cards.keys().isdisjoint(other.cards)
+
+    def beyond(self, other: "Amounts") -> "Amounts":
+        """What is left of these amounts once `other` is taken out."""
+        taken = other.resources
+        return Amounts(
+            {
+                name: left
+                for name, value in self.resources.items()
+                if (left := value - taken.get(name, 0)) > 0
+            },
+            {
+                card: rest
+                for card, share in self.cards.items()
+                if (rest := share.plus(other.cards.get(card, NO_SHARE), -1).at_least(NO_SHARE)) != NO_SHARE
+            },
+        )
+
     def copy(self) -> "Amounts":
         return Amounts(self.resources.copy(), self.cards.copy())
 

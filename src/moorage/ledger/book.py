@@ -46,6 +46,7 @@ class Book(Protocol):
     def account(self, host: str) -> Account | None: ...
     def claim(self, claim_id: str) -> Claim | None: ...
     def pod_terms(self) -> Iterable[PodTerm]: ...
+    def berth_hosts(self, berth: str) -> Iterable[str]: ...
     def put(self, claim: Claim) -> None: ...
     def release(self, claim_id: str) -> None: ...
 
@@ -74,6 +75,9 @@ class Ledger:
         self._pod_terms: Counter[PodTerm] = Counter()
         self._boundaries: list[tuple[float, str]] = []
         self._scheduled: set[tuple[float, str]] = set()
+        self.berths: dict[str, dict[str, str]] = {}
+        """The hosts of the holds that have begun and not ended, by berth and claim id."""
+        self.teams.listeners.append(self._on_teams)
 
     def at(self, row: int) -> Account:
         return self._rows[row]
@@ -95,6 +99,9 @@ class Ledger:
     def pod_terms(self) -> Iterable[PodTerm]:
         """Every term by which a placed pod repels or attracts others."""
         return self._pod_terms
+
+    def berth_hosts(self, berth: str) -> Iterable[str]:
+        return dict.fromkeys(self.berths.get(berth, {}).values())
 
     def put_host(self, host: Host) -> None:
         account = self._open(host.name)
@@ -122,6 +129,8 @@ class Ledger:
         self._by_holder.setdefault(_holder(claim), set()).add(claim.id)
         for term in _terms(claim):
             self._pod_terms[term] += 1
+        if claim.berth:
+            self._index(claim, claim.window.covers(self.now))
         for instant in claim.window:
             if self.now < instant < math.inf and (instant, claim.host) not in self._scheduled:
                 self._scheduled.add((instant, claim.host))
@@ -147,6 +156,8 @@ class Ledger:
             self.stamps[account.row] = account.stamp = new_stamp()
             for claim in list(account.claims.values()):
                 if any(before < instant <= self.now for instant in claim.window):
+                    if claim.berth:
+                        self._index(claim, claim.window.covers(self.now))
                     self._tell(Change(claim.host, claim, claim))
 
     @property
@@ -156,6 +167,17 @@ class Ledger:
 
     def transaction(self) -> "Transaction":
         return Transaction(self)
+
+    def _index(self, claim: Claim, begun: bool) -> None:
+        if begun:
+            self.berths.setdefault(claim.berth, {})[claim.id] = claim.host
+        elif self.berths.get(claim.berth, {}).pop(claim.id, None) and not self.berths[claim.berth]:
+            del self.berths[claim.berth]
+
+    def _on_teams(self) -> None:
+        """Whose pods may use a berth's holds has changed."""
+        for host in {host for hosts in self.berths.values() for host in hosts.values()}:
+            self._tell(Change(host))
 
     def _open(self, name: str) -> Account:
         account = self._accounts.get(name)
@@ -185,6 +207,8 @@ class Ledger:
         account.remove(claim.id)
         self.stamps[account.row] = account.stamp
         del self.claims[claim.id]
+        if claim.berth:
+            self._index(claim, False)
         held = self._by_holder[_holder(claim)]
         held.discard(claim.id)
         if not held:
@@ -221,6 +245,7 @@ class Transaction:
         self._accounts: dict[int, Account] = {}
         self._based_on: dict[int, tuple[int, Host]] = {}
         self._pod_terms: set[PodTerm] = set()
+        self._replaced: dict[str, Claim | None] = {}
         self.changes: dict[str, Claim | None] = {}
         """The claims put, and None for those released, by id."""
 
@@ -239,7 +264,7 @@ class Transaction:
     @property
     def stamps(self) -> Stamps:
         stamps = self._ledger.stamps.copy()
-        stamps[list(self._accounts)] = [account.stamp for account in self._accounts.values()]
+        stamps[list(self._accounts)] = [self.at(row).stamp for row in self._accounts]
         return stamps
 
     def at(self, row: int) -> Account:
@@ -254,6 +279,10 @@ class Transaction:
         base = self._ledger.account(host)
         return base and self.at(base.row)
 
+    def berth_hosts(self, berth: str) -> Iterable[str]:
+        own = (claim.host for claim in self.changes.values() if claim and claim.berth == berth)
+        return dict.fromkeys((*self._ledger.berth_hosts(berth), *own))
+
     def claim(self, claim_id: str) -> Claim | None:
         return self.changes[claim_id] if claim_id in self.changes else self._ledger.claim(claim_id)
 
@@ -267,18 +296,27 @@ class Transaction:
         self.changes[claim.id] = claim
 
     def release(self, claim_id: str) -> None:
+        self._replaced.setdefault(claim_id, self._ledger.claim(claim_id))
         if claim := self.claim(claim_id):
             account = self._own(claim.host)
             if claim_id in account.claims:
                 account.remove(claim_id)
             self.changes[claim_id] = None
 
-    def commit(self) -> None:
-        """Apply every change, or raise StalePlanError and apply none."""
+    def check(self) -> None:
+        """Raise StalePlanError if the plan no longer holds."""
+        for claim_id, old in self._replaced.items():
+            # Putting a claim that has ended meanwhile would bring it back for good.
+            if self.changes.get(claim_id) and self._ledger.claim(claim_id) != old:
+                raise StalePlanError(f"claim {claim_id} changed while the plan was being made")
         for row, (stamp, host) in self._based_on.items():
             base = self._ledger.at(row)
             if base.stamp != stamp and not (base.host is host and self._still_fits(base)):
                 raise StalePlanError(f"host {host.name} changed while the plan was being made")
+
+    def commit(self) -> None:
+        """Apply every change, or raise StalePlanError and apply none."""
+        self.check()
         for claim_id, claim in self.changes.items():
             if claim is None:
                 self._ledger.release(claim_id)

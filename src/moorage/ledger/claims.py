@@ -35,6 +35,8 @@ class Tenure(StrEnum):
     FIXED = "Fixed"
     MOVABLE = "Movable"
     EVICTABLE = "Evictable"
+    SHELTERED = "Sheltered"
+    """Safe while its parent lasts, and evictable at any other time."""
 
 
 class Owner(NamedTuple):
@@ -104,6 +106,21 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
     priority: int = 0
     closure: Closure | None = None
     tenant: Tenant | None = None
+    berth: str = ""
+    """The holds of one berth on a host act as one parent, so a pod may span several."""
+    notice: float = 0.0
+    """For this many seconds before a hold starts, it takes no borrower, and those there must leave."""
+    terms: object = None
+    """What a movable claim needs of another host. Only placement reads it."""
+    displaces: tuple[str, ...] = ()
+    """For a nomination: the claims that must end before its pod can start."""
+
+    @property
+    def family(self) -> str:
+        return self.berth or self.id
+
+    def imminent(self, now: float) -> bool:
+        return self.window.start - self.notice <= now < self.window.start
 
     def lasts(self, now: float) -> Window:
         """The window that others must plan around. Nobody knows when an overdue workload will end."""

@@ -57,6 +57,11 @@ class Host(msgspec.Struct, frozen=True, gc=False):
     kind: str = "Node"
 
     @property
+    def bare_name(self) -> str:
+        """The object's name. Hosts that are not Nodes have a prefix, since a Node may share their name."""
+        return self.name.rpartition("/")[2]
+
+    @property
     def counted(self) -> bool:
         """Whether its cards are only counted: the kubelet chooses which, and gives them whole."""
         return self.handover is Handover.STOCK

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage.api import hami
+from moorage.errors import quoted
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import CPU, Amounts
 from moorage.ledger.book import Book, Ledger
@@ -20,7 +21,7 @@ from moorage.placement.pipeline import DEFAULT, Pipeline
 from moorage.placement.reasons import Objection, Reason
 from moorage.placement.requests import Request
 from moorage.placement.room import fit, room_screens
-from moorage.placement.scene import Scene, Screen, Surroundings
+from moorage.placement.scene import Scene, Screen, StepError, Surroundings
 
 
 class Placement(NamedTuple):
@@ -28,14 +29,18 @@ class Placement(NamedTuple):
     host: Host
     grants: Grants
     amounts: Amounts
+    parent: str | None
     window: Window
     candidates: int
     """How many hosts passed the screens."""
     scores: dict[str, float]
     """What each weigher that had an opinion gave this host, times its multiplier."""
+    leave_by: float = math.inf
+    """When the next hold on the host starts, if the request is to end before that."""
 
     def claim(self, claim_id: str, owner: Owner, priority: int = 0) -> Claim:
         request = self.request
+        safe = Tenure.SHELTERED if self.parent and request.running else Tenure.FIXED
         return Claim(
             id=claim_id,
             owner=owner,
@@ -43,8 +48,8 @@ class Placement(NamedTuple):
             amounts=self.amounts,
             window=Window(end=self.window.end) if request.running else self.window,
             running=request.running,
-            tenure=Tenure.EVICTABLE if request.evictable else Tenure.FIXED,
-            parent=request.parent,
+            tenure=Tenure.EVICTABLE if request.evictable else safe,
+            parent=self.parent,
             priority=priority,
             tenant=request.tenant,
         )
@@ -60,6 +65,8 @@ class Refusal:
     """Hosts by the first reason that they gave, commonest first."""
     screened: Mask
     """The hosts that passed the pipeline's screens: freeing room on any other is no help."""
+    note: str = ""
+    """Says it all, where the hosts' reasons do not."""
 
     @property
     def reason(self) -> Reason:
@@ -67,7 +74,7 @@ class Refusal:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {reason}" for reason, count in self.reasons.items())
-        return f"0/{sum(self.reasons.values())} nodes fit: {counts or Reason.NO_NODES}"
+        return self.note or f"0/{sum(self.reasons.values())} nodes fit: {counts or Reason.NO_NODES}"
 
 
 class Engine:
@@ -76,13 +83,28 @@ class Engine:
     def __init__(self, around: Surroundings | None = None, pipeline: Pipeline = DEFAULT) -> None:
         self.around = around or Surroundings()
         self.pipeline = pipeline
+        self.pipelines: dict[str, Pipeline] = {}
+        """Those that slots and VMs ask for by name."""
 
-    def scene(self, book: Book, request: Request) -> Scene:
-        return Scene(book, request, self.around)
+    def scene(self, book: Book, request: Request, subject: object = None) -> Scene:
+        return Scene(book, request, self.around, subject)
+
+    def named(self, name: str, domain: str) -> Pipeline:
+        pipeline = self.pipelines.get(name)
+        if pipeline is None or pipeline.domain != domain:
+            raise StepError(f"there is no pipeline {quoted(name)} in the scheduling domain {domain}")
+        return pipeline
 
     def place(self, book: Book, request: Request, pipeline: Pipeline | None = None) -> Placement | Refusal:
         """The best host for `request`. Nothing is held: put `Placement.claim` in the book to do that."""
-        pipeline, scene = pipeline or self.pipeline, self.scene(book, request)
+        scene = self.scene(book, request)
+        try:
+            return self._place(scene, pipeline or self.pipeline)
+        except StepError as error:
+            return Refusal({Reason.PIPELINE_FAILED: 1}, scene.everywhere(True), str(error))
+
+    def _place(self, scene: Scene, pipeline: Pipeline) -> Placement | Refusal:
+        book, request = scene.book, scene.request
         hosts, filters = existing(scene), list(screens(scene, pipeline))
         screened = hosts
         for screen in filters:
@@ -100,7 +122,8 @@ class Engine:
                 fitted = outcome or fit(scene, account, scene.ranking.favourites(row))
                 if not isinstance(fitted, Objection):
                     scores = {name: float(part[row]) for name, part in parts.items()}
-                    return Placement(request, account.host, *fitted, scene.window, candidates, scores)
+                    due = _next_start(account, scene.window.end) if request.seconds < math.inf else math.inf
+                    return Placement(request, account.host, *fitted, scene.window, candidates, scores, due)
                 objections[fitted.reason] += 1
         return Refusal(_tally(hosts, filters + room, objections), screened.copy())
 
@@ -136,6 +159,11 @@ def weigh(scene: Scene, pipeline: Pipeline, allowed: Mask) -> tuple[Scores, dict
             parts[step.name] = scores if step.multiplier == 1 else scores * step.multiplier
     first, *rest = parts.values() or [np.zeros(len(allowed))]
     return np.where(allowed, sum(rest, first), -math.inf), parts
+
+
+def _next_start(account: Account, after: float) -> float:
+    starts = (claim.window.start for claim in account.claims.values()) if account.has_holds else ()
+    return min((start for start in starts if start >= after), default=math.inf)
 
 
 def _best_first(total: Scores, candidates: int) -> Iterator[int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from moorage.api.nodes import Taint
+from moorage.api.nodes import DEDICATED, Taint
 from moorage.api.selectors import matches
 from moorage.ledger.account import Account
 from moorage.ledger.hosts import Host
@@ -21,7 +21,9 @@ def _untolerated(host: Host, request: Request, effects: tuple[str, ...]) -> list
     return [
         taint
         for taint in host.taints
-        if taint.effect in effects and not any(t.tolerates(taint) for t in request.tolerations)
+        if taint.effect in effects
+        and not any(t.tolerates(taint) for t in request.tolerations)
+        and (taint.key, taint.effect) != (DEDICATED, "NoSchedule")
     ]
 
 

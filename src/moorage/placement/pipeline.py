@@ -13,6 +13,9 @@ class Pipeline:
     name: str
     filters: tuple[Filter, ...]
     weighers: tuple[Weigher, ...]
+    domain: str = "pods"
+    """What its steps can judge: pods, slots or nova."""
+    ignore_preselection: bool = False
 
 
 DEFAULT = Pipeline(

@@ -4,7 +4,17 @@ import math
 
 from moorage.api import hami
 from moorage.api.meta import find_condition
-from moorage.api.pods import PREEMPTIBLE, Affinity, Pod, PodAffinity, PodAffinityTerm, SpreadConstraint
+from moorage.api.pods import (
+    BORROWER,
+    LEAVE_BY,
+    PREEMPTIBLE,
+    SLOT,
+    Affinity,
+    Pod,
+    PodAffinity,
+    PodAffinityTerm,
+    SpreadConstraint,
+)
 from moorage.api.selectors import NOTHING, compiled, equal_to
 from moorage.errors import InputError
 from moorage.ledger.amounts import Amounts
@@ -30,6 +40,15 @@ _INLINE_DISKS = {
 
 class UnsupportedError(InputError):
     """The pod has a hard constraint that Moorage does not implement."""
+
+
+def slot_id(name: str) -> str:
+    """The id of a Reservation's claim."""
+    return f"slot/{name}"
+
+
+def slot_name(claim_id: str) -> str:
+    return claim_id.removeprefix("slot/")
 
 
 def pod_owner(pod: Pod) -> Owner:
@@ -71,13 +90,18 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
         if not amounts.cards:
             closure = Closure(f"pod {pod.key}: {error}", cards_only=True)
     amounts.resources.update(pod_resources(pod))
+    notes = pod.metadata.annotations
+    slot, borrows = notes.get(SLOT), _evictable(pod) or notes.get(BORROWER) == "true"
+    # The slot that a pod is charged to can change after its Binding, and the ledger knows best.
+    known = last and last.host == pod.spec.node_name and last.parent
     return Claim(
         id=pod.metadata.uid,
         owner=pod_owner(pod),
         host=pod.spec.node_name,
         amounts=amounts,
         window=_window(pod),
-        tenure=Tenure.EVICTABLE if _evictable(pod) else Tenure.FIXED,
+        tenure=Tenure.EVICTABLE if borrows else Tenure.SHELTERED if slot else Tenure.FIXED,
+        parent=known or (slot_id(slot) if slot else None),
         priority=pod.spec.priority,
         closure=closure,
         tenant=_tenant(pod),
@@ -98,7 +122,10 @@ def _window(pod: Pod) -> Window:
         return ALWAYS
     scheduled = find_condition(pod.status.conditions, "PodScheduled")
     began = pod.status.start_time or (scheduled.last_transition_time if scheduled else None)
-    return Window(end=began.timestamp() + _lifetime_seconds(pod)) if began else ALWAYS
+    end = began.timestamp() + _lifetime_seconds(pod) if began else math.inf
+    # A slow start moves the deadline, but not the slot that the pod was let in ahead of.
+    due = pod.metadata.annotations.get(LEAVE_BY, "")
+    return Window(end=min(end, int(due)) if due.isascii() and due.isdecimal() and len(due) < 13 else end)
 
 
 def _tenant(pod: Pod) -> Tenant:

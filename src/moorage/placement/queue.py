@@ -56,6 +56,9 @@ class Queue:
         cohort = self._cohort_of.get(waiting_id)
         return cohort.members[waiting_id][1] if cohort else None
 
+    def cohort(self, waiting_id: str) -> Cohort:
+        return self._cohort_of[waiting_id]
+
     def refusal(self, waiting_id: str) -> Refusal | None:
         cohort = self._cohort_of.get(waiting_id)
         return self.parked[cohort].refusal if cohort in self.parked else None

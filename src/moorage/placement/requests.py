@@ -123,6 +123,9 @@ class Request(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     seconds: float = math.inf
     evictable: bool = False
     parent: str | None = None
+    """A hold, or a berth of holds, to run inside."""
+    overflow: bool = False
+    """With `parent`: part of the request may lie outside it."""
     host_kind: str = "Node"
 
     tolerations: tuple[Toleration, ...] = ()

@@ -8,9 +8,10 @@ import numpy as np
 
 from moorage.api import quantity
 from moorage.ledger.account import Account
-from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, PODS, Amounts
+from moorage.ledger.amounts import CPU, MEMORY, PODS, Amounts
+from moorage.ledger.claims import Window
 from moorage.ledger.hosts import Host
-from moorage.placement import kernel
+from moorage.placement import berths, kernel
 from moorage.placement.cards import Grants, Misfit, choose_cards, handover_objection, misfit_objection
 from moorage.placement.charge import granted, peak
 from moorage.placement.columns import Mask, Scores
@@ -41,16 +42,19 @@ _VERDICTS = {
 class Fit(NamedTuple):
     grants: Grants
     amounts: Amounts
+    parent: str | None = None
+
+
+_OUTSIDE = Objection(
+    Reason.OUTSIDE_PARENT, "its reservation has no room for it here", "enlarge the reservation"
+)
 
 
 def room_screens(scene: Scene) -> Iterator[Screen]:
     """These only spare `fit` the hosts that are sure to fail it, so they have nothing of their own to say."""
     request, verdicts = scene.request, scene.ranking.verdicts
     if request.parent:
-        parent, allowed = scene.book.claim(request.parent), scene.everywhere(False)
-        if parent and (account := scene.book.account(parent.host)):
-            allowed[account.row] = True
-        yield Screen(allowed, Reason.OUTSIDE_PARENT, lambda _: None)
+        yield Screen(berths.idle_cards(scene) >= 0, Reason.OUTSIDE_PARENT, lambda _: None)
 
     def reasons(refused: Mask) -> dict[Reason, int]:
         counts = np.bincount(verdicts[refused], minlength=kernel.CODES).tolist()
@@ -83,22 +87,54 @@ def _has_free(scene: Scene, name: str, wanted: int) -> Mask:
 
 
 def fit(scene: Scene, account: Account, favourites: Collection[int] = ()) -> Fit | Objection:
+    if scene.request.parent:
+        return _fit_inside(scene, account, scene.request.parent)
     used = scene.used(account)
     if objection := next(shortages(scene, account, used), None):
         return objection
-    request, host = scene.request, account.host
-    grants = cards_for(scene, account, used, favourites)
+    return _fitted(scene, account, cards_for(scene, account, used, favourites))
+
+
+def _fitted(scene: Scene, account: Account, grants: Grants | Objection) -> Fit | Objection:
     if isinstance(grants, Objection):
         return grants
-    amounts = _charge(scene, host, grants)
-    amounts.resources.update(request.resources)
+    amounts = _charge(scene, account.host, grants)
+    amounts.resources.update(scene.request.resources)
     return Fit(grants, amounts)
 
 
-def shortages(scene: Scene, account: Account, used: Amounts) -> Iterator[Objection]:
+def _fit_inside(scene: Scene, account: Account, parent: str) -> Fit | Objection:
+    """A child is promised room until its parent ends, so each end among the holds is a case of its own."""
+    request, now = scene.request, scene.book.now
+    holds, idle = account.begun(parent, now), account.idle(parent, now)
+    outcome: Fit | Objection = _OUTSIDE
+    for end in sorted({hold.window.end for hold in holds}, reverse=True):
+        window = scene.window.within(Window(end=end))
+        used = account.in_the_way(
+            now, window, running=request.running, evictable=request.evictable, parent=holds[0].family
+        )
+        if objection := next(shortages(scene, account, used, window), None):
+            outcome = objection
+            continue
+        lasting = {card for hold in holds if hold.window.end >= end for card in hold.amounts.cards}
+        own = [i for i, card in enumerate(account.host.cards) if card.id in lasting and card.id in idle.cards]
+        if not (request.overflow or account.host.counted):
+            used = berths.confined(account, used, idle, own)
+        outcome = _fitted(scene, account, cards_for(scene, account, used, own))
+        if isinstance(outcome, Fit):
+            ending = [hold for hold in holds if hold.window.end == end]
+            if home := berths.home(account, outcome.amounts, ending, idle, overflow=request.overflow):
+                return outcome._replace(parent=home.id)
+            outcome = _OUTSIDE
+    return outcome
+
+
+def shortages(
+    scene: Scene, account: Account, used: Amounts, window: Window | None = None
+) -> Iterator[Objection]:
     """Everything but the cards themselves that keeps the request off this host."""
     request, host = scene.request, account.host
-    if closure := account.closure(scene.window, scene.book.now, wants_cards=bool(request.asks)):
+    if closure := account.closure(window or scene.window, scene.book.now, wants_cards=bool(request.asks)):
         yield Objection(Reason.NODE_CLOSED, closure.message, "resolve that, or wait until it ends")
     for name, wanted in request.resources:
         free = max(host.resources.get(name, 0) - used.resources.get(name, 0), 0)
@@ -122,14 +158,6 @@ def cards_for(
     if objection := handover_objection(host, request.rules.wiring):
         return objection
     use, rules = account.card_use(used), _rules(scene)
-    parent = account.claims.get(request.parent) if request.parent else None
-    if request.parent and not parent:
-        return Objection(Reason.OUTSIDE_PARENT, "its reservation is elsewhere", "move the reservation")
-    if parent and not host.counted:
-        use = [
-            share if parent.amounts.cards.get(card.id, NO_SHARE) != NO_SHARE else card.whole
-            for card, share in zip(host.cards, use, strict=True)
-        ]
     grants = choose_cards(host, use, request.asks, rules, favourites, used.resources)
     if isinstance(grants, Misfit):
         return misfit_objection(host, grants, rules)
@@ -151,6 +179,9 @@ def _rules(scene: Scene) -> CardRules:
 
 
 def _packing(scene: Scene, _: Mask) -> Scores:
+    if scene.request.parent:
+        # The fullest holds first, which keeps the others whole for a larger pod.
+        return np.asarray(1 / (2 + berths.idle_cards(scene).clip(0)), np.float64)
     scores = scene.ranking.scores
     return scores if _carved_hosts(scene) is None else np.maximum(scores, 0)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.errors import MoorageError
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import Book
@@ -32,10 +33,12 @@ class Surroundings:
 class Scene:
     """One request against one state of the fleet."""
 
-    __slots__ = ("_ranking", "_volumes", "around", "book", "request", "stamps", "window")
+    __slots__ = ("_ranking", "_volumes", "around", "book", "request", "stamps", "subject", "window")
 
-    def __init__(self, book: Book, request: Request, around: Surroundings) -> None:
+    def __init__(self, book: Book, request: Request, around: Surroundings, subject: object = None) -> None:
         self.book, self.request, self.around = book, request, around
+        self.subject = subject
+        """What the steps of one domain need besides the request, such as a VM's flavor."""
         self.stamps = book.stamps
         self.window = request.window(book.now)
         self._ranking: Ranking | None = None
@@ -77,6 +80,10 @@ class Scene:
     def count_in_accounts(self, key: Hashable, count: Callable[[Account], int]) -> Counts:
         """A number that depends on the host's claims."""
         return self.around.columns.get(self.book, self.stamps, key, count, np.int64)
+
+
+class StepError(MoorageError):
+    """A step of a pipeline could not give its verdict, so there is no decision."""
 
 
 class Screen(NamedTuple):

@@ -6,6 +6,7 @@ from moorage.ledger.account import Account
 from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE
 from moorage.ledger.book import Change, Ledger
 from moorage.ledger.claims import Tenant
+from moorage.placement.berths import berth_for
 from moorage.placement.engine import Engine
 from moorage.placement.node_rules import suits
 from moorage.placement.queue import Cohort, Parked, Queue
@@ -96,6 +97,9 @@ class Wakeups:
         free = [2**62, *sorted((mib for mib in free if mib > 0), reverse=True)]
 
         carved = any(card.profiles for card in host.cards)
+        now = self._ledger.now
+        holds = account.claims.values() if account.has_holds else ()
+        berths = {hold.berth for hold in holds if hold.berth and hold.window.covers(now)}
 
         def could_fit(parked: Parked) -> bool:
             shape, screened = parked.shape, parked.refusal.screened
@@ -107,7 +111,9 @@ class Wakeups:
             if reshaped:
                 # The host may pass the screens now, and have room only later.
                 parked.refusal.screened[row : row + 1] = True
-            if (carved or could_fit(parked)) and suits(host, cohort.request):
+            if berths and berth_for(self._ledger, cohort.request) in berths:
+                yield cohort
+            elif (carved or could_fit(parked)) and suits(host, cohort.request):
                 scene = self._engine.scene(self._ledger, cohort.request)
                 if not isinstance(fit(scene, account), Objection):
                     yield cohort

@@ -7,6 +7,7 @@ from moorage.api.pods import EPOCH, PLACEMENT, Pod
 from moorage.api.vendors import BY_WORD
 from moorage.ledger.hosts import Handover
 from moorage.placement.engine import Placement
+from moorage.placement.owners import standing
 
 
 def needs_lock(placement: Placement) -> bool:
@@ -23,7 +24,8 @@ def binding(pod: Pod, placement: Placement, now: float, epoch: str) -> dict[str,
             "name": meta.name,
             "uid": meta.uid,
             "resourceVersion": meta.resource_version,
-            "annotations": {EPOCH: epoch, PLACEMENT: _why(placement), **_allocation(pod, placement, now)},
+            "annotations": {EPOCH: epoch, PLACEMENT: _why(placement), **_allocation(pod, placement, now)}
+            | standing(pod, placement),
         },
         "target": {"kind": "Node", "name": placement.host.name},
     }

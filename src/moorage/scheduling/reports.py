@@ -16,6 +16,7 @@ class WaitReason(StrEnum):
     """Autoscalers add nodes for `Unschedulable`, so it is kept for pods that another node could help."""
 
     UNSCHEDULABLE = "Unschedulable"
+    RECLAIMING = "Reclaiming"
     INVALID = "InvalidRequest"
     UNSUPPORTED = "UnsupportedField"
     ERROR = "SchedulerError"

@@ -19,6 +19,7 @@ from moorage.placement.cycle import Placed, Refused
 from moorage.placement.engine import Refusal
 from moorage.placement.pods import UnsupportedError, pod_owner, pod_request
 from moorage.placement.queue import Waiting
+from moorage.placement.reasons import Reason
 from moorage.placement.requests import Request
 from moorage.runtime.runtime import STORAGE_KINDS, Runtime
 from moorage.scheduling.binder import Attempt, Binder
@@ -29,6 +30,7 @@ from moorage.scheduling.settings import SchedulingSettings
 _SLICE_SECONDS = 0.01
 # Changes wake the pods that they can help. This only keeps the messages of the others from going stale.
 _REFRESH_SECONDS = 120
+_NOT_FOR_LACK_OF_NODES = {Reason.RECLAIMING: WaitReason.RECLAIMING, Reason.PIPELINE_FAILED: WaitReason.ERROR}
 
 
 def is_ours(pod: Pod, settings: SchedulingSettings) -> bool:
@@ -158,6 +160,9 @@ class Scheduler:
         self._stirred.set()
 
     def _report(self, pod: Pod, request: Request, refusal: Refusal) -> None:
+        if reason := _NOT_FOR_LACK_OF_NODES.get(refusal.reason):
+            self._reports.waiting(pod, reason, str(refusal))
+            return
         problem = self._storage.needs(request).problem if _uses_volumes(request) else ""
         self._reports.waiting(
             pod, WaitReason.UNSCHEDULABLE, f"{refusal} ({problem})" if problem else str(refusal)

@@ -1,0 +1,114 @@
+"""Which claims must go so that something else fits.
+
+Both planners start with every candidate gone, and then let back each one that can stay, dearest first.
+So no victim goes in vain: with any one of them back, the room is too small.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from moorage.ledger.account import Account
+from moorage.ledger.amounts import LOOSE_CARDS, Amounts
+from moorage.ledger.book import Ledger
+from moorage.ledger.claims import Claim
+from moorage.placement.engine import Engine, Placement
+from moorage.placement.pipeline import Pipeline
+from moorage.placement.reasons import Reason
+from moorage.placement.requests import Request
+from moorage.placement.scene import Filter, Scene, Screen
+
+
+class Room(NamedTuple):
+    """A placement that holds once the victims have ended."""
+
+    placement: Placement
+    victims: tuple[Claim, ...] = ()
+
+
+def leaving(account: Account, claim: Claim) -> bool:
+    """Whether a claim is on its way out whatever is decided now."""
+    doomed = any(claim.id in other.displaces for other in account.claims.values())
+    return doomed or bool(claim.tenant and claim.tenant.terminating)
+
+
+def dearest_first(account: Account, claims: Iterable[Claim]) -> list[Claim]:
+    return sorted(claims, key=lambda c: (leaving(account, c), c.parent is None, -c.priority, c.id))
+
+
+def make_room(
+    engine: Engine, ledger: Ledger, request: Request, host: str, candidates: Iterable[Claim]
+) -> Room | None:
+    """Room for `request` on one host, at the cost of some of `candidates`, which come dearest first.
+
+    The pipeline has its say too, since a victim may be in the way by its port or its anti-affinity.
+    """
+    trial, candidates, usual = ledger.transaction(), list(candidates), engine.pipeline
+    pipeline = Pipeline(usual.name, (_only(host), *usual.filters), usual.weighers)
+    for claim in candidates:
+        trial.release(claim.id)
+    placement = engine.place(trial, request, pipeline)
+    if not isinstance(placement, Placement):
+        return None
+    victims = []
+    for claim in candidates:
+        trial.put(claim)
+        if isinstance(outcome := engine.place(trial, request, pipeline), Placement):
+            placement = outcome
+        else:
+            trial.release(claim.id)
+            victims.append(claim)
+    return Room(placement, tuple(victims))
+
+
+def _only(host: str) -> Filter:
+    def screens(scene: Scene) -> Iterable[Screen]:
+        allowed = scene.everywhere(False)
+        if account := scene.book.account(host):
+            allowed[account.row] = True
+        return (Screen(allowed, Reason.FILTERED, lambda _: None),)
+
+    return Filter("one-host", screens)
+
+
+def clear_for(account: Account, hold: Claim, now: float) -> list[Claim]:
+    """The borrowers that must leave for `hold` to stand empty from its start, or from now if that is past."""
+    instant = max(hold.window.start, now)
+    staying, candidates = [], []
+    for claim in account.claims.values():
+        if not claim.running:
+            if claim.window.covers(instant) and (claim is hold or not claim.lent or claim.imminent(now)):
+                staying.append(claim)
+        elif now < claim.window.end <= instant:
+            continue
+        elif account.borrows(claim, now):
+            candidates.append(claim)
+        elif (span := account.firm(claim, now)) and span.covers(instant):
+            staying.append(claim)
+
+    def shortfall(claims: list[Claim]) -> Amounts:
+        return account.excess(account.charged(claims))
+
+    base, victims = shortfall(staying), []
+    for claim in dearest_first(account, candidates):
+        if _takes_from(hold, shortfall([*staying, claim]).beyond(base)):
+            victims.append(claim)
+        else:
+            staying.append(claim)
+    return victims
+
+
+def _takes_from(hold: Claim, over: Amounts) -> bool:
+    held = hold.amounts
+    if LOOSE_CARDS in over.resources and held.card_count:
+        return True
+    return held.meets(over) or not held.resources.keys().isdisjoint(over.resources)
+
+
+def cheapest(rooms: Iterable[Room | None], cost: Callable[[Room], int], most: int) -> Room | None:
+    """The cheapest of the first `most` rooms that there are, or the first that costs nothing."""
+    found = []
+    for room in filter(None, rooms):
+        found.append(room)
+        if len(found) == most or not cost(room):
+            break
+    return min(found, key=cost, default=None)
