@@ -68,8 +68,8 @@ def _resources(row: Row) -> tuple[tuple[str, int], ...]:
 
 
 def _times(row: Row) -> tuple[float, float]:
-    arrives = float(row.number("creation_time"))
-    leaves = float(row.number("deletion_time")) if row.optional("deletion_time") else float("inf")
+    arrives = row.integer("creation_time", most=2**53)
+    leaves = row.integer("deletion_time", most=2**53) if row.optional("deletion_time") else float("inf")
     if leaves < arrives:
         raise row.error("deletion_time", "it is before creation_time")
     return arrives, leaves
