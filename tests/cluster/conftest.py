@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from tests.support.cluster import Cluster, installed_control_plane
+from tests.support.lab import lab_control_plane, open_lab, what_is_missing
 from tests.support.proxy import fault_proxy
 
 
@@ -13,6 +15,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.cluster)
+        if "lab" in item.fixturenames:
+            item.add_marker(pytest.mark.kubelet)
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +32,26 @@ async def cluster(plane, tmp_path):
         hands = Cluster(plane, client, tmp_path)
         yield hands
         await hands.wipe()
+    check_logs(tmp_path)
+
+
+@pytest.fixture
+def lab_plane(tmp_path):
+    if missing := what_is_missing():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"real kubelets need {missing}")
+    with lab_control_plane(tmp_path / "plane") as started:
+        yield started
+
+
+@pytest.fixture
+async def lab(lab_plane, tmp_path):
+    """A cluster of the test's own that can have real nodes. The whole test runs in its network namespace."""
+    async with open_lab(lab_plane, tmp_path) as hands:
+        yield hands
+    check_logs(tmp_path)
+
+
+def check_logs(tmp_path):
     logs = "".join(f"--- {log.name}\n{log.read_text()[-6000:]}" for log in sorted(tmp_path.glob("*.log")))
     print(logs)
     assert not any("Traceback" in log.read_text() for log in tmp_path.glob("*.log"))

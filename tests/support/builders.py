@@ -1,6 +1,9 @@
 """Manifests for tests, both pure and against a cluster."""
 
+import msgspec
+
 from moorage.api import hami
+from moorage.api.nodes import SIMULATED
 from moorage.sandbox.fleet import simulated_node
 
 
@@ -54,3 +57,23 @@ def pod(name, *, namespace="default", labels=None, annotations=None, on=None, ho
             **options,
         },
     }
+
+
+def real_node(name, cards=1, memory_mib=16000, *, agent="", changes=None, **options):
+    """Not simulated: it has HAMi's plugin, or an agent in that state. `changes` apply to each card."""
+    manifest = node(name, cards, memory_mib, **options)
+    del manifest["metadata"]["labels"][SIMULATED]
+    notes = manifest["metadata"]["annotations"]
+    if cards:
+        listed = hami.decode_registration(notes[hami.REGISTRATION])
+        notes[hami.REGISTRATION] = hami.encode_registration(
+            [msgspec.structs.replace(card, agent=agent, **(changes or {})) for card in listed]
+        )
+    return manifest
+
+
+def quota(name="gpu", namespace="default", *, mib=None, cores=None, **spec):
+    limits = {f"limits.{hami.GPU_MEMORY}": mib, f"limits.{hami.GPU_CORES}": cores}
+    hard = {resource: str(value) for resource, value in limits.items() if value is not None}
+    meta = {"name": name, "namespace": namespace}
+    return {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": meta, "spec": {"hard": hard, **spec}}

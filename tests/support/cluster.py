@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import json
 import sys
@@ -11,20 +12,27 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from moorage.api.meta import find_condition
-from moorage.api.pods import PODS
+from moorage.api.pods import EPOCH, PODS
 from moorage.controller import install
 from moorage.kube.client import MERGE, connect
 from moorage.kube.credentials import Target
 from moorage.kube.discovery import Discovery
-from moorage.kube.errors import ConflictError, NotFoundError
+from moorage.kube.errors import ConflictError, NotFoundError, StatusError
+from moorage.runtime.job import Rule
+from moorage.runtime.parts import account
 from moorage.runtime.settings import Settings
 from moorage.sandbox.binaries import ensure_binaries
 from moorage.sandbox.control_plane import ControlPlane
 from moorage.sandbox.processes import Process, free_port
-from moorage.sandbox.setup import account_kubeconfig, apply_all
+from moorage.sandbox.setup import account_kubeconfig, admission_is_on, apply_all
+from tests.support.builders import pod
 
 # These two leave work to kube-controller-manager, which most tests do without.
 APISERVER_FLAGS = ("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",)
+
+ALWAYS_INSTALLED = {"CustomResourceDefinition", "Namespace", "ServiceAccount", "ClusterRole", "Role"}
+ALWAYS_INSTALLED |= {"ClusterRoleBinding", "RoleBinding"}
+POLICY_KINDS = ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding")
 
 # Emptied after each test, with every custom kind. Owners come before what they own.
 WIPED = [
@@ -70,7 +78,10 @@ def installed_control_plane(folder, flags=APISERVER_FLAGS):
 
     async def apply():
         async with connect(Target(plane.kubeconfig)) as client:
-            await apply_all(client, install.manifests(Settings()))
+            # A test that wants the webhook or the policies asks for them: see `start_with_webhook`.
+            await apply_all(
+                client, [m for m in install.manifests(Settings()) if m["kind"] in ALWAYS_INSTALLED]
+            )
 
     try:
         plane.etcd.start()
@@ -82,13 +93,13 @@ def installed_control_plane(folder, flags=APISERVER_FLAGS):
         plane.stop()
 
 
-class Controller(Process):
-    def __init__(self, kubeconfig, log, flags, env=None):
+class Server(Process):
+    """A long-running command of Moorage's, with its HTTP port."""
+
+    def __init__(self, name, kubeconfig, log, flags, env=None):
         self.url = f"http://127.0.0.1:{free_port()}"
-        command = [sys.executable, "-m", "moorage", "controller", f"--kubeconfig={kubeconfig}"]
-        super().__init__(
-            "controller", [*command, f"--listen={self.url.removeprefix('http://')}", *flags], log, env
-        )
+        command = [sys.executable, "-m", "moorage", name, f"--kubeconfig={kubeconfig}"]
+        super().__init__(name, [*command, f"--listen={self.url.removeprefix('http://')}", *flags], log, env)
 
     async def ready(self):
         await asyncio.to_thread(self.wait_until_serving, f"{self.url}/readyz")
@@ -105,6 +116,9 @@ class Controller(Process):
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
+Controller = functools.partial(Server, "controller")
+
+
 class Cluster:
     """An administrator's hands on the cluster. Objects go in and come out as plain dicts."""
 
@@ -112,6 +126,7 @@ class Cluster:
         self.plane, self.client, self.logs = plane, client, logs
         self.discovery = Discovery(client)
         self.processes = []
+        self.admission = []
 
     async def path(self, manifest, subresource="", *, collection=False):
         kind, meta = await self.discovery.kind(manifest["apiVersion"], manifest["kind"]), manifest["metadata"]
@@ -194,6 +209,67 @@ class Cluster:
         controller = self.run(Controller(kubeconfig, log, [*(f"--set={s}" for s in settings), *flags], env))
         return await controller.ready() if wait else controller
 
+    async def account(self, name, *rules):
+        """The kubeconfig of a service account that has just these rights."""
+        await self.apply(*account(name, rules))
+        return await account_kubeconfig(self.client, self.plane, name)
+
+    async def hami_account(self):
+        return await self.account(
+            "hami-device-plugin", Rule("", ("nodes", "pods"), ("get", "list", "watch", "patch"))
+        )
+
+    async def install_policies(self, *settings):
+        """The guard, the fence and the agent's policy, until the test ends."""
+        await self._install(POLICY_KINDS, settings)
+        await eventually(self._policies_are_on)
+
+    async def start_with_webhook(self, *settings, **options):
+        """The policies, the webhook, and a controller that serves it, until the test ends."""
+        self.webhook_address = address = f"127.0.0.1:{free_port()}"
+        settings = (f"scheduling.webhook.url=https://{address}/webhook", *settings)
+        await self._install(("Secret", "MutatingWebhookConfiguration", *POLICY_KINDS), settings)
+        controller = await self.start_controller(f"scheduling.webhook.listen={address}", *settings, **options)
+        await eventually(self._policies_are_on)
+        await eventually(lambda: admission_is_on(self.client))
+        return controller
+
+    async def remove_admission(self):
+        if not self.admission:
+            return
+        while self.admission:
+            with contextlib.suppress(NotFoundError):
+                await self.delete(self.admission.pop())
+
+        async def off():
+            return not any(await self._refusals())
+
+        await eventually(off)
+
+    async def _install(self, kinds, settings):
+        wanted = [m for m in install.manifests(Settings(overrides=settings)) if m["kind"] in kinds]
+        self.admission += wanted
+        await self.apply(*wanted)
+
+    async def _policies_are_on(self):
+        return all((await self._refusals())[:2])
+
+    async def _refusals(self):
+        """Whether dry runs are stopped by the guard, the fence and the webhook."""
+        binding = {"metadata": {"name": "probe", "annotations": {EPOCH: "0"}}, "target": {"name": "probe"}}
+        found = []
+        for path, body in (
+            (PODS.path("default"), pod("probe", annotations={EPOCH: "0"})),
+            (PODS.path("default", "probe", "binding"), binding),
+            (PODS.path("default"), pod("probe", mib="1Gi")),
+        ):
+            try:
+                await self.client.call("POST", path, body, params={"dryRun": "All"})
+                found.append(False)
+            except StatusError as error:
+                found.append("moorage" in str(error).lower())
+        return found
+
     def start_simulated_kubelet(self):
         command = [sys.executable, "-m", "moorage.sandbox.kubelet", self.plane.kubeconfig]
         return self.run(Process("kubelet", command, self.logs / "kubelet.log"))
@@ -235,6 +311,7 @@ class Cluster:
 
     async def wipe(self):
         self.stop_processes()
+        await self.remove_admission()
         specs = [definition["spec"] for definition in install.definitions()]
         custom = [(f"{spec['group']}/{spec['versions'][0]['name']}", spec["names"]["kind"]) for spec in specs]
         for api_version, kind in custom + WIPED:

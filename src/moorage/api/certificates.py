@@ -17,7 +17,7 @@ class KeyPair(NamedTuple):
 
 
 def issue(
-    name: str, now: datetime, days: int, *, by: KeyPair | None = None, hosts: Sequence[str] = ()
+    name: str, now: datetime, days: float, *, by: KeyPair | None = None, hosts: Sequence[str] = ()
 ) -> KeyPair:
     """A certificate for servers and clients, signed `by` an authority; without one, a new authority."""
     key = ec.generate_private_key(ec.SECP256R1())

@@ -4,7 +4,7 @@ It sets an annotation, by compare-and-swap. A Binding names the pod's version to
 one can land, and the pod never ends up in both hands.
 """
 
-from moorage.api.pods import Pod
+from moorage.api.pods import BORROWER, EPOCH, LEAVE_BY, PLACEMENT, SLOT, Pod
 
 TAKEN_BY = "moorage.dev/taken-by"
 
@@ -13,6 +13,15 @@ BURST = "moorage.dev/burst"
 NEBULA = "nebula.inftyai.com"
 NEBULA_ENABLED = f"{NEBULA}/enabled"
 NEBULA_POOL = f"{NEBULA}/nodepool"
+
+OPT_IN_LABELS = ("moorage.dev/schedule", BURST, NEBULA_ENABLED)
+"""With one of these, unless its value is "false", the webhook takes over a pod that asks for no card."""
+SCHEDULERS_ALONE = (PLACEMENT, EPOCH, TAKEN_BY, SLOT, BORROWER, LEAVE_BY)
+"""Moorage's annotations that the guard lets nobody else write. Every one that a Binding sets belongs here."""
+
+
+def opts_in(pod: Pod) -> bool:
+    return any(pod.metadata.labels.get(label, "false") != "false" for label in OPT_IN_LABELS)
 
 
 def cloud_at_once(pod: Pod) -> bool:

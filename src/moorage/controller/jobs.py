@@ -7,8 +7,9 @@ from pathlib import Path
 import moorage
 from moorage.kube.client import Client
 from moorage.runtime.job import Job
+from moorage.runtime.parts import InstallSettings
 from moorage.runtime.runtime import Runtime
-from moorage.runtime.settings import LeaderSettings, Settings
+from moorage.runtime.settings import LeaderSettings, Section, Settings
 
 
 def all_jobs() -> list[type[Job]]:
@@ -17,12 +18,18 @@ def all_jobs() -> list[type[Job]]:
     return [importlib.import_module(f"moorage.{n}.job").JOB for n in names if (root / n / "job.py").exists()]
 
 
+def sections(settings: Settings) -> dict[str, Section]:
+    """Every section, checked."""
+    shapes: dict[str, type[Section]] = {"install": InstallSettings, "leader": LeaderSettings}
+    shapes |= {job.name: job.section for job in all_jobs()}
+    settings.refuse_unknown(shapes)
+    return {name: settings.section(name, shape) for name, shape in shapes.items()}
+
+
 def enabled_jobs(settings: Settings) -> list[type[Job]]:
     """Also checks every section, so that a mistake stops the start-up."""
-    jobs = all_jobs()
-    settings.refuse_unknown(["leader", *(job.name for job in jobs)])
-    settings.section("leader", LeaderSettings)
-    return [job for job in jobs if settings.section(job.name, job.section).enabled]
+    sections(settings)
+    return [job for job in all_jobs() if settings.section(job.name, job.section).enabled]
 
 
 async def snapshot(client: Client, settings: Settings) -> tuple[Runtime, list[Job]]:

@@ -51,6 +51,8 @@ class Elector:
         self.identity, self.seconds = identity, seconds
         self.lease = Lease(ObjectMeta(name=name, namespace=namespace))
         """As last seen."""
+        self.handed_over = False
+        """Whether the last leader gave the lease up itself, which it does only with no write in flight."""
         self._client = client
         self._changed_at = time.monotonic()
         self._safe_until = -math.inf
@@ -72,6 +74,7 @@ class Elector:
             if time.monotonic() < self._changed_at + spec.lease_duration_seconds:
                 return False
         now = micro_time()
+        self.handed_over = bool(spec.lease_transitions) and not spec.holder_identity
         try:
             await self._write(LeaseSpec(self.identity, self.seconds, now, now, spec.lease_transitions + 1))
         except ConflictError:

@@ -12,6 +12,7 @@ from moorage.api.meta import Kind
 from moorage.api.pods import Pod
 from moorage.kube.client import Client
 from moorage.runtime.settings import JobSection
+from moorage.runtime.template import Template
 
 if TYPE_CHECKING:
     from moorage.runtime.runtime import Runtime
@@ -56,6 +57,11 @@ class Job:
 
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
+
+    @classmethod
+    def manifests(cls) -> Sequence[Template]:
+        """What the install has while the job is switched on, such as another process: see `runtime.parts`."""
+        return ()
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         """Routes on the controller's HTTP port. They run on the leader, behind `runtime.http`'s guards."""

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import msgspec
 
+from moorage.api import hami
 from moorage.api.crd import Manifest
 from moorage.api.meta import SYSTEM_NAMESPACE
+from moorage.api.pods import PODS
 from moorage.errors import MoorageError
 from moorage.kube.client import Client
 from moorage.kube.discovery import Discovery
-from moorage.kube.errors import NotFoundError
+from moorage.kube.errors import NotFoundError, StatusError
 from moorage.sandbox.control_plane import ControlPlane
 
 _TEN_YEARS = 10 * 365 * 86400
@@ -45,11 +47,27 @@ async def apply_all(client: Client, manifests: Iterable[Manifest]) -> None:
     await until("its custom kinds", served)
 
 
+async def admission_is_on(client: Client) -> bool:
+    """Whether the API server reaches the webhook, which takes a moment after it is told whom to trust."""
+    container = {"name": "probe", "image": "probe", "resources": {"limits": {hami.GPU: "1"}}}
+    probe = {"metadata": {"generateName": "probe-"}, "spec": {"containers": [container]}}
+    try:
+        reply = await client.call("POST", PODS.path("kube-public"), probe, params={"dryRun": "All"})
+    except StatusError:
+        return False
+    return b'"default-scheduler"' not in reply
+
+
 async def account_kubeconfig(
-    client: Client, plane: ControlPlane, account: str, server: str | None = None
+    client: Client, plane: ControlPlane, account: str, server: str | None = None, node: str = ""
 ) -> Path:
-    """A kubeconfig for one of the install's service accounts, so that a missing permission shows."""
+    """A kubeconfig for one of the install's service accounts, so that a missing permission shows.
+
+    With `node`, the token names that node, as the token of a pod on it does.
+    """
     path = f"/api/v1/namespaces/{SYSTEM_NAMESPACE}/serviceaccounts/{account}/token"
-    reply = msgspec.json.decode(await client.call("POST", path, {"spec": {"expirationSeconds": _TEN_YEARS}}))
-    name = f"{account}-via-{server.rpartition(':')[2]}" if server else account
+    bound = {"apiVersion": "v1", "kind": "Node", "name": node} if node else None
+    spec = {"expirationSeconds": _TEN_YEARS, "boundObjectRef": bound}
+    reply = msgspec.json.decode(await client.call("POST", path, {"spec": spec}))
+    name = f"{account}-via-{server.rpartition(':')[2]}" if server else f"{account}{node}"
     return plane.write_kubeconfig(plane.pki / f"{name}.kubeconfig", reply["status"]["token"], server)

@@ -32,7 +32,7 @@ from moorage.sandbox.control_plane import ControlPlane, write_private
 from moorage.sandbox.fleet import example_fleet
 from moorage.sandbox.folder import Folder, State
 from moorage.sandbox.processes import Process, free_port
-from moorage.sandbox.setup import account_kubeconfig, apply_all, until
+from moorage.sandbox.setup import account_kubeconfig, admission_is_on, apply_all, until
 
 Progress = Callable[[str], None]
 _READY, _FAILED = "READY", "FAILED "
@@ -64,9 +64,13 @@ class Sandbox:
         plane.controller_manager.start()
         async with connect(Target(plane.kubeconfig)) as client:
             self._progress("Installing Moorage, and starting its controller")
-            await apply_all(client, install.manifests(Settings()))
+            webhook = f"127.0.0.1:{self.port('webhook')}"
+            # The controller runs as a process here, so its Deployment has no pods.
+            settings = ["install.replicas=0", f"scheduling.webhook.url=https://{webhook}/webhook"]
+            await apply_all(client, install.manifests(Settings(overrides=settings)))
             self.run_module("kubelet", "moorage.sandbox.kubelet", plane.kubeconfig)
-            await self._start_controller(client)
+            await self._start_controller(client, [*settings, f"scheduling.webhook.listen={webhook}"])
+            await until("its webhook", lambda: admission_is_on(client))
             await until("kube-controller-manager", lambda: _has_account(client, "default"))
             if not empty and not self.state.populated:
                 self._progress("Adding simulated nodes and example workloads")
@@ -80,10 +84,10 @@ class Sandbox:
             f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}\nexport PATH={path}:"$PATH"\n',
         )
 
-    async def _start_controller(self, client: Client) -> None:
+    async def _start_controller(self, client: Client, settings: list[str]) -> None:
         address = f"127.0.0.1:{self.port('controller')}"
         kubeconfig = await account_kubeconfig(client, self.plane, install.CONTROLLER_ACCOUNT)
-        flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}")
+        flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}", *(f"--set={s}" for s in settings))
         controller = self.run_module("controller", "moorage", "controller", *flags)
         self.endpoints["controller"] = f"http://{address}"
         await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")

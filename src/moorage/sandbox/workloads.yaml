@@ -20,7 +20,6 @@ spec:
       labels: {app: notebook}
       annotations: {nvidia.com/use-gputype: A10, nvidia.com/nouse-gputype: A100}
     spec:
-      schedulerName: moorage
       containers:
       - name: main
         image: example/notebook:1
@@ -40,7 +39,6 @@ spec:
       labels: {app: embedder}
       annotations: {nvidia.com/use-gputype: "T4,A100"}
     spec:
-      schedulerName: moorage
       containers:
       - name: main
         image: example/embedder:1
@@ -55,7 +53,6 @@ metadata:
   namespace: research
   annotations: {nvidia.com/use-gputype: H100, nvidia.com/numa-bind: "true"}
 spec:
-  schedulerName: moorage
   containers:
   - name: main
     image: example/trainer:1
@@ -67,7 +64,6 @@ apiVersion: v1
 kind: Pod
 metadata: {name: too-big, namespace: research}
 spec:
-  schedulerName: moorage
   containers:
   - name: main
     image: example/trainer:1

@@ -36,6 +36,7 @@ class Attempt:
     pod: Pod
     placement: Placement
     volumes: list[VolumeChoice]
+    failure: str = ""
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once the pod has been seen bound, gone or changed, after which there is nothing left to do."""
 
@@ -88,7 +89,8 @@ class Binder:
         except MoorageError as error:
             self._metrics.binds.labels("refused").inc()
             if not attempt.settled.is_set():
-                self._give_up(attempt, str(error))
+                attempt.failure = str(error)
+                self._give_up(attempt, attempt.failure)
 
     async def _send_under_lock(self, attempt: Attempt) -> None:
         runtime, pod, node = self._runtime, attempt.pod, attempt.placement.host.name

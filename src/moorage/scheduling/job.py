@@ -1,24 +1,84 @@
 """The job that schedules pods."""
 
+import asyncio
+from collections.abc import Sequence
+
+from aiohttp import web
+
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
+from moorage.api.quotas import QUOTAS, Quota
 from moorage.kube.client import Client
-from moorage.runtime.job import Finding, Job, Rule
+from moorage.runtime.job import Finding, Job, Rule, reading
+from moorage.runtime.runtime import Runtime
+from moorage.runtime.template import Template
 from moorage.scheduling.audit import audit_fleet
+from moorage.scheduling.extender import Extender
+from moorage.scheduling.extender_routes import extender_routes
+from moorage.scheduling.fence import POLICIES, Fence
+from moorage.scheduling.hami_metrics import ClosedNodes, HamiCollector
+from moorage.scheduling.manifests import FENCE, WEBHOOK, scheduling_manifests
 from moorage.scheduling.scheduler import Scheduler
 from moorage.scheduling.settings import SchedulingSettings
+from moorage.scheduling.webhook import Webhook
+from moorage.scheduling.webhook_identity import CONFIGURATIONS, SECRETS
 
 
 class Scheduling(Job):
     name = "scheduling"
     section = SchedulingSettings
+    reads = reading(QUOTAS)
     writes = (
         Rule("", ("pods/binding",), ("create",)),
         Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"), ("patch",)),
+        Rule(POLICIES.group, (POLICIES.plural,), ("get", "list", "watch", "patch"), (FENCE,)),
+        Rule(CONFIGURATIONS.group, (CONFIGURATIONS.plural,), ("get", "patch"), (WEBHOOK,)),
+        Rule("", (SECRETS.plural,), ("get", "patch"), (WEBHOOK,), own_namespace=True),
     )
 
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._settings = settings = runtime.settings.section(self.name, SchedulingSettings)
+        self._fence = Fence(runtime)
+        self._webhook = (
+            Webhook(runtime, settings) if settings.webhook.enabled and settings.webhook.listen else None
+        )
+        self._extender: Extender
+        runtime.informer(QUOTAS).subscribe(self._on_quota)
+
+    @classmethod
+    def manifests(cls) -> Sequence[Template]:
+        return scheduling_manifests()
+
+    def routes(self) -> Sequence[web.AbstractRouteDef]:
+        return extender_routes(lambda: self._extender)
+
+    @property
+    def ready(self) -> bool:
+        return self._webhook is None or self._webhook.identity.ready
+
+    async def serve(self) -> None:
+        self.runtime.metrics.register(ClosedNodes(self.runtime))
+        if self._webhook:
+            await self._webhook.serve()
+
+    async def take_over(self) -> None:
+        await self._fence.take_over()
+
     async def lead(self) -> None:
-        await Scheduler(self.runtime, self.runtime.settings.section(self.name, SchedulingSettings)).run()
+        scheduler = Scheduler(self.runtime, self._settings)
+        self._extender = Extender(self.runtime, self._settings, scheduler)
+        self.runtime.card_metrics.register(HamiCollector(self.runtime))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._fence.keep())
+            await scheduler.run()
+
+    def _on_quota(self, old: Quota | None, new: Quota | None) -> None:
+        quotas = self.runtime.engine.around.quotas
+        if new:
+            quotas.put(new, self._settings.memory_factor)
+        elif old:
+            quotas.remove(old)
 
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:

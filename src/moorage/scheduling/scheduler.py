@@ -12,11 +12,13 @@ from collections.abc import Sized
 from moorage.api.meta import Object
 from moorage.api.nodes import NAMESPACES
 from moorage.api.pods import Pod
+from moorage.api.quotas import QUOTAS, Quota
 from moorage.api.routing import left_to_another_job
 from moorage.errors import InputError
 from moorage.kube.backoff import backoff_seconds
+from moorage.ledger.book import Change
 from moorage.placement.cycle import Placed, Refused
-from moorage.placement.engine import Refusal
+from moorage.placement.engine import Placement, Refusal
 from moorage.placement.pods import UnsupportedError, pod_owner, pod_request
 from moorage.placement.queue import Waiting
 from moorage.placement.reasons import Reason
@@ -52,23 +54,32 @@ class Scheduler:
         self._failures: dict[str, int] = {}
         self._stirred = asyncio.Event()
         self._storage_changed = False
+        self._quotas_eased: set[str] = set()
+        self._binds = asyncio.TaskGroup()
         states: dict[str, Sized] = {"queued": self._cycle.queue, "binding": self._attempts}
-        states |= {"paused": self._paused, "invalid": self._invalid}
+        states |= {"paused": self._paused, "invalid": self._invalid, "locking": self._binder.locks}
         for state, pods in states.items():
             self._metrics.pods.labels(state).set_function(pods.__len__)
 
     async def run(self) -> None:
         runtime = self._runtime
-        runtime.ledger.listeners.append(lambda _: self._stirred.set())
+        runtime.ledger.listeners.append(self._on_change)
+        runtime.informer(QUOTAS).subscribe(self._on_quota)
         runtime.informer(NAMESPACES).subscribe(self._on_namespace)
         for kind in STORAGE_KINDS:
             runtime.informer(kind).subscribe(self._on_storage)
         runtime.pods.subscribe(self._on_pod)
         try:
-            async with asyncio.TaskGroup() as binds:
+            async with self._binds as binds:
                 await self._decide_forever(binds)
         finally:
             await self._binder.quiesce()
+
+    def bind(self, pod: Pod, placement: Placement) -> Attempt:
+        """Bind another scheduler's pod, as cached, whose room is already held under its UID."""
+        attempt = self._attempts[pod.metadata.uid] = Attempt(pod, placement, [])
+        self._binder.start(self._binds, attempt)
+        return attempt
 
     async def _decide_forever(self, binds: asyncio.TaskGroup) -> None:
         runtime, refresh_at = self._runtime, time.monotonic() + _REFRESH_SECONDS
@@ -81,6 +92,11 @@ class Scheduler:
             if self._storage_changed:
                 self._storage_changed = False
                 self._cycle.retry(_uses_volumes)
+            if self._quotas_eased:
+                self._cycle.retry(
+                    lambda r: bool(r.asks and r.tenant and r.tenant.namespace in self._quotas_eased)
+                )
+                self._quotas_eased.clear()
             if self._decide_for_a_slice(binds):
                 await asyncio.sleep(0)
                 continue
@@ -192,6 +208,19 @@ class Scheduler:
         pod = self._runtime.pods.get(key)
         if pod and pod.metadata.uid == uid and is_ours(pod, self._settings):
             self._submit(pod, arrival=False)
+
+    def _on_change(self, change: Change) -> None:
+        self._stirred.set()
+        # Quota that is freed on one host can be used on any.
+        _, old, new = change
+        limited = old and old.owner.namespace in self._runtime.engine.around.quotas.by_namespace
+        if old and limited and (new is None or new.amounts != old.amounts):
+            self._quotas_eased.add(old.owner.namespace)
+
+    def _on_quota(self, old: Quota | None, new: Quota | None) -> None:
+        if old and (new is None or new.spec != old.spec):
+            self._quotas_eased.add(old.metadata.namespace)
+            self._stirred.set()
 
     def _on_storage(self, *_: Object | None) -> None:
         self._storage_changed = True

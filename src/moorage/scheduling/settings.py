@@ -1,12 +1,31 @@
 """The `scheduling` section of the settings."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta
 
+from moorage.api.handover import Choice
 from moorage.api.pods import SCHEDULER_NAME
 from moorage.placement.gpu_requests import GpuDefaults
-from moorage.runtime.settings import JobSection
+from moorage.runtime.settings import JobSection, Section
+
+
+class WebhookSettings(Section):
+    enabled: bool = True
+    listen: str = ""
+    """HOST:PORT. Without it this process serves no webhook."""
+    url: Annotated[str, Meta(pattern="^(https://[^/]+/webhook)?$")] = ""
+    """Where the API server calls, if not at the install's Service."""
+    all_namespaces: bool = True
+    take_over: tuple[str, ...] = ("default-scheduler", "hami-scheduler")
+    scheduler_name: str = ""
+    """Given to the pods that are taken over. Default: the first of `schedulerNames`."""
+    runtime_class_name: str = ""
+    overwrite_env: bool = False
+    gpu_core_policy: Literal["default", "force", "disable"] = "default"
+    handover: Choice = Choice.AUTO
+    certificate_days: Annotated[float, Meta(gt=0, le=3650)] = 365
 
 
 class SchedulingSettings(JobSection):
@@ -17,6 +36,11 @@ class SchedulingSettings(JobSection):
     default_memory_mib: Annotated[int, Meta(ge=0, lt=2**20)] = 0
     default_cores: Annotated[int, Meta(ge=0, le=100)] = 0
     memory_factor: Annotated[int, Meta(ge=1, le=1024)] = 1
+    policies: bool = True
+    """Whether the install has the guard and the fence."""
+    trusted_users: tuple[str, ...] = ()
+    """Others whom the guard lets write allocations, such as HAMi's scheduler during a migration."""
+    webhook: WebhookSettings = msgspec.field(default_factory=WebhookSettings)
 
     @property
     def gpu_defaults(self) -> GpuDefaults:

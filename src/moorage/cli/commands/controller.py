@@ -20,9 +20,13 @@ def controller(
     advertise: Annotated[
         str, typer.Option(metavar="HOST", help="Where standbys reach this replica. Default: as --listen.")
     ] = "",
+    shadow: Annotated[
+        bool, typer.Option("--shadow", help="Write nothing; report what Moorage would have placed.")
+    ] = False,
 ) -> None:
     """Run the scheduler and the controllers."""
     from moorage.controller.process import run_controller
+    from moorage.controller.shadow import run_shadow
     from moorage.kube.credentials import Target
     from moorage.runtime.http import parse_address
     from moorage.runtime.settings import Settings
@@ -30,7 +34,8 @@ def controller(
     host, port = parse_address(listen, "--listen")
     settings = Settings(config, overrides or ())
     configure_logs()
-    run_until_stopped(run_controller(Target(kubeconfig, context), settings, host, port, advertise))
+    common = (Target(kubeconfig, context), settings, host, port)
+    run_until_stopped(run_shadow(*common) if shadow else run_controller(*common, advertise))
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,58 @@
+"""Which container holds which device ids, from the file in which the kubelet keeps that.
+
+The PodResources API would be the stable way to ask, but it leaves out init containers and pod UIDs. The
+kubelet writes this file before it starts any container, and has to read it across its own upgrades.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from moorage.agent import protocol
+from moorage.api import hami, handover
+from moorage.errors import MoorageError
+
+_FILE = "kubelet_internal_checkpoint"
+
+
+class Holder(NamedTuple):
+    pod_uid: str
+    container: str
+    ids: frozenset[str]
+    folder: str
+    """The node's folder in which the library keeps this container's usage. Empty under the stock plugin."""
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[str, list[str]]
+    AllocResp: bytes = b""
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None
+
+
+class _Checkpoint(msgspec.Struct):
+    Data: _Data
+
+
+def read_holders(folder: Path) -> list[Holder]:
+    try:
+        entries = msgspec.json.decode((folder / _FILE).read_bytes(), type=_Checkpoint).Data.PodDeviceEntries
+        return [_holder(entry) for entry in entries or () if entry.ResourceName == hami.GPU]
+    except FileNotFoundError:
+        return []
+    except (OSError, msgspec.DecodeError, DecodeError) as error:
+        raise MoorageError(f"the kubelet's {_FILE} cannot be read: {error}") from error
+
+
+def _holder(entry: _Entry) -> Holder:
+    mounts = protocol.ContainerResponse.FromString(entry.AllocResp).mounts
+    folder = next((m.host_path for m in mounts if m.container_path == handover.LIBRARY_FOLDER), "")
+    ids = frozenset(device for devices in entry.DeviceIDs.values() for device in devices)
+    return Holder(entry.PodUID, entry.ContainerName, ids, folder)

@@ -1,0 +1,158 @@
+"""What NVML says of the node's cards. Every call blocks, so callers use a thread."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import pynvml
+import structlog
+
+from moorage.errors import MoorageError
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+_NVLINK_SCORE = 100
+_PCIE_SCORES = {
+    pynvml.NVML_TOPOLOGY_SYSTEM: 10,
+    pynvml.NVML_TOPOLOGY_NODE: 20,
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: 30,
+    pynvml.NVML_TOPOLOGY_MULTIPLE: 40,
+    pynvml.NVML_TOPOLOGY_SINGLE: 50,
+    pynvml.NVML_TOPOLOGY_INTERNAL: 60,
+}
+_SWITCH = "switch"
+
+
+class Device(NamedTuple):
+    """A whole card, or one MIG instance."""
+
+    id: str
+    card: str
+    """The id of the card that it is, or is on."""
+    model: str
+    memory_mib: int
+    numa: int
+    profile: str = ""
+    gpu_instance: int = -1
+    compute_instance: int = -1
+
+
+class Inventory(NamedTuple):
+    devices: tuple[Device, ...]
+    links: dict[str, dict[str, int]]
+
+
+class Load(NamedTuple):
+    used_bytes: int
+    percent: int | None
+    """NVML has none for MIG."""
+
+
+@contextlib.contextmanager
+def nvml() -> Iterator[None]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise MoorageError(
+            f"NVML cannot be started: {error}. The agent needs NVIDIA's driver, and in a pod NVIDIA's "
+            "container runtime: see the setting agent.runtimeClassName."
+        ) from error
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def handles() -> Iterator[tuple[str, Any]]:
+    """The cards that answer, by id."""
+    for index in range(_optional(pynvml.nvmlDeviceGetCount, 0)):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            yield pynvml.nvmlDeviceGetUUID(handle), handle
+        except pynvml.NVMLError as error:
+            log.error("a card does not answer", index=index, error=str(error))
+
+
+def read_inventory() -> Inventory:
+    cards, devices = dict(handles()), []
+    for card, handle in cards.items():
+        try:
+            devices += _devices(card, handle)
+        except pynvml.NVMLError as error:
+            log.error("a card cannot be read", card=card, error=str(error))
+    return Inventory(tuple(devices), _links({d.id: cards[d.id] for d in devices if d.id in cards}))
+
+
+def read_load(device: str) -> Load | None:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(device)
+        percent = _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None)
+        return Load(pynvml.nvmlDeviceGetMemoryInfo(handle).used, percent)
+    except pynvml.NVMLError:
+        return None
+
+
+def _optional(read: Callable[[], T], default: T) -> T:
+    """For what only some cards and drivers have."""
+    try:
+        return read()
+    except pynvml.NVMLError:
+        return default
+
+
+def _devices(card: str, handle: Any) -> list[Device]:
+    def describe(device: Any) -> tuple[str, int, int]:
+        name = pynvml.nvmlDeviceGetName(device)
+        model = name if name.startswith("NVIDIA") else f"NVIDIA-{name}"
+        return model, pynvml.nvmlDeviceGetMemoryInfo(device).total // 2**20, numa
+
+    nodes = _optional(
+        lambda: pynvml.nvmlDeviceGetMemoryAffinity(handle, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)[0], 0
+    )
+    numa = max((nodes & -nodes).bit_length() - 1, 0)
+    if _optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], 0) != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [Device(card, card, *describe(handle))]
+    found = []
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound):
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+            described = describe(instance)
+            numbers = (
+                pynvml.nvmlDeviceGetGpuInstanceId(instance),
+                pynvml.nvmlDeviceGetComputeInstanceId(instance),
+            )
+            found.append(
+                Device(
+                    pynvml.nvmlDeviceGetUUID(instance), card, *described, described[0].split()[-1], *numbers
+                )
+            )
+    return found
+
+
+def _links(cards: dict[str, Any]) -> dict[str, dict[str, int]]:
+    """HAMi's score for each pair: how near they are on the PCIe tree, plus 100 for each NVLink."""
+    peers = {card: list(_peers(handle)) for card, handle in cards.items()}
+
+    def score(a: str, b: str) -> int:
+        level = _optional(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(cards[a], cards[b]), None)
+        address = _optional(lambda: pynvml.nvmlDeviceGetPciInfo(cards[b]).busId, None)
+        links = peers[a].count(address) + min(peers[a].count(_SWITCH), peers[b].count(_SWITCH))
+        return _PCIE_SCORES.get(level, 0) + _NVLINK_SCORE * links
+
+    scores: dict[str, dict[str, int]] = {card: {} for card in cards}
+    for a, b in itertools.combinations(cards, 2):
+        scores[a][b] = scores[b][a] = score(a, b)
+    return scores
+
+
+def _peers(handle: Any) -> Iterator[object]:
+    """What each active NVLink leads to: a PCI address, or a switch."""
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        # A card refuses the numbers of links that it does not have.
+        with contextlib.suppress(pynvml.NVMLError):
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                kind = _optional(lambda: pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link), None)  # noqa: B023
+                switched = kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+                yield _SWITCH if switched else pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link).busId

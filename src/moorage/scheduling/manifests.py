@@ -1,0 +1,147 @@
+"""The scheduler's part of the install: the webhook, the guard on allocations, and the fence."""
+
+import json
+
+from moorage.api import hami, handover, mig
+from moorage.api.crd import Manifest
+from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
+from moorage.api.pods import EPOCH
+from moorage.api.routing import OPT_IN_LABELS, SCHEDULERS_ALONE
+from moorage.api.vendors import VENDORS
+from moorage.runtime.parts import ADMISSION, CONTROLLER, manifest, policy, user_of
+from moorage.runtime.runtime import LEASE_NAME
+from moorage.runtime.template import Template, Text, When, if_set
+
+WEBHOOK = "moorage-webhook"
+WEBHOOK_PORT = 9443
+WEBHOOK_PATH = "/webhook"
+GUARD = "moorage-allocations"
+FENCE = "moorage-fence"
+REPAIR_GROUP = f"{GROUP}:allocators"
+SWITCH_LABEL = f"{GROUP}/webhook"
+
+_BINDINGS = (("CREATE", "pods/binding"), ("CREATE", "bindings"))
+_OF_THE_PLUGIN = [hami.BIND_PHASE, mig.ALLOCATIONS, *(vendor.to_allocate for vendor in VENDORS)]
+_GUARDED = [
+    *(*SCHEDULERS_ALONE, handover.INJECTED, hami.ASSIGNED_NODE, hami.ASSIGNED_TIME, hami.BIND_TIME),
+    *(*_OF_THE_PLUGIN, *(vendor.allocated for vendor in VENDORS)),
+]
+NOTES = "object.metadata.?annotations.orValue({})"
+_OLD_NOTES = "(oldObject == null ? {} : oldObject.metadata.?annotations.orValue({}))"
+
+
+def scheduling_manifests() -> list[Template]:
+    return [
+        *(When("scheduling.policies", part) for part in (*_guard(), *_fence())),
+        # The controller keeps its authority here. With the Secret made for it, it needs no right to make any.
+        When("scheduling.webhook.enabled", manifest("v1", "Secret", WEBHOOK)),
+        When("scheduling.webhook.enabled", _webhook()),
+    ]
+
+
+def _guard() -> list[Manifest]:
+    user = "request.userInfo.username"
+    changed = "variables.new.filter(k, variables.old[?k] != variables.new[?k])"
+    changed += " + variables.old.filter(k, !(k in variables.new))"
+    exempt = f"k == '{handover.INJECTED}' && oldObject == null && request.kind.kind == 'Pod'"
+    guarded = f"(k in {json.dumps(_GUARDED)} || k.startsWith('{handover.PREFIX}.')) && !({exempt})"
+    lease = "group('coordination.k8s.io').resource('leases')"
+    lease += f".namespace('{SYSTEM_NAMESPACE}').name('{LEASE_NAME}')"
+    allowed = (
+        "size(variables.touched) == 0",
+        # HAMi's plugin, whatever its account is called: it is one that may release the node's lock.
+        f"(oldObject != null && has(object.spec.nodeName) && {user}.startsWith('system:serviceaccount:')"
+        f" && variables.touched.all(k, k in {json.dumps(_OF_THE_PLUGIN)})"
+        " && authorizer.group('').resource('nodes').name(object.spec.nodeName).check('patch').allowed())",
+        # A controller under another name: whoever may take the lease can lead. The fence checks that it does.
+        f"(request.kind.kind == 'Binding' && '{EPOCH}' in variables.new"
+        f" && authorizer.{lease}.check('update').allowed())",
+    )
+    by_another = Text(
+        f"{user} != '{user_of(CONTROLLER)}' && {NOTES} != {_OLD_NOTES}"
+        f" && !({user} in %s) && !('{REPAIR_GROUP}' in request.userInfo.groups)",
+        "scheduling.trustedUsers",
+    )
+    refusal = (
+        "' belongs to the scheduler: nobody else may set, change or remove it. Leave it out of manifests.'"
+    )
+    return policy(
+        GUARD,
+        (("CREATE", "pods"), ("UPDATE", "pods"), ("UPDATE", "pods/status"), *_BINDINGS),
+        matchConditions=[{"name": "annotations-changed-by-another", "expression": by_another}],
+        variables=[
+            {"name": "new", "expression": NOTES},
+            {"name": "old", "expression": _OLD_NOTES},
+            {"name": "touched", "expression": f"({changed}).filter(k, {guarded})"},
+        ],
+        validations=[
+            {
+                "expression": " || ".join(allowed),
+                "messageExpression": f"'the annotation ' + string(variables.touched[0]) + {refusal}",
+                "reason": "Forbidden",
+            }
+        ],
+    )
+
+
+def _fence() -> list[Manifest]:
+    """As installed it refuses every Binding of Moorage's. The leader adds a condition that exempts its own.
+
+    That condition is in no manifest, so an upgrade leaves it alone.
+    """
+    ours = f"'{EPOCH}' in {NOTES} || {NOTES}.exists(k, k.startsWith('{GROUP}/'))"
+    return policy(
+        FENCE,
+        _BINDINGS,
+        matchConditions=[{"name": "from-moorage", "expression": ours}],
+        validations=[{"expression": "false", "message": "the Binding is not from Moorage's current leader"}],
+    )
+
+
+def _webhook() -> Manifest:
+    def unless_ignored(*more: Template) -> Manifest:
+        labels = (hami.WEBHOOK_LABEL, SWITCH_LABEL)
+        return {"matchExpressions": [*(_label(key, "NotIn", "ignore") for key in labels), *more]}
+
+    wants_cards = (
+        "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, "
+        f"c.?resources.?limits.orValue({{}}).exists(r, r in {json.dumps(sorted(hami.RESOURCES))}))"
+    )
+    opted_in = (
+        f"object.metadata.?labels.orValue({{}}).exists(k, k in {json.dumps(OPT_IN_LABELS)}"
+        " && object.metadata.labels[k] != 'false')"
+    )
+    ours = Text(
+        "object.spec.schedulerName in %s + %s + [%s]",
+        *("scheduling.schedulerNames", "scheduling.webhook.takeOver", "scheduling.webhook.schedulerName"),
+    )
+    service = {"namespace": SYSTEM_NAMESPACE, "name": CONTROLLER, "path": WEBHOOK_PATH, "port": WEBHOOK_PORT}
+    hook = {
+        "name": f"pods.{GROUP}",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "failurePolicy": "Fail",
+        "reinvocationPolicy": "IfNeeded",
+        "timeoutSeconds": 10,
+        "clientConfig": {
+            "service": When("!scheduling.webhook.url", service),
+            "url": if_set("scheduling.webhook.url"),
+        },
+        "rules": [
+            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+        ],
+        "namespaceSelector": unless_ignored(
+            _label("kubernetes.io/metadata.name", "NotIn", "kube-system", SYSTEM_NAMESPACE),
+            When("!scheduling.webhook.allNamespaces", _label(SWITCH_LABEL, "In", "enabled")),
+        ),
+        "objectSelector": unless_ignored(),
+        "matchConditions": [
+            {"name": "wants-cards-or-opts-in", "expression": f"{wants_cards} || {opted_in}"},
+            {"name": "names-no-other-scheduler", "expression": ours},
+        ],
+    }
+    return manifest(f"{ADMISSION}/v1", "MutatingWebhookConfiguration", WEBHOOK, local=False, webhooks=[hook])
+
+
+def _label(key: str, operator: str, *values: str) -> Manifest:
+    return {"key": key, "operator": operator, "values": list(values)}

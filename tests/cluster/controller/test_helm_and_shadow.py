@@ -1,0 +1,133 @@
+import asyncio
+import json
+
+import pytest
+
+from moorage.api import hami
+from moorage.api.meta import SYSTEM_NAMESPACE
+from moorage.api.pods import EPOCH, PODS
+from moorage.kube.client import connect
+from moorage.kube.credentials import Target
+from moorage.sandbox.binaries import ensure_binaries
+from moorage.sandbox.control_plane import ControlPlane
+from moorage.sandbox.processes import free_port
+from moorage.sandbox.setup import admission_is_on
+from tests.support.builders import node, pod, real_node
+from tests.support.cluster import APISERVER_FLAGS, Cluster, eventually
+from tests.support.helm import CHART, helm
+
+INSTALLED_KINDS = [
+    *(("v1", kind) for kind in ("ConfigMap", "Secret", "Service", "ServiceAccount")),
+    *(("apps/v1", kind) for kind in ("Deployment", "DaemonSet")),
+    *(
+        ("rbac.authorization.k8s.io/v1", f"{scope}Role{end}")
+        for scope in ("", "Cluster")
+        for end in ("", "Binding")
+    ),
+    *(
+        ("admissionregistration.k8s.io/v1", kind)
+        for kind in (
+            "MutatingWebhookConfiguration",
+            "ValidatingAdmissionPolicy",
+            "ValidatingAdmissionPolicyBinding",
+        )
+    ),
+    ("policy/v1", "PodDisruptionBudget"),
+    ("coordination.k8s.io/v1", "Lease"),
+]
+
+
+@pytest.fixture
+async def empty(tmp_path):
+    plane = ControlPlane(tmp_path / "plane", ensure_binaries(), apiserver_flags=APISERVER_FLAGS)
+    try:
+        plane.etcd.start()
+        plane.apiserver.start()
+        plane.wait_until_ready()
+        async with connect(Target(plane.kubeconfig)) as client:
+            cluster = Cluster(plane, client, tmp_path)
+            yield cluster
+            cluster.stop_processes()
+    finally:
+        plane.stop()
+
+
+async def test_helm_installs_upgrades_under_a_running_leader_and_uninstalls_cleanly(empty, tmp_path):
+    cluster, address = empty, f"127.0.0.1:{free_port()}"
+
+    def run(*arguments):
+        common = (f"--kubeconfig={cluster.plane.kubeconfig}", f"--namespace={SYSTEM_NAMESPACE}")
+        return asyncio.to_thread(helm, *arguments, *common)
+
+    async def stored(kind):
+        return [
+            m for version, name in INSTALLED_KINDS if name == kind for m in await cluster.list(version, kind)
+        ]
+
+    release = ("moorage", CHART, f"--set=scheduling.webhook.url=https://{address}/webhook")
+    await run("install", *release, "--create-namespace")
+
+    # The pod's own arguments and settings start a working controller, under the chart's account.
+    (deployment,) = [d for d in await stored("Deployment") if d["metadata"]["name"] == "moorage-controller"]
+    template = deployment["spec"]["template"]
+    (settings,) = [m for m in await stored("ConfigMap") if m["metadata"]["name"] == "moorage-settings"]
+    (tmp_path / "settings.yaml").write_text(settings["data"]["settings.yaml"])
+    flags = [
+        flag.replace("/etc/moorage", str(tmp_path))
+        .replace("$(POD_IP)", "127.0.0.1")
+        .replace("0.0.0.0:9443", address)
+        for flag in template["spec"]["containers"][0]["args"][1:]
+        if not flag.startswith("--listen")
+    ]
+    controller = await cluster.start_controller(flags=flags)
+    await eventually(lambda: admission_is_on(cluster.client))
+    await cluster.create(node("a"), pod("before", mib=100, schedulerName="hami-scheduler"))
+    epoch = (await cluster.bound("before")).metadata.annotations[EPOCH]
+    await cluster.namespace("strict", {"pod-security.kubernetes.io/enforce": "restricted"})
+    as_pod = {"metadata": {"name": "controller"}, "spec": template["spec"]}
+    await cluster.client.call("POST", PODS.path("strict"), as_pod, params={"dryRun": "All"})
+
+    controller.stop()
+    await run("upgrade", *release, "--set=install.replicas=3")
+    assert epoch in str(await stored("ValidatingAdmissionPolicy"))
+    assert "caBundle" in str(await stored("MutatingWebhookConfiguration"))
+    assert "ca.key" in str(await stored("Secret"))
+
+    await run("uninstall", "moorage")
+    left = [(kind, m["metadata"]["name"]) for _, kind in INSTALLED_KINDS for m in await stored(kind)]
+    assert not [item for item in left if "moorage" in item[1]]
+    assert hami.ALLOCATED in (await cluster.bound("before")).metadata.annotations
+
+
+async def test_shadow_writes_nothing_and_reports_the_cards_that_packing_would_free(cluster, proxy):
+    def by_hami(name, card):
+        holding = f"GPU-{card},NVIDIA,4000,10:;"
+        return pod(name, mib=4000, cores=10, on=card[0], holding=holding, schedulerName="hami-scheduler")
+
+    await cluster.create(real_node("a", cards=2), real_node("b", cards=2))
+    await cluster.create(by_hami("p0", "a-0"), by_hami("p1", "a-1"), by_hami("p2", "b-0"), pod("ours"))
+    shadow = await cluster.start_controller(server=proxy.url, flags=["--shadow"])
+    await cluster.create(by_hami("p3", "b-1"), pod("whole", cards=2, schedulerName="hami-scheduler"))
+
+    async def report_with(count):
+        report = json.loads(await shadow.get("/shadow"))
+        return report if len(report["pods"]) == count else None
+
+    report = await eventually(lambda: report_with(5))
+    moves = {move["pod"]: move for move in report.pop("pods")}
+    assert report == {
+        "idleCards": 0,
+        "idleCardsWithMoorage": 3,
+        "idleNodes": 0,
+        "idleNodesWithMoorage": 1,
+    } | {
+        "cardsFreed": 3,
+        "unplaced": 0,
+        "waitingThatWouldFit": 1,
+    }
+    assert moves["default/whole"]["wouldUse"] != moves["default/p0"]["wouldUse"]
+    assert await shadow.metric("moorage_shadow", figure="cards_freed") == 3
+
+    await cluster.delete(by_hami("p3", "b-1"))
+    assert (await eventually(lambda: report_with(4)))["cardsFreed"] == 2
+    assert {method for method, _, _ in proxy.calls} == {"GET"}

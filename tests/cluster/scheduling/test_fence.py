@@ -1,0 +1,91 @@
+"""Two replicas and one leader, with the policies on."""
+
+import asyncio
+import json
+import os
+import signal
+
+from moorage.api import hami
+from moorage.api.pods import EPOCH, PODS
+from moorage.kube.errors import NotFoundError, RefusedError
+from tests.support.builders import node, pod
+from tests.support.cluster import eventually
+
+SHORT = "leader.leaseSeconds=3"
+
+
+async def admits(cluster, epoch):
+    probe = {"metadata": {"name": "absent", "annotations": {EPOCH: epoch}}, "target": {"name": "a"}}
+    try:
+        await cluster.client.call("POST", PODS.path("default", "absent", "binding"), probe)
+    except RefusedError as error:
+        return isinstance(error, NotFoundError)
+
+
+async def test_a_leader_frozen_past_its_lease_binds_nothing_even_what_it_had_sent(cluster, proxy):
+    await cluster.create(node("a"))
+    await cluster.install_policies()
+    frozen = await cluster.start_controller(SHORT, server=proxy.url)
+    standby = await cluster.start_controller(SHORT)
+    thawed, answer = asyncio.Event(), asyncio.get_running_loop().create_future()
+
+    async def freeze_with_the_binding_on_its_way(request, body):
+        if request.path.endswith("/low/binding") and not answer.done():
+            os.kill(frozen.pid, signal.SIGSTOP)
+            await cluster.apply(
+                {
+                    "apiVersion": "scheduling.k8s.io/v1",
+                    "kind": "PriorityClass",
+                    "metadata": {"name": "urgent"},
+                    "value": 1000,
+                }
+            )
+            await cluster.create(pod("high", cards=1, priorityClassName="urgent"))
+            await thawed.wait()
+            # Only the fence may stop it, not the version that the new leader's report has since moved.
+            unguarded = json.loads(body)
+            del unguarded["metadata"]["resourceVersion"]
+            answer.set_result(await proxy.forward(request, json.dumps(unguarded).encode()))
+            return answer.result()
+        return None
+
+    proxy.intercept = freeze_with_the_binding_on_its_way
+    await cluster.create(pod("low", cards=1))
+    await eventually(lambda: cluster.get(pod("high")))
+    assert (await cluster.bound("high")).metadata.annotations[hami.ALLOCATED].startswith("GPU-a-0")
+    assert await standby.get("/readyz") == "leading\n"
+
+    thawed.set()
+    refusal = await answer
+    assert (refusal.status, b"current leader" in refusal.body) == (422, True)
+    os.kill(frozen.pid, signal.SIGCONT)
+    await eventually(lambda: not frozen.running)
+    assert "the lease has passed to" in frozen.log.read_text()
+    await cluster.waiting("low")
+    await cluster.assert_audit_is_clean()
+
+
+async def test_the_fence_outlives_an_upgrade_and_a_reinstall_and_a_clean_hand_over_skips_the_wait(cluster):
+    await cluster.create(node("a"), pod("first", mib=100))
+    await cluster.install_policies()
+    # Were the hand-over taken for a crash, the standby would wait out a 100 s bind timeout.
+    leader = await cluster.start_controller("leader.leaseSeconds=300")
+    await cluster.start_controller("leader.leaseSeconds=300")
+    old = (await cluster.bound("first")).metadata.annotations[EPOCH]
+
+    await cluster.install_policies("scheduling.trustedUsers=[somebody]")
+    (policy,) = await cluster.list(
+        "admissionregistration.k8s.io/v1",
+        "ValidatingAdmissionPolicy",
+        fieldSelector="metadata.name=moorage-fence",
+    )
+    assert old in str(policy["spec"])
+
+    await cluster.remove_admission()
+    await cluster.install_policies()
+    await eventually(lambda: admits(cluster, old))
+
+    leader.stop()
+    await cluster.create(pod("second", mib=100))
+    new = (await cluster.bound("second")).metadata.annotations[EPOCH]
+    assert (await admits(cluster, old), await admits(cluster, new)) == (False, True)

@@ -1,0 +1,136 @@
+"""A cluster with real nodes, in a network namespace that has no route out.
+
+The calling thread moves into that namespace, and the threads and processes that it starts follow. So the
+control plane, the controller and the test itself reach nodes and pods, and the machine's network is left be.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from moorage.agent.job import ACCOUNT
+from moorage.api import hami
+from moorage.api.pods import PODS
+from moorage.kube.client import connect
+from moorage.kube.credentials import Target
+from moorage.sandbox.processes import Process
+from moorage.sandbox.setup import account_kubeconfig
+from tests.support.cluster import APISERVER_FLAGS, Cluster, Server, eventually, installed_control_plane
+from tests.support.images import BUSYBOX
+from tests.support.real_node import API_ADDRESS, RealNode, ip
+
+_CLONE_NEWNET = 0x40000000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def what_is_missing():
+    if os.geteuid():
+        return "root"
+    programs = ("containerd", "ctr", "runc", "ip", "unshare", "nsenter", "gcc", BUSYBOX, "/usr/lib/cni/ptp")
+    missing = [str(program) for program in programs if not shutil.which(program)]
+    return f"{', '.join(missing)}: run scripts/install-system" if missing else ""
+
+
+@contextlib.contextmanager
+def _own_network():
+    with Path("/proc/thread-self/ns/net").open() as outside:
+        if _libc.unshare(_CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), "cannot make a network namespace")
+        try:
+            ip("link", "set", "lo", "up")
+            ip("address", "add", f"{API_ADDRESS}/32", "dev", "lo")
+            Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+            yield
+        finally:
+            assert _libc.setns(outside.fileno(), _CLONE_NEWNET) == 0
+
+
+@contextlib.contextmanager
+def lab_control_plane(folder):
+    flags = (*APISERVER_FLAGS, "--bind-address=0.0.0.0", "--kubelet-preferred-address-types=InternalIP")
+    with _own_network(), installed_control_plane(folder, flags) as plane:
+        yield plane
+
+
+class Lab(Cluster):
+    def __init__(self, plane, client, logs):
+        super().__init__(plane, client, logs)
+        self.nodes = []
+
+    async def add_nodes(self, *names, labels=None):
+        """Real nodes, once they are Ready."""
+        added = [RealNode(self, name, len(self.nodes) + i, labels or {}) for i, name in enumerate(names, 1)]
+        self.nodes += added
+        await self.create(*(node.manifest for node in added))
+        return await asyncio.gather(*(node.start() for node in added))
+
+    async def start_agent(self, node, nvml, *settings):
+        """`moorage agent` for a node, under the install's account, once the node offers its cards."""
+        kubeconfig = await account_kubeconfig(self.client, self.plane, ACCOUNT, node=node.name)
+        flags = [f"--node={node.name}", f"--host-root={node.root}", f"--set=agent.library={nvml.library}"]
+        log = self.logs / f"agent-{len(self.processes)}.log"
+        agent = Server("agent", kubeconfig, log, [*flags, *(f"--set={s}" for s in settings)], nvml.env)
+        await self.run(agent).ready()
+        await self.offers_cards(node)
+        return agent
+
+    async def start_hami_plugin(self, node, cards):
+        """A stand-in that speaks the protocol of HAMi's plugin to the real kubelet."""
+        registration = hami.encode_registration(cards)
+        await self.patch(node.manifest, {"metadata": {"annotations": {hami.REGISTRATION: registration}}})
+        command = [
+            sys.executable,
+            "-m",
+            "tests.support.hami_plugin",
+            await self.hami_account(),
+            node.name,
+            node.root,
+        ]
+        plugin = self.run(Process("plugin", command, self.logs / f"plugin-{len(self.processes)}.log"))
+        await self.offers_cards(node)
+        return plugin
+
+    async def offers_cards(self, node, offers=True):
+        async def check():
+            return (
+                (await self.get(node.manifest))["status"]["allocatable"].get(hami.GPU, "0") != "0"
+            ) == offers
+
+        await eventually(check)
+
+    async def running(self, *names, seconds=120):
+        """The pods, typed, once all of them run."""
+
+        async def check():
+            pods = {pod.metadata.name: pod for pod in await self.client.list(PODS, "default")}
+            assert not [name for name in names if pods[name].ended]
+            if all(pods[name].status.phase == "Running" for name in names):
+                return [pods[name] for name in names]
+            return await asyncio.sleep(0.2)
+
+        return await eventually(check, seconds)
+
+    async def output(self, name, container="main", namespace="default"):
+        """What a container has printed, once it has."""
+        path = PODS.path(namespace, name, "log")
+        return (
+            await eventually(lambda: self.client.call("GET", path, params={"container": container}))
+        ).decode()
+
+
+@contextlib.asynccontextmanager
+async def open_lab(plane, logs):
+    async with connect(Target(plane.kubeconfig)) as client:
+        lab = Lab(plane, client, logs)
+        try:
+            yield lab
+        finally:
+            lab.stop_processes()
+            for node in lab.nodes:
+                node.stop()
+                for folder in ("root/var/lib", "root/var/images"):
+                    shutil.rmtree(node.folder / folder, ignore_errors=True)

@@ -1,0 +1,150 @@
+/* Stands in for libnvidia-ml.so.1, so that the real nvidia-ml-py can run with no GPU.
+ *
+ * $NVML_STUB is a folder. Its file `cards` has a line for each device, and is read again at every count:
+ *     UUID PARENT MIB NUMA NVLINK_PEER NAME...
+ * PARENT is the line of a MIG instance's card, or -1. NVLINK_PEER is a line, -1 for none, or -2 for a switch.
+ * A file `xid` holding "LINE XID GPU_INSTANCE" is reported once. A file `lost-UUID` makes that card fail.
+ */
+#include <semaphore.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, LOST = 15 };
+typedef struct { char uuid[64], name[64]; int parent, mib, numa, peer; } Device;
+typedef struct { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
+typedef struct { Device *device; unsigned long long type, data; unsigned gpu_instance, compute_instance; } Event;
+
+static Device devices[64];
+static int count;
+
+static const char *path(const char *prefix, const char *name) {
+    static __thread char buffer[4096];
+    snprintf(buffer, sizeof buffer, "%s/%s%s", getenv("NVML_STUB"), prefix, name);
+    return buffer;
+}
+
+static Device *nth(int parent, unsigned n) {
+    for (int i = 0; i < count; i++)
+        if (devices[i].parent == parent && n-- == 0) return &devices[i];
+    return NULL;
+}
+
+static int pci(int line, Pci *out) {
+    snprintf(out->bus_id, sizeof out->bus_id, "00000000:%02X:00.0", line);
+    return OK;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    FILE *file = fopen(path("", "cards"), "r");
+    if (!file) return 9;
+    int n = 0;
+    for (Device *d = devices; fscanf(file, "%63s %d %d %d %d %63[^\n]", d->uuid, &d->parent, &d->mib, &d->numa, &d->peer, d->name) == 6; d++) n++;
+    fclose(file);
+    count = n;
+    for (*out = 0; nth(-1, *out);) ++*out;
+    return OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) { unsigned n; return nvmlDeviceGetCount_v2(&n); }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int code) { return "stub error"; }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **out) {
+    *out = nth(-1, index);
+    return !*out ? INVALID : access(path("lost-", (*out)->uuid), F_OK) == 0 ? LOST : OK;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device **out) {
+    for (*out = devices; *out < devices + count; ++*out)
+        if (!strcmp((*out)->uuid, uuid)) return OK;
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetUUID(Device *d, char *out, unsigned size) { snprintf(out, size, "%s", d->uuid); return OK; }
+int nvmlDeviceGetName(Device *d, char *out, unsigned size) { snprintf(out, size, "%s", d->name); return OK; }
+int nvmlDeviceGetPciInfo_v3(Device *d, Pci *out) { return pci(d - devices, out); }
+
+int nvmlDeviceGetMemoryInfo(Device *d, unsigned long long *total_free_used) {
+    total_free_used[0] = (unsigned long long)d->mib << 20;
+    total_free_used[2] = 512 << 20;
+    total_free_used[1] = total_free_used[0] - total_free_used[2];
+    return OK;
+}
+
+int nvmlDeviceGetUtilizationRates(Device *d, unsigned *out) { out[0] = 37; return d->parent < 0 ? OK : UNSUPPORTED; }
+int nvmlDeviceGetMemoryAffinity(Device *d, unsigned size, unsigned long *set, unsigned scope) { *set = 1UL << d->numa; return OK; }
+int nvmlDeviceGetTopologyCommonAncestor(Device *a, Device *b, int *level) { *level = a->numa == b->numa ? 30 : 50; return OK; }
+int nvmlDeviceGetNvLinkState(Device *d, unsigned link, unsigned *on) { *on = 1; return d->peer != -1 && link < 2 ? OK : INVALID; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(Device *d, unsigned link, unsigned *type) { *type = d->peer == -2 ? 2 : 0; return OK; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device *d, unsigned link, Pci *out) { return pci(d->peer, out); }
+
+int nvmlDeviceGetMigMode(Device *d, unsigned *now, unsigned *next) {
+    *now = *next = 1;
+    return nth(d - devices, 0) ? OK : UNSUPPORTED;
+}
+int nvmlDeviceGetMaxMigDeviceCount(Device *d, unsigned *out) { *out = 7; return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Device *d, unsigned index, Device **out) { return (*out = nth(d - devices, index)) ? OK : NOT_FOUND; }
+int nvmlDeviceGetGpuInstanceId(Device *d, unsigned *out) { *out = d - devices; return OK; }
+int nvmlDeviceGetComputeInstanceId(Device *d, unsigned *out) { *out = 0; return OK; }
+
+int nvmlEventSetCreate(void **set) { *set = devices; return OK; }
+int nvmlEventSetFree(void *set) { return OK; }
+int nvmlDeviceRegisterEvents(Device *d, unsigned long long types, void *set) { return OK; }
+
+int nvmlEventSetWait_v2(void *set, Event *out, unsigned milliseconds) {
+    FILE *file = fopen(path("", "xid"), "r");
+    int line, found = file && fscanf(file, "%d %llu %u\n", &line, &out->data, &out->gpu_instance) == 3;
+    if (file) fclose(file);
+    if (!found) {
+        usleep(milliseconds * 100);
+        return TIMEOUT;
+    }
+    unlink(path("", "xid"));
+    out->device = &devices[line];
+    out->type = 8;
+    return OK;
+}
+
+/* Not NVML: writes HAMi-core's shared region, with the compiler working out the offsets. */
+typedef struct {
+    int32_t pid, host_pid;
+    struct { uint64_t context, module, buffer, offset, total, spare[3]; } memory[16];
+    uint64_t monitored[16];
+    struct { uint64_t decoder, encoder, cores, spare[3]; } load[16];
+    int32_t status;
+    uint64_t spare[3];
+} Slot;
+
+typedef struct {
+    int32_t initialised, major, minor, cores_initialised;
+    uint32_t owner;
+    sem_t lock;
+    uint64_t device_count;
+    char uuids[16][96];
+    uint64_t memory_limit[16], core_limit[16];
+    Slot slots[1024];
+    int32_t slot_count, limit_cores, recent_kernel, priority;
+    int64_t last_kernel;
+    uint64_t spare[4];
+} Region;
+
+/* Two processes, each using `mib` and 5% of the cores on one device. */
+void stub_write_region(const char *file_name, int device, int mib, int recent_kernel) {
+    static Region region;
+    region = (Region){.initialised = 19920718, .major = 1, .slot_count = 2, .limit_cores = 1, .recent_kernel = recent_kernel};
+    region.last_kernel = time(NULL) - 60;
+    for (int i = 0; i < 2; i++) {
+        region.slots[i].memory[device].context = 1;
+        region.slots[i].memory[device].module = 2;
+        region.slots[i].memory[device].buffer = 3;
+        region.slots[i].memory[device].total = (uint64_t)mib << 20;
+        region.slots[i].load[device].cores = 5;
+    }
+    FILE *file = fopen(file_name, "w");
+    fwrite(&region, sizeof region, 1, file);
+    fclose(file);
+}
