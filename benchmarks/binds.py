@@ -31,6 +31,7 @@ from tests.support.builders import node, pod, stock_node
 from tests.support.cluster import Cluster, eventually, in_parallel, installed_control_plane
 
 TARGET = 2.5
+POLICIES = ", policies on"
 EVENTS = Kind("v1", "Event", "events", Object, namespaced=True)
 BOUND = Kind("v1", "Pod", "pods", Object, namespaced=True)
 SHARES = (2000, 4000, 8000, 12000, None)
@@ -159,6 +160,8 @@ async def compare(plane, options):
         ("kube-scheduler", "default-scheduler", start_kube_scheduler, ()),
     ]
     sides.append(("bare Bindings", "nobody", bind_bare, ()))
+    sides.append((f"moorage{POLICIES}", "moorage", start_moorage, ()))
+    sides.append((f"bare Bindings{POLICIES}", "nobody", bind_bare, ()))
     if options.hopeless:
         sides.append(
             (
@@ -173,6 +176,7 @@ async def compare(plane, options):
         await cluster.create_many(fleet(options.nodes, stock=stock))
         for _ in range(options.rounds):
             for name, scheduler, start, others in sides:
+                await (cluster.install_policies() if name.endswith(POLICIES) else cluster.remove_admission())
                 result = await measure(
                     cluster, workload(options.pods, scheduler, stock=stock), start, others=others
                 )

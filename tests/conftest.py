@@ -13,3 +13,10 @@ settings.load_profile("seeded")
 @pytest.fixture
 def fleet():
     return Fleet()
+
+
+def pytest_collection_modifyitems(config, items):
+    """The tests for real hardware run only when they are asked for."""
+    if "gpu" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -4,6 +4,7 @@ It is pure, and gives the same pod when it is run again on its own result.
 """
 
 import copy
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -186,7 +187,7 @@ def _widenings(container: _Container, ask: Ask | None, options: WebhookSettings)
         if widens:
             yield f"sets {name}"
     for mount in container.volume_mounts:
-        path = PurePosixPath("/", mount.mount_path.lstrip("/"))
+        path = PurePosixPath(posixpath.normpath(f"/{mount.mount_path.lstrip('/')}"))
         if ask and any(path.is_relative_to(own) for own in _OWN_PATHS):
             yield f"mounts a volume at {path}"
 
