@@ -38,6 +38,22 @@ agent:
       cpu: 50m
       memory: 128Mi
   enabled: true
+burst:
+  installationId: ''
+  allowedProviders: null
+  providers: {}
+  catalogDir: ''
+  pollSeconds: null
+  createSeconds: null
+  graceSeconds: 60
+  orphanGraceSeconds: 300
+  sweep: true
+  blockJitterSeconds: 30
+  kubeletHost: ''
+  kubeletPort: 0
+  kubeletCertFile: ''
+  kubeletKeyFile: ''
+  enabled: true
 scheduling:
   schedulerNames:
   - moorage

@@ -38,6 +38,18 @@ rules:
   - apiGroups: ["storage.k8s.io"]
     resources: ["csistoragecapacities"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["nodepools"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["nodeclaims"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["sandboxes"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["sandboxsets"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: [""]
     resources: ["resourcequotas"]
     verbs: ["get", "list", "watch"]
@@ -47,6 +59,66 @@ rules:
   {{- if and (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["events"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["nodeclaims"]
+    verbs: ["create", "update", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["sandboxes"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["nodepools/status", "nodeclaims/status", "sandboxes/status", "sandboxsets/status"]
+    verbs: ["update", "patch"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods"]
+    verbs: ["create", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/binding"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/status", "nodes/status"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["nodes"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["secrets"]
+    verbs: ["get", "create", "update"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["get"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["coordination.k8s.io"]
+    resources: ["leases"]
+    verbs: ["create", "patch"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authentication.k8s.io"]
+    resources: ["tokenreviews"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authorization.k8s.io"]
+    resources: ["subjectaccessreviews"]
     verbs: ["create"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}

@@ -3,6 +3,841 @@
 apiVersion: "apiextensions.k8s.io/v1"
 kind: "CustomResourceDefinition"
 metadata:
+  name: "nodepools.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "NodePool"
+    plural: "nodepools"
+    singular: "nodepool"
+    shortNames: ["np"]
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                providers:
+                  x-kubernetes-validations:
+                    - rule: "self.all(a, self.exists_one(b, a.name == b.name))"
+                      message: "list each provider once"
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                        maxLength: 63
+                        minLength: 1
+                      weight:
+                        type: "integer"
+                        minimum: 1
+                        maximum: 1000000
+                      regions:
+                        description: "Regions, or groups such as us, eu and ap. Default: all."
+                        type: "array"
+                        items:
+                          type: "string"
+                          maxLength: 32
+                          minLength: 1
+                        maxItems: 64
+                    required: ["name"]
+                  maxItems: 8
+                  minItems: 1
+                capacityTypes:
+                  type: "array"
+                  items:
+                    enum: ["OnDemand", "Spot"]
+                    type: "string"
+                  maxItems: 2
+                  minItems: 1
+                  default: ["OnDemand", "Spot"]
+                strategy:
+                  enum: ["LowestPrice", "Ordered", "Weighted"]
+                  default: "Ordered"
+                  type: "string"
+                failover:
+                  type: "object"
+                  properties:
+                    blocklistTTL:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "30s"
+                    startDeadline:
+                      description: "An instance that is not running by then is deleted, and the next tried."
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "15m"
+                  required: []
+                egress:
+                  type: "object"
+                  properties:
+                    mode:
+                      enum: ["Allowlist", "Blocked", "Open"]
+                      default: "Open"
+                      type: "string"
+                    targets:
+                      description: "CIDRs, addresses, and domains with an optional *."
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 253
+                        pattern: "^(\\*\\.)?[0-9A-Za-z.:_-]+(/[0-9]{1,3})?$"
+                      maxItems: 64
+                      minItems: 1
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "(has(self.mode) && self.mode == 'Allowlist') == has(self.targets)"
+                      message: "targets is required with mode Allowlist, and forbidden with any other"
+                burstAfter:
+                  description: "How long a pod waits for the fleet first."
+                  type: "string"
+                  maxLength: 64
+                  pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                  default: "30s"
+                budget:
+                  type: "object"
+                  properties:
+                    maxHourlyUSD:
+                      type: "number"
+                      minimum: 0
+                      maximum: 1000000000.0
+                  required: ["maxHourlyUSD"]
+                teams:
+                  description: "Teams, or namespace/NAME, that may use the pool. Default: all."
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 253
+                    minLength: 1
+                  maxItems: 1024
+                paused:
+                  description: "Rent nothing new. What runs keeps running."
+                  type: "boolean"
+              required: ["providers"]
+              x-kubernetes-validations:
+                - rule: "!has(self.strategy) || self.strategy != 'Weighted' || self.providers.all(p, has(p.weight))"
+                  message: "strategy Weighted needs a weight on every provider"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                nodeName:
+                  type: "string"
+                placed:
+                  type: "object"
+                  additionalProperties:
+                    type: "integer"
+                hourlyUSD:
+                  type: "number"
+                blocks:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      scope:
+                        description: "What a block covers. With no tier it covers the whole provider."
+                        type: "object"
+                        properties:
+                          provider:
+                            type: "string"
+                          capacityType:
+                            enum: ["OnDemand", "Spot"]
+                            type: "string"
+                          region:
+                            type: "string"
+                          accelerator:
+                            type: "string"
+                          acceleratorID:
+                            type: "string"
+                        required: ["provider"]
+                      reason:
+                        type: "string"
+                      until:
+                        type: "string"
+                    required: ["scope", "reason"]
+                offers:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      provider:
+                        type: "string"
+                      capacityType:
+                        enum: ["OnDemand", "Spot"]
+                        type: "string"
+                      acceleratorType:
+                        type: "string"
+                      acceleratorID:
+                        type: "string"
+                      hourlyUSD:
+                        type: "number"
+                      gpuCount:
+                        type: "integer"
+                      memoryMib:
+                        type: "integer"
+                      region:
+                        type: "string"
+                      available:
+                        type: "boolean"
+                      updated:
+                        type: "string"
+                    required: ["provider", "capacityType", "acceleratorType", "acceleratorID", "hourlyUSD"]
+                orphans:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      provider:
+                        type: "string"
+                      instanceID:
+                        type: "string"
+                      name:
+                        type: "string"
+                      region:
+                        type: "string"
+                      hourlyUSD:
+                        type: "number"
+                      deleteAt:
+                        type: "string"
+                    required: ["provider", "instanceID", "name"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Strategy"
+          type: "string"
+          jsonPath: ".spec.strategy"
+        - name: "USD/h"
+          type: "number"
+          jsonPath: ".status.hourlyUSD"
+        - name: "Budget"
+          type: "number"
+          jsonPath: ".spec.budget.maxHourlyUSD"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "nodeclaims.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "NodeClaim"
+    plural: "nodeclaims"
+    singular: "nodeclaim"
+    shortNames: ["nc"]
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              description: "The last four fields are filled in from the attempt that holds an instance."
+              type: "object"
+              properties:
+                podRef:
+                  type: "object"
+                  properties:
+                    namespace:
+                      type: "string"
+                    name:
+                      type: "string"
+                    uid:
+                      type: "string"
+                  required: ["namespace", "name", "uid"]
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "podRef cannot be changed"
+                poolRef:
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "poolRef cannot be changed"
+                  type: "string"
+                provider:
+                  type: "string"
+                capacityType:
+                  enum: ["OnDemand", "Spot"]
+                  type: "string"
+                region:
+                  type: "string"
+                accelerator:
+                  type: "string"
+              required: ["podRef", "poolRef"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                phase:
+                  enum: ["Bound", "Provisioning", "Terminated", "Terminating"]
+                  type: "string"
+                reason:
+                  type: "string"
+                message:
+                  type: "string"
+                instanceID:
+                  type: "string"
+                nodeName:
+                  type: "string"
+                endpoint:
+                  type: "string"
+                hourlyUSD:
+                  type: "number"
+                costUSD:
+                  type: "number"
+                closedCostUSD:
+                  type: "number"
+                attempt:
+                  description: "One request for an instance. It is stored before the request is sent, and counts until it is closed."
+                  type: "object"
+                  properties:
+                    offer:
+                      description: "What a block covers. With no tier it covers the whole provider."
+                      type: "object"
+                      properties:
+                        provider:
+                          type: "string"
+                        capacityType:
+                          enum: ["OnDemand", "Spot"]
+                          type: "string"
+                        region:
+                          type: "string"
+                        accelerator:
+                          type: "string"
+                        acceleratorID:
+                          type: "string"
+                      required: ["provider"]
+                    hourlyUSD:
+                      type: "number"
+                    instanceName:
+                      type: "string"
+                    requestedAt:
+                      type: "string"
+                    settleAt:
+                      type: "string"
+                    startBy:
+                      type: "string"
+                    instanceID:
+                      type: "string"
+                    region:
+                      type: "string"
+                    createdAt:
+                      type: "string"
+                    startedAt:
+                      type: "string"
+                    endedAt:
+                      type: "string"
+                    connectPort:
+                      type: "integer"
+                    outcome:
+                      type: "string"
+                    message:
+                      type: "string"
+                    failedDeletes:
+                      type: "integer"
+                  required: ["offer", "hourlyUSD", "instanceName", "requestedAt", "settleAt", "startBy"]
+                attempts:
+                  type: "integer"
+                history:
+                  type: "array"
+                  items:
+                    description: "One request for an instance. It is stored before the request is sent, and counts until it is closed."
+                    type: "object"
+                    properties:
+                      offer:
+                        description: "What a block covers. With no tier it covers the whole provider."
+                        type: "object"
+                        properties:
+                          provider:
+                            type: "string"
+                          capacityType:
+                            enum: ["OnDemand", "Spot"]
+                            type: "string"
+                          region:
+                            type: "string"
+                          accelerator:
+                            type: "string"
+                          acceleratorID:
+                            type: "string"
+                        required: ["provider"]
+                      hourlyUSD:
+                        type: "number"
+                      instanceName:
+                        type: "string"
+                      requestedAt:
+                        type: "string"
+                      settleAt:
+                        type: "string"
+                      startBy:
+                        type: "string"
+                      instanceID:
+                        type: "string"
+                      region:
+                        type: "string"
+                      createdAt:
+                        type: "string"
+                      startedAt:
+                        type: "string"
+                      endedAt:
+                        type: "string"
+                      connectPort:
+                        type: "integer"
+                      outcome:
+                        type: "string"
+                      message:
+                        type: "string"
+                      failedDeletes:
+                        type: "integer"
+                    required: ["offer", "hourlyUSD", "instanceName", "requestedAt", "settleAt", "startBy"]
+                skipped:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      offer:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                    required: ["offer", "reason"]
+                blocks:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      scope:
+                        description: "What a block covers. With no tier it covers the whole provider."
+                        type: "object"
+                        properties:
+                          provider:
+                            type: "string"
+                          capacityType:
+                            enum: ["OnDemand", "Spot"]
+                            type: "string"
+                          region:
+                            type: "string"
+                          accelerator:
+                            type: "string"
+                          acceleratorID:
+                            type: "string"
+                        required: ["provider"]
+                      reason:
+                        type: "string"
+                      until:
+                        type: "string"
+                    required: ["scope", "reason"]
+                retryAt:
+                  type: "string"
+                boundAt:
+                  type: "string"
+                restarts:
+                  type: "integer"
+                lastExit:
+                  type: "object"
+                  properties:
+                    reason:
+                      type: "string"
+                    at:
+                      type: "string"
+                    message:
+                      type: "string"
+                    exitCode:
+                      type: "integer"
+                    startedAt:
+                      type: "string"
+                  required: ["reason", "at"]
+                ending:
+                  type: "object"
+                  properties:
+                    reason:
+                      type: "string"
+                    at:
+                      type: "string"
+                    message:
+                      type: "string"
+                    exitCode:
+                      type: "integer"
+                    startedAt:
+                      type: "string"
+                  required: ["reason", "at"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Namespace"
+          type: "string"
+          jsonPath: ".spec.podRef.namespace"
+        - name: "Pod"
+          type: "string"
+          jsonPath: ".spec.podRef.name"
+        - name: "Phase"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.reason"
+        - name: "Provider"
+          type: "string"
+          jsonPath: ".spec.provider"
+        - name: "Accelerator"
+          type: "string"
+          jsonPath: ".spec.accelerator"
+        - name: "USD/h"
+          type: "number"
+          jsonPath: ".status.hourlyUSD"
+        - name: "USD"
+          type: "number"
+          jsonPath: ".status.costUSD"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "sandboxes.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "Sandbox"
+    plural: "sandboxes"
+    singular: "sandbox"
+    shortNames: ["sb"]
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                nodePoolRef:
+                  type: "string"
+                  maxLength: 63
+                  pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                image:
+                  type: "string"
+                  maxLength: 1024
+                  minLength: 1
+                  default: "ubuntu:24.04"
+                acceleratorType:
+                  type: "string"
+                  maxLength: 63
+                  pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                resources:
+                  type: "object"
+                  properties:
+                    requests:
+                      type: "object"
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                    limits:
+                      type: "object"
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                  required: []
+                env:
+                  description: "As in a container."
+                  type: "array"
+                  items:
+                    type: "object"
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxItems: 256
+                ttl:
+                  description: "Counted from when the box is first Ready."
+                  type: "string"
+                  maxLength: 64
+                  pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+              required: ["nodePoolRef"]
+              x-kubernetes-validations:
+                - rule: "(has(self.nodePoolRef) ? has(oldSelf.nodePoolRef) && self.nodePoolRef == oldSelf.nodePoolRef : !has(oldSelf.nodePoolRef)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) && (has(self.acceleratorType) ? has(oldSelf.acceleratorType) && self.acceleratorType == oldSelf.acceleratorType : !has(oldSelf.acceleratorType)) && (has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)) && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env))"
+                  message: "only ttl can be changed; make a new Sandbox"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                phase:
+                  enum: ["Expired", "Failed", "Initializing", "Pending", "Provisioning", "Ready"]
+                  type: "string"
+                podName:
+                  type: "string"
+                readyAt:
+                  type: "string"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Phase"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Pool"
+          type: "string"
+          jsonPath: ".spec.nodePoolRef"
+        - name: "Accelerator"
+          type: "string"
+          jsonPath: ".spec.acceleratorType"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "sandboxsets.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "SandboxSet"
+    plural: "sandboxsets"
+    singular: "sandboxset"
+    shortNames: ["sbs"]
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                template:
+                  type: "object"
+                  properties:
+                    spec:
+                      type: "object"
+                      properties:
+                        nodePoolRef:
+                          type: "string"
+                          maxLength: 63
+                          pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                        image:
+                          type: "string"
+                          maxLength: 1024
+                          minLength: 1
+                          default: "ubuntu:24.04"
+                        acceleratorType:
+                          type: "string"
+                          maxLength: 63
+                          pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                        resources:
+                          type: "object"
+                          properties:
+                            requests:
+                              type: "object"
+                              additionalProperties:
+                                x-kubernetes-int-or-string: true
+                            limits:
+                              type: "object"
+                              additionalProperties:
+                                x-kubernetes-int-or-string: true
+                          required: []
+                        env:
+                          description: "As in a container."
+                          type: "array"
+                          items:
+                            type: "object"
+                            x-kubernetes-preserve-unknown-fields: true
+                          maxItems: 256
+                        ttl:
+                          description: "Counted from when the box is first Ready."
+                          type: "string"
+                          maxLength: 64
+                          pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      required: ["nodePoolRef"]
+                    metadata:
+                      type: "object"
+                      properties:
+                        labels:
+                          type: "object"
+                          additionalProperties:
+                            type: "string"
+                        annotations:
+                          type: "object"
+                          additionalProperties:
+                            type: "string"
+                      required: []
+                  required: ["spec"]
+                replicas:
+                  type: "integer"
+                  minimum: 0
+                  maximum: 1000
+                  default: 1
+              required: ["template"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                replicas:
+                  type: "integer"
+                readyReplicas:
+                  type: "integer"
+                selector:
+                  type: "string"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+        scale:
+          specReplicasPath: ".spec.replicas"
+          statusReplicasPath: ".status.replicas"
+          labelSelectorPath: ".status.selector"
+      additionalPrinterColumns:
+        - name: "Desired"
+          type: "integer"
+          jsonPath: ".spec.replicas"
+        - name: "Ready"
+          type: "integer"
+          jsonPath: ".status.readyReplicas"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
   name: "teams.moorage.dev"
   annotations:
     helm.sh/resource-policy: "keep"

@@ -28,6 +28,7 @@ from moorage.kube.credentials import Target
 from moorage.kube.errors import ConflictError
 from moorage.runtime.settings import Settings
 from moorage.sandbox.binaries import ensure_binaries
+from moorage.sandbox.cloud_setup import add_pool, cloud_settings
 from moorage.sandbox.control_plane import ControlPlane, write_private
 from moorage.sandbox.fleet import example_fleet
 from moorage.sandbox.folder import Folder, State
@@ -50,9 +51,9 @@ class Sandbox:
         self.state.ports[name] = free_port(self.state.ports.get(name, 0))
         return self.state.ports[name]
 
-    def run_module(self, name: str, module: str, *arguments: object) -> Process:
+    def run_module(self, name: str, module: str, *arguments: object, **env: str) -> Process:
         command = [sys.executable, "-m", module, *arguments]
-        self._processes.append(Process(name, command, self.folder.logs / f"{name}.log").start())
+        self._processes.append(Process(name, command, self.folder.logs / f"{name}.log", env).start())
         return self._processes[-1]
 
     async def start(self, *, empty: bool) -> None:
@@ -69,6 +70,7 @@ class Sandbox:
             settings = ["install.replicas=0", f"scheduling.webhook.url=https://{webhook}/webhook"]
             await apply_all(client, install.manifests(Settings(overrides=settings)))
             self.run_module("kubelet", "moorage.sandbox.kubelet", plane.kubeconfig)
+            settings += await self._start_cloud(client)
             await self._start_controller(client, [*settings, f"scheduling.webhook.listen={webhook}"])
             await until("its webhook", lambda: admission_is_on(client))
             await until("kube-controller-manager", lambda: _has_account(client, "default"))
@@ -84,11 +86,24 @@ class Sandbox:
             f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}\nexport PATH={path}:"$PATH"\n',
         )
 
+    async def _start_cloud(self, client: Client) -> list[str]:
+        """Returns the controller's settings for it. Its API key is the administrator's token."""
+        port, store = self.port("cloud"), self.folder.path / "cloud.json"
+        cloud = self.run_module(
+            "cloud", "moorage.sandbox.cloud", port, store, RUNPOD_API_KEY=self.plane.token
+        )
+        self.endpoints["cloud"] = f"http://127.0.0.1:{port}"
+        await add_pool(client)
+        await asyncio.to_thread(cloud.wait_until_serving, f"{self.endpoints['cloud']}/healthz")
+        return cloud_settings(self.endpoints["cloud"])
+
     async def _start_controller(self, client: Client, settings: list[str]) -> None:
         address = f"127.0.0.1:{self.port('controller')}"
         kubeconfig = await account_kubeconfig(client, self.plane, install.CONTROLLER_ACCOUNT)
         flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}", *(f"--set={s}" for s in settings))
-        controller = self.run_module("controller", "moorage", "controller", *flags)
+        controller = self.run_module(
+            "controller", "moorage", "controller", *flags, RUNPOD_API_KEY=self.plane.token
+        )
         self.endpoints["controller"] = f"http://{address}"
         await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")
 

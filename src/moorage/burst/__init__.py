@@ -1,0 +1,1 @@
+"""Bursting: runs pods that do not fit the fleet on rented instances."""

@@ -1,0 +1,162 @@
+"""What the burst controllers share: the latest version of each claim, what each pool spends, and the blocks.
+
+The cache lags behind this process's own writes, and a budget must not. So every write goes through here, and
+an offer counts from the moment that it is chosen.
+"""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from moorage.api.durations import seconds
+from moorage.api.node_claims import NODE_CLAIMS, ClaimStatus, NodeClaim
+from moorage.api.pods import Pod
+from moorage.api.pools import NODE_POOLS, Block, Failover, NodePool, Scope
+from moorage.burst.blocks import instant, merged
+from moorage.burst.clouds import Cloud
+from moorage.burst.identity import Installation
+from moorage.burst.offers import Offer, Usage
+from moorage.burst.provider import Instance, State
+from moorage.burst.settings import BurstSettings
+from moorage.burst.transitions import finished
+from moorage.kube.errors import KubeError, RefusedError
+from moorage.runtime.runtime import Runtime
+
+log = structlog.get_logger()
+
+
+class Books:
+    def __init__(self, runtime: Runtime, settings: BurstSettings, installation: Installation) -> None:
+        self.runtime, self.settings, self.installation = runtime, settings, installation
+        self.pools = runtime.informer(NODE_POOLS)
+        self.claims: dict[str, NodeClaim] = {}
+        self.by_pod: dict[str, str] = {}
+        """Claim names by pod UID."""
+        self.clouds: dict[str, Cloud] = {}
+        self.unstarted: asyncio.Queue[Cloud] = asyncio.Queue()
+        stored = (block for pool in self.pools.items.values() for block in pool.status.blocks)
+        self.blocks = merged(stored, runtime.clock())
+        self._open: set[str] = set()
+        self._intents: dict[str, Offer] = {}
+        self._storing_blocks = asyncio.Lock()
+        runtime.informer(NODE_CLAIMS).subscribe(self._on_claim)
+
+    def cloud(self, name: str) -> Cloud:
+        """A provider is loaded only once a pool or a claim names it."""
+        if name not in self.clouds:
+            self.clouds[name] = Cloud(name, self.installation, self.settings)
+            self.unstarted.put_nowait(self.clouds[name])
+        return self.clouds[name]
+
+    def pod(self, claim: NodeClaim) -> Pod | None:
+        pod = self.runtime.pods.get(claim.spec.pod_ref.key)
+        return pod if pod and pod.metadata.uid == claim.spec.pod_ref.uid else None
+
+    def claim_for(self, pod: Pod) -> NodeClaim | None:
+        return self.claims.get(self.by_pod.get(pod.metadata.uid, ""))
+
+    def block_seconds(self, claim: NodeClaim) -> float:
+        pool = self.pools.get(claim.spec.pool_ref)
+        return seconds((pool.spec.failover if pool else Failover()).blocklist_ttl)
+
+    def intend(self, claim: NodeClaim, offer: Offer | None) -> None:
+        """Count the offer until the claim is seen at a later version, or until None takes it back."""
+        if offer and claim.key in self.claims:
+            self._intents[claim.key] = offer
+        else:
+            self._intents.pop(claim.key, None)
+
+    def usage(self, pool: NodePool, besides: str = "") -> Usage:
+        hourly_usd, counts = 0.0, Counter[str]()
+        for name in self._open | self._intents.keys():
+            claim = self.claims[name]
+            attempt = claim.status.attempt
+            offer = Offer(attempt.offer, attempt.hourly_usd) if attempt else self._intents.get(name)
+            if offer and claim.spec.pool_ref == pool.key and name != besides:
+                hourly_usd += offer.hourly_usd
+                counts[offer.scope.provider] += 1
+        # A stray's pool is not known, so it counts against every pool that could have rented it.
+        clouds = (self.clouds[entry.name] for entry in pool.spec.providers if entry.name in self.clouds)
+        hourly_usd += sum(instance.hourly_usd for cloud in clouds for instance in self.strays(cloud))
+        return Usage(hourly_usd, counts)
+
+    def strays(self, cloud: Cloud) -> Iterator[Instance]:
+        """Instances of this installation that no open attempt accounts for."""
+        for instance in cloud.sight.by_id.values():
+            claim = self.claims.get(self.installation.claim_of(instance.name) or "")
+            if instance.state is not State.GONE and not (
+                accounts_for(claim, instance) or cloud.is_deleted(instance.id)
+            ):
+                yield instance
+
+    async def record(self, claim: NodeClaim, status: ClaimStatus) -> NodeClaim:
+        """Compare-and-swap, sent only while the lease will outlast it."""
+        runtime, limit = self.runtime, self.runtime.leader.write_seconds
+        updated = replace(claim, status=finished(claim, status, runtime.clock()))
+        if updated == claim:
+            return claim
+        await runtime.elector.wait_until_held(limit)
+        body = {
+            "apiVersion": NODE_CLAIMS.api_version,
+            "kind": NODE_CLAIMS.name,
+            **msgspec.to_builtins(updated),
+        }
+        path, params = NODE_CLAIMS.path("", claim.key, "status"), {"timeout": f"{limit:.2f}s"}
+        try:
+            reply = await runtime.client.call(
+                "PUT", path, body, params=params, seconds=limit + 1, patient=False
+            )
+        except RefusedError:
+            self.intend(claim, None)
+            raise
+        return self.remember(msgspec.json.decode(reply, type=NodeClaim))
+
+    def remember(self, claim: NodeClaim) -> NodeClaim:
+        known = self.claims.get(claim.key)
+        if known and int(claim.metadata.resource_version) > int(known.metadata.resource_version):
+            self.claims[claim.key] = claim
+            self._intents.pop(claim.key, None)
+        if known:
+            (self._open.add if self.claims[claim.key].status.attempt else self._open.discard)(claim.key)
+        return claim
+
+    async def block(self, claim: NodeClaim, scope: Scope, reason: str) -> None:
+        """It holds at once, for all pools. It is stored with the claim's pool, for the next leader."""
+        now = self.runtime.clock()
+        until = now + self.block_seconds(claim) + random.uniform(0, self.settings.block_jitter_seconds)
+        self.blocks = merged((*self.blocks, Block(scope, reason, instant(until))), now)
+        async with self._storing_blocks:
+            if pool := self.pools.get(claim.spec.pool_ref):
+                patch = {"status": {"blocks": self.blocks_of(pool)}}
+                try:
+                    await self.runtime.client.patch(NODE_POOLS, pool, patch, subresource="status")
+                except KubeError as error:
+                    log.warning("block waits for the pool's next status write", error=str(error))
+
+    def blocks_of(self, pool: NodePool) -> tuple[Block, ...]:
+        names = {entry.name for entry in pool.spec.providers}
+        return tuple(b for b in merged(self.blocks, self.runtime.clock()) if b.scope.provider in names)
+
+    def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
+        if new:
+            self.claims.setdefault(new.key, new)
+            self.remember(new)
+            self.by_pod[new.spec.pod_ref.uid] = new.key
+        elif old:
+            del self.claims[old.key]
+            self._open.discard(old.key)
+            self._intents.pop(old.key, None)
+            if self.by_pod.get(old.spec.pod_ref.uid) == old.key:
+                del self.by_pod[old.spec.pod_ref.uid]
+
+
+def accounts_for(claim: NodeClaim | None, instance: Instance) -> bool:
+    attempt = claim.status.attempt if claim else None
+    return bool(
+        attempt and attempt.instance_name == instance.name and attempt.instance_id in ("", instance.id)
+    )

@@ -1,0 +1,67 @@
+"""The job that bursts pods to clouds."""
+
+from typing import Any
+
+from moorage.api.meta import GROUP, Kind
+from moorage.api.node_claims import NODE_CLAIM_DEFINITION, NODE_CLAIMS
+from moorage.api.pods import PODS, SCHEDULER_NAME, Pod
+from moorage.api.pools import NODE_POOL_DEFINITION, NODE_POOLS
+from moorage.api.routing import wanted_pool
+from moorage.api.sandboxes import SANDBOX_DEFINITION, SANDBOX_SET_DEFINITION, SANDBOX_SETS, SANDBOXES
+from moorage.burst.controller import run_burst
+from moorage.burst.convert import CONVERTERS
+from moorage.burst.reports import audit_burst, explain_burst
+from moorage.burst.settings import BurstSettings
+from moorage.kube.access import REVIEWS
+from moorage.kube.client import Client
+from moorage.runtime.job import Finding, Job, Rule, reading
+from moorage.runtime.runtime import Runtime
+
+_KINDS: tuple[Kind[Any], ...] = (NODE_POOLS, NODE_CLAIMS, SANDBOXES, SANDBOX_SETS)
+
+
+class Burst(Job):
+    name = "burst"
+    section = BurstSettings
+    kinds = (NODE_POOL_DEFINITION, NODE_CLAIM_DEFINITION, SANDBOX_DEFINITION, SANDBOX_SET_DEFINITION)
+    converters = CONVERTERS
+    reads = reading(*_KINDS)
+    writes = (
+        Rule(GROUP, ("nodeclaims",), ("create", "update", "patch", "delete")),
+        Rule(GROUP, ("sandboxes",), ("create", "delete")),
+        Rule(GROUP, tuple(f"{kind.plural}/status" for kind in _KINDS), ("update", "patch")),
+        Rule("", ("pods",), ("create", "patch", "delete")),
+        Rule("", ("pods/binding",), ("create",)),
+        Rule("", ("pods/status", "nodes/status"), ("patch",)),
+        Rule("", ("nodes",), ("create", "delete")),
+        Rule("", ("secrets",), ("get", "create", "update")),
+        Rule("", ("configmaps",), ("get",)),
+        Rule("coordination.k8s.io", ("leases",), ("create", "patch")),
+        *(Rule(group, (resource,), ("create",)) for group, resource in REVIEWS),
+    )
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        for kind in _KINDS:
+            runtime.informer(kind)
+
+    async def lead(self) -> None:
+        settings = self.runtime.settings
+        names = settings.sections.get("scheduling", {}).get("schedulerNames") or [SCHEDULER_NAME]
+        await run_burst(self.runtime, settings.section(self.name, BurstSettings), names)
+
+    def explain(self, pod: Pod) -> list[str]:
+        runtime = self.runtime
+        claims = runtime.informer(NODE_CLAIMS).items.values()
+        claim = next((claim for claim in claims if claim.spec.pod_ref.uid == pod.metadata.uid), None)
+        pool = runtime.informer(NODE_POOLS).get(wanted_pool(pod) or "")
+        return list(explain_burst(pod, claim, pool, runtime.clock()))
+
+    @classmethod
+    async def audit(cls, client: Client) -> list[Finding]:
+        claims = await client.list(NODE_CLAIMS)
+        pods = await client.list(PODS) if claims else []
+        return list(audit_burst(pods, claims, await client.list(NODE_POOLS)))
+
+
+JOB = Burst

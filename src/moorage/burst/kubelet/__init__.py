@@ -1,0 +1,1 @@
+"""The part of the kubelet API that `kubectl logs` and `kubectl exec` need."""

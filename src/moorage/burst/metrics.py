@@ -1,0 +1,59 @@
+"""Metrics of spending, read from the claims at each scrape."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from moorage.burst.books import Books
+from moorage.burst.sweep import Sweeper
+
+
+class BurstCollector(Collector):
+    def __init__(self, books: Books, sweeper: Sweeper) -> None:
+        self._books, self._sweeper = books, sweeper
+
+    def collect(self) -> Iterator[Metric]:
+        books, now = self._books, self._books.runtime.clock()
+        spend, budget, cost, price, claims, orphans = families = [
+            GaugeMetricFamily(f"moorage_burst_{name}", text, labels=labels)
+            for name, text, labels in (
+                ("hourly_usd", "What counts against the budget now.", ["pool"]),
+                ("budget_hourly_usd", "budget.maxHourlyUSD.", ["pool"]),
+                ("claim_cost_usd", "What a claim has cost so far.", ["pool", "namespace", "pod", "claim"]),
+                (
+                    "claim_hourly_usd",
+                    "The price of a claim's open attempt.",
+                    ["pool", "namespace", "pod", "claim"],
+                ),
+                ("claims", "NodeClaims.", ["pool", "phase", "reason"]),
+                ("orphans", "Instances that no claim accounts for.", ["provider"]),
+            )
+        ]
+        for name, pool in books.pools.items.items():
+            spend.add_metric([name], books.usage(pool).hourly_usd)
+            if pool.spec.budget:
+                budget.add_metric([name], pool.spec.budget.max_hourly_usd)
+        counts = Counter(
+            (c.spec.pool_ref, c.status.phase or "", c.status.reason) for c in books.claims.values()
+        )
+        for state, count in counts.items():
+            claims.add_metric(state, count)
+        for claim in books.claims.values():
+            if claim.status.attempts:
+                labels = [
+                    claim.spec.pool_ref,
+                    claim.spec.pod_ref.namespace,
+                    claim.spec.pod_ref.name,
+                    claim.key,
+                ]
+                cost.add_metric(labels, claim.status.cost_at(now))
+                price.add_metric(labels, claim.status.hourly_usd)
+        errors = CounterMetricFamily("moorage_burst_errors", "Failed calls.", labels=["provider", "class"])
+        for name, cloud in books.clouds.items():
+            orphans.add_metric([name], sum(1 for _ in books.strays(cloud)))
+            for fault, count in cloud.errors.items():
+                errors.add_metric([name, fault], count)
+        yield from (*families, errors)
+        yield CounterMetricFamily("moorage_burst_orphans_deleted", "Orphans deleted.", self._sweeper.deleted)

@@ -1,0 +1,109 @@
+"""The parts of a pod that say what to run. The shared cache leaves them out, so they are fetched per pod."""
+
+from typing import Any
+
+import msgspec
+
+from moorage.api.meta import Kind, Object, Wire
+from moorage.api.pods import Named, Resources
+
+
+class KeyRef(Wire):
+    name: str = ""
+    key: str = ""
+    optional: bool = False
+
+
+class FieldRef(Wire):
+    field_path: str
+
+
+class ValueSource(Wire):
+    secret_key_ref: KeyRef | None = None
+    config_map_key_ref: KeyRef | None = None
+    field_ref: FieldRef | None = None
+
+
+class EnvVar(Wire):
+    name: str
+    value: str = ""
+    value_from: ValueSource | None = None
+
+
+class EnvSource(Wire):
+    prefix: str = ""
+    secret_ref: KeyRef | None = None
+    config_map_ref: KeyRef | None = None
+
+
+class DeclaredPort(Wire):
+    container_port: int
+    name: str = ""
+    host_port: int = 0
+
+
+class ProbeTarget(Wire):
+    port: int | str = 0
+    command: tuple[str, ...] = ()
+
+
+class Probe(Wire):
+    exec: ProbeTarget | None = None
+    tcp_socket: ProbeTarget | None = None
+    http_get: ProbeTarget | None = None
+    grpc: ProbeTarget | None = None
+
+
+class FullContainer(Wire):
+    name: str
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    working_dir: str = ""
+    env: tuple[EnvVar, ...] = ()
+    env_from: tuple[EnvSource, ...] = ()
+    ports: tuple[DeclaredPort, ...] = ()
+    resources: Resources = msgspec.field(default_factory=Resources)
+    readiness_probe: Probe | None = None
+    liveness_probe: Any = None
+    startup_probe: Any = None
+    lifecycle: Any = None
+    security_context: Any = None
+    restart_policy: str = ""
+
+
+class FullSpec(Wire):
+    containers: tuple[FullContainer, ...]
+    init_containers: tuple[Named, ...] = ()
+    volumes: tuple[dict[str, Any], ...] = ()
+    node_name: str = ""
+    restart_policy: str = "Always"
+    active_deadline_seconds: int | None = None
+    service_account_name: str = ""
+    image_pull_secrets: tuple[Named, ...] = ()
+    tolerations: tuple[dict[str, Any], ...] = ()
+    security_context: Any = None
+    host_aliases: Any = None
+    dns_config: Any = None
+    resource_claims: Any = None
+    host_network: bool = False
+    host_pid: bool = msgspec.field(name="hostPID", default=False)
+    host_ipc: bool = msgspec.field(name="hostIPC", default=False)
+
+
+class FullPod(Object):
+    spec: FullSpec
+
+
+class Secret(Object):
+    type: str = "Opaque"
+    data: dict[str, bytes] = {}
+
+
+class ConfigMap(Object):
+    data: dict[str, str] = {}
+
+
+FULL_PODS = Kind("v1", "Pod", "pods", FullPod, namespaced=True)
+SECRETS = Kind("v1", "Secret", "secrets", Secret, namespaced=True)
+CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", ConfigMap, namespaced=True)

@@ -1,0 +1,1 @@
+"""RunPod, over its REST API, version 2."""

@@ -1,0 +1,48 @@
+"""Keeps inside RunPod's rate limits. A quarter of each is kept for listing and deleting."""
+
+import bisect
+import re
+from collections.abc import Mapping
+
+DOCUMENTED = {60: 60, 3600: 3000, 86400: 50_000}
+"""Calls by window, in seconds, until a reply states the account's own."""
+_ORDINARY_SHARE = 0.75
+# Calls arrive a little later than they are counted here.
+_MARGIN_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 3600
+_DEFAULT_PAUSE_SECONDS = 5
+
+
+class RateLimits:
+    def __init__(self) -> None:
+        self._quotas = dict(DOCUMENTED)
+        self._sent: list[float] = []
+        self._paused_until = 0.0
+
+    def wait_seconds(self, now: float, *, urgent: bool) -> float:
+        free_at = self._paused_until
+        for window, quota in self._quotas.items():
+            allowed = quota if urgent else max(int(quota * _ORDINARY_SHARE), 1)
+            if len(self._sent) >= allowed:
+                free_at = max(free_at, self._sent[-allowed] + window + _MARGIN_SECONDS)
+        return max(free_at - now, 0)
+
+    def count(self, now: float) -> None:
+        del self._sent[: bisect.bisect(self._sent, now - max(self._quotas) - _MARGIN_SECONDS)]
+        self._sent.append(now)
+
+    def learn(self, status: int, headers: Mapping[str, str], now: float) -> None:
+        policies = _items(headers.get("RateLimit-Policy", ""))
+        if quotas := {item["w"]: item["q"] for item in policies if item.get("w") and item.get("q")}:
+            self._quotas = quotas
+        pauses = [item.get("t", 1) for item in _items(headers.get("RateLimit", "")) if item.get("r") == 0]
+        if status == 429:
+            asked = re.fullmatch(r"[0-9]{1,9}", headers.get("Retry-After", ""))
+            pauses.append(int(asked[0]) if asked else max(pauses, default=_DEFAULT_PAUSE_SECONDS))
+        if pauses:
+            self._paused_until = max(self._paused_until, now + min(max(pauses), _LONGEST_PAUSE_SECONDS))
+
+
+def _items(header: str) -> list[dict[str, int]]:
+    parameters = (re.findall(r";\s*(\w+)=([0-9]{1,12})", item) for item in header.split(","))
+    return [{key: int(value) for key, value in pairs} for pairs in parameters]

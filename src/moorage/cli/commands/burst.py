@@ -1,0 +1,218 @@
+"""`moorage burst`. The controller publishes what it sees in the pools, so no cloud key is needed here."""
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moorage.cli.options import Context, Format, Kubeconfig, Output, with_cluster
+from moorage.cli.output import print_json, print_table, say, tell
+from moorage.errors import InputError, MoorageError, quoted
+
+if TYPE_CHECKING:
+    from moorage.api.pools import NodePool
+    from moorage.kube.client import Client
+
+PoolFilter = Annotated[str | None, typer.Option("--pool", help="Only this NodePool.")]
+Pool = Annotated[str | None, typer.Argument(metavar="[POOL]", help="Default: every NodePool.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+async def _pools(client: "Client", name: str | None) -> "list[NodePool]":
+    from moorage.api.pools import NODE_POOLS
+
+    pools = await client.list(NODE_POOLS)
+    if name and all(pool.key != name for pool in pools):
+        known = f" Use one of: {', '.join(pool.key for pool in pools)}." if pools else ""
+        raise MoorageError(f"there is no NodePool {quoted(name)}.{known}")
+    return [pool for pool in pools if name in (None, pool.key)]
+
+
+def offers(
+    pool: PoolFilter = None,
+    gpu: Annotated[str | None, typer.Option(help="Only this type of card, such as h100.")] = None,
+    catalog: Annotated[
+        Path | None, typer.Option(help="Check and show this CSV catalog, or folder of them, with no cluster.")
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show what the pools' providers sell, cheapest first."""
+    import msgspec
+
+    from moorage.burst.catalog import folded, read_catalog
+
+    if catalog:
+        files = sorted(catalog.glob("*.csv")) if catalog.is_dir() else [catalog]
+        if not files:
+            raise InputError(f"{catalog} holds no .csv file")
+        found = [("", price.listed(file.stem)) for file in files for price in read_catalog(file)]
+    else:
+        pools = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
+        found = [(one.key, offer) for one in pools for offer in one.status.offers]
+        for one in pools:
+            for condition in one.status.conditions:
+                if condition.message:
+                    tell(f"note: NodePool {one.key}: {condition.message}")
+    found = [pair for pair in found if not gpu or folded(pair[1].accelerator_type) == folded(gpu)]
+    found.sort(key=lambda pair: pair[1].hourly_usd)
+    if output is Format.JSON:
+        print_json(
+            [{"pool": name, "available": False, **msgspec.to_builtins(offer)} for name, offer in found]
+        )
+        return
+    print_table(
+        ("POOL", "PROVIDER", "TIER", "TYPE", "COUNT", "MiB", "USD/H", "AVAILABLE", "REGION", "UPDATED", "ID"),
+        (
+            (
+                *(name or "-", o.provider, o.capacity_type, o.accelerator_type, o.gpu_count or "each"),
+                *(
+                    o.memory_mib or "-",
+                    f"{o.hourly_usd:.3f}",
+                    "yes" if o.available else "no",
+                    o.region or "-",
+                ),
+                *(o.updated or "-", o.accelerator_id),
+            )
+            for name, o in found
+        ),
+    )
+
+
+def claims(
+    pool: PoolFilter = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show each pod's claim, with its price and its cost so far."""
+    from moorage.api.node_claims import NODE_CLAIMS
+
+    rows = []
+    for claim in with_cluster(kubeconfig, context, lambda client: client.list(NODE_CLAIMS)):
+        spec, status = claim.spec, claim.status
+        offer = status.attempt.offer if status.attempt else spec
+        if pool in (None, spec.pool_ref):
+            rows.append(
+                {
+                    "pod": spec.pod_ref.key,
+                    "pool": spec.pool_ref,
+                    "phase": status.phase or "",
+                    "reason": status.reason,
+                }
+                | {
+                    "provider": offer.provider,
+                    "region": spec.region or offer.region,
+                    "accelerator": offer.accelerator,
+                }
+                | {"hourlyUSD": status.hourly_usd, "costUSD": round(status.cost_at(time.time()), 4)}
+                | {"instanceID": status.instance_id, "claim": claim.key}
+            )
+    rows.sort(key=lambda row: str(row["pod"]))
+    if output is Format.JSON:
+        print_json(rows)
+        return
+    print_table(
+        (
+            "POD",
+            "POOL",
+            "PHASE",
+            "REASON",
+            "PROVIDER",
+            "REGION",
+            "ACCELERATOR",
+            "USD/H",
+            "USD",
+            "INSTANCE",
+            "CLAIM",
+        ),
+        ([f"{v:.2f}" if isinstance(v, float) else v or "-" for v in row.values()] for row in rows),
+    )
+
+
+def orphans(
+    pool: PoolFilter = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Show this installation's instances that no claim accounts for, as the controller last saw them."""
+    pools = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
+    found = {(o.provider, o.instance_id): o for one in pools for o in one.status.orphans}.values()
+    if output is Format.JSON:
+        print_json(list(found))
+    elif not found:
+        say("No orphans.")
+    else:
+        print_table(
+            ("PROVIDER", "INSTANCE", "NAME", "REGION", "USD/H", "DELETED AT"),
+            (
+                (o.provider, o.instance_id, o.name, o.region or "-", f"{o.hourly_usd:.2f}", when)
+                for o in found
+                for when in [f"{o.delete_at:%Y-%m-%dT%H:%M:%SZ}" if o.delete_at else "never"]
+            ),
+        )
+
+
+def _switch(
+    paused: bool, name: str | None, dry_run: bool, yes: bool, kubeconfig: Path | None, context: str | None
+) -> None:
+    from moorage.api.node_claims import NODE_CLAIMS
+    from moorage.api.pools import NODE_POOLS
+
+    async def switch(client: "Client") -> None:
+        pools = [pool for pool in await _pools(client, name) if pool.spec.paused != paused]
+        word, names = "paused" if paused else "resumed", {pool.key for pool in pools}
+        if not pools:
+            tell(f"There is nothing to be {word}.")
+            return
+        if not paused:
+            stored = await client.list(NODE_CLAIMS)
+            waiting = sum(
+                c.spec.pool_ref in names and not (c.status.attempt or c.status.ending) for c in stored
+            )
+            tell(f"Pods that wait, and may be rented at once: {waiting}.")
+            if not (dry_run or yes):
+                if not sys.stdin.isatty():
+                    raise InputError("resuming can spend money. Give --yes to do it without being asked.")
+                typer.confirm("Resume?", abort=True, err=True)
+        for pool in pools:
+            if not dry_run:
+                await client.patch(NODE_POOLS, pool, {"spec": {"paused": paused}})
+            say(f"NodePool {pool.key} {'would be' if dry_run else 'is'} {word}.")
+
+    with_cluster(kubeconfig, context, switch)
+
+
+def pause(
+    pool: Pool = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Rent nothing new. What runs keeps running."""
+    _switch(True, pool, dry_run, yes, kubeconfig, context)
+
+
+def resume(
+    pool: Pool = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Rent again."""
+    _switch(False, pool, dry_run, yes, kubeconfig, context)
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Look at the clouds, and stop or start renting.")
+    group.command("list")(claims)
+    for command in (offers, orphans, pause, resume):
+        group.command()(command)
+    app.add_typer(group, name="burst", rich_help_panel="Look at the fleet")

@@ -1,0 +1,182 @@
+"""What the simulated cloud sells and remembers, in RunPod's wire format."""
+
+import contextlib
+import re
+import shlex
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+CENTRES = ("US-KS-2", "US-TX-3", "EU-RO-1", "EU-SE-1", "AP-JP-1")
+VCPU_USD = 0.04
+CPU: dict[str, Any] = {
+    "id": "cpu5c",
+    "name": "Compute-Optimized",
+    "group": "Gen 5",
+    "vcpu": {"min": 2, "max": 32},
+}
+CPU |= {"ramGbPerVcpu": 2, "price": {"securePerVcpu": VCPU_USD, "serverlessPerVcpu": VCPU_USD}}
+_JOB_SECONDS = 2
+_RESTART_SECONDS = 2
+_WRAPPER_WORDS = 5
+
+
+class Gpu(NamedTuple):
+    id: str
+    memory_gb: int
+    hourly_usd: float
+
+    def shown(self, hourly_usd: float) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "name": self.id.removeprefix("NVIDIA "),
+            "pool": None,
+            "manufacturer": "NVIDIA",
+            "memory": self.memory_gb,
+            "secure": True,
+            "community": False,
+            "price": {"secure": hourly_usd, "community": 0},
+            "maxCount": {"secure": 8, "community": 0},
+            "availability": "HIGH",
+            "dataCenters": [{"id": centre, "name": centre, "availability": "HIGH"} for centre in CENTRES],
+        }
+
+
+GPUS = (
+    Gpu("NVIDIA L4", 24, 0.49),
+    Gpu("NVIDIA A40", 48, 0.49),
+    Gpu("NVIDIA GeForce RTX 4090", 24, 0.74),
+    Gpu("NVIDIA L40S", 48, 1.09),
+    Gpu("NVIDIA A100-SXM4-80GB", 80, 1.59),
+    Gpu("NVIDIA H100 80GB HBM3", 80, 3.49),
+    Gpu("NVIDIA H100 PCIe", 80, 2.89),
+    Gpu("NVIDIA H200", 141, 4.59),
+)
+
+
+class _Request(msgspec.Struct, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class _GpuWish(_Request):
+    id: str
+    count: int
+    min_ram_per_gpu: int = 0
+    min_vcpu_count_per_gpu: int = 0
+
+
+class _CpuWish(_Request):
+    id: str
+    vcpu_count: int
+
+
+class CreatePod(_Request):
+    name: str
+    image: str
+    gpu: _GpuWish | None = None
+    cpu: _CpuWish | None = None
+    cloud: str | None = None
+    data_center_ids: list[str] | None = None
+    disk: int | None = None
+    env: dict[str, str] | None = None
+    ports: list[str] | None = None
+    registry: str | None = None
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
+
+
+class Registry(_Request):
+    name: str
+    username: str
+    password: str
+
+
+class Run(msgspec.Struct):
+    """What a container does: it prints `lines`, and after `seconds`, if ever, `last_lines`, and exits."""
+
+    lines: list[str] = []
+    seconds: float | None = None
+    last_lines: list[str] = []
+
+
+def play(body: dict[str, Any]) -> Run:
+    words = [*body.get("entrypoint", ()), *body.get("cmd", ())]
+    mark = words[3] if len(words) > _WRAPPER_WORDS and words[3].startswith("moorage-exit-") else ""
+    text = " ".join(words[_WRAPPER_WORDS:] if mark else words)
+    run = Run([f"simulated: {body['image']} does not really run"])
+    for said in re.findall(r"\becho ([^;&|\n]*)", text):
+        with contextlib.suppress(ValueError):
+            run.lines.append(" ".join(shlex.split(said)))
+    if mark and not re.search(r"\bsleep inf", text):
+        sleeps, code = re.findall(r"\bsleep ([0-9]{1,9})\b", text), re.search(r"\bexit ([0-9]{1,3})\b", text)
+        run.seconds = sum(map(int, sleeps)) if sleeps else _JOB_SECONDS
+        run.last_lines = [f"{mark} {code[1] if code else int(text == 'false')}"]
+    return run
+
+
+class Rental(msgspec.Struct):
+    id: str
+    body: dict[str, Any]
+    centre: str
+    hourly_usd: float
+    created_at: float
+    starts_at: float | None
+    visible_at: float = 0
+    deleted_at: float | None = None
+    run: Run = msgspec.field(default_factory=Run)
+    status: str = ""
+    """Stages a state, in place of the one that follows from the clock."""
+
+    def output(self, now: float) -> list[str]:
+        if self.starts_at is None or now < self.starts_at:
+            return []
+        over = self.run.seconds is not None and now >= self.starts_at + self.run.seconds
+        return self.run.lines + self.run.last_lines * over
+
+    def shown(self, now: float) -> dict[str, Any]:
+        body, age = self.body, -1 if self.starts_at is None else now - self.starts_at
+        if self.run.seconds is not None and age >= self.run.seconds:
+            age = (age - self.run.seconds) % _RESTART_SECONDS
+        status = self.status or ("RUNNING" if age >= 0 else "PROVISIONING")
+        numbers = [int(port[:-4]) for port in body.get("ports", ()) if re.fullmatch(r"[0-9]+/tcp", port)]
+        ports = [
+            {"private": number, "public": number, "type": "tcp", "ip": "192.0.2.1"} for number in numbers
+        ]
+        gpu, cpu = body.get("gpu"), body.get("cpu", {})
+        size = {"gpu": {"id": gpu["id"], "count": gpu["count"]}} if gpu else {"cpu": cpu | {"memory": 4}}
+        return size | {
+            "id": self.id,
+            "name": body["name"],
+            "status": status,
+            "actions": ["terminate"],
+            "image": body["image"],
+            "args": "",
+            "disk": body.get("disk", 50),
+            "mounts": {},
+            "ports": body.get("ports", ["8888/http", "22/tcp"]),
+            "env": body.get("env", {}),
+            "registry": body.get("registry"),
+            "cloud": "SECURE",
+            "dataCenterId": self.centre if age >= 0 else None,
+            "template": None,
+            "cost": self.hourly_usd,
+            "locked": False,
+            "globalNetworking": {"enabled": False},
+            "runtime": {"uptime": int(age), "ports": ports} if status == "RUNNING" else None,
+            "createdAt": stamp(self.created_at),
+            "startedAt": stamp(self.starts_at) if self.starts_at and age >= 0 else None,
+        }
+
+    def recorded(self) -> dict[str, Any]:
+        times = {"createdAt": self.created_at, "deletedAt": self.deleted_at}
+        return {"id": self.id, "name": self.body["name"], "hourlyUSD": self.hourly_usd, **times}
+
+
+class Account(msgspec.Struct):
+    rentals: dict[str, Rental] = {}
+    registries: dict[str, Registry] = {}
+
+
+def stamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

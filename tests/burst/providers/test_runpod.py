@@ -1,0 +1,235 @@
+import asyncio
+import json
+import subprocess
+
+import pytest
+from aiohttp import web
+
+from moorage.api.pools import Scope, Tier
+from moorage.burst.catalog import load_catalog
+from moorage.burst.provider import CloudError, Fault, State
+from moorage.burst.providers.runpod import exits
+from moorage.burst.providers.runpod.errors import classify, problem_text
+from moorage.burst.providers.runpod.limits import RateLimits
+from moorage.burst.workload import Login, Port, Workload
+from moorage.sandbox.cloud import problem
+from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE
+from tests.support.runpod import after_doing_it, instead, violations
+
+LOGIN = Login("registry.example", "me", "first-password")
+SHORTAGES = (
+    "There are no longer any instances available with the request specifications.",
+    "There are no instances currently available",
+    "This machine does not have the resources to deploy your pod. Please try a different machine",
+    *("No Instances Available", "no instance available", "OUT OF CAPACITY", "no capacity", "Sold out"),
+)
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "fault"),
+    [
+        *((400, text, Fault.NO_CAPACITY) for text in SHORTAGES),
+        *(
+            (400, text, Fault.IMAGE_PULL)
+            for text in ("image not available", "manifest unavailable", "pull: no capacity")
+        ),
+        (400, "unsupported image manifest", Fault.IMAGE_PULL),
+        (401, "registry: unauthorized", Fault.IMAGE_PULL),
+        *(
+            (400, text, Fault.UNSUPPORTED_ACCELERATOR)
+            for text in ("invalid gpu", "Unknown GPU", "gpu type", "unsupported")
+        ),
+        (400, "There are no longer any instances available with enough disk space.", Fault.DENIED),
+        (
+            400,
+            "Your account balance is too low to rent a pod. Please add funds to your account.",
+            Fault.BILLING,
+        ),
+        (400, "something else", Fault.REJECTED),
+        (401, "unauthorized", Fault.AUTH),
+        (402, "", Fault.BILLING),
+        (403, "forbidden", Fault.DENIED),
+        (422, 'env: "please add funds, sold out" is too long', Fault.INVALID_REQUEST),
+        (429, "no capacity", Fault.THROTTLED),
+        (500, "create pod: There are no instances currently available", Fault.NO_CAPACITY),
+        *((status, "", Fault.UNKNOWN) for status in (302, 408, 500, 502)),
+    ],
+)
+def test_a_refusal_is_classed_by_status_and_words(status, text, fault):
+    assert classify(status, text) is fault
+
+
+def test_an_error_is_read_in_any_of_runpods_forms_and_a_gateways_page_is_not():
+    assert problem_text(b'{"title": "t", "detail": "d", "errors": ["a", "b"]}') == "d; a; b"
+    assert problem_text(b'{"error": "e", "status": 500}') == problem_text(b'{"message": "e"}') == "e"
+    assert problem_text(b"<html>no capacity</html>") == problem_text(b"\xff") == ""
+
+
+def test_calls_stay_inside_every_window_and_leave_room_for_deletes():
+    limits, sent = RateLimits(), []
+    for tick in range(2 * 3600 * 2):
+        if not limits.wait_seconds(now := tick / 2, urgent=True):
+            limits.count(now)
+            sent.append(now)
+    for window, quota in ((60, 60), (3600, 3000)):
+        assert min(later - earlier for earlier, later in zip(sent, sent[quota:], strict=False)) > window
+
+    limits = RateLimits()
+    for _ in range(45):
+        limits.count(0)
+    assert (limits.wait_seconds(1, urgent=False), limits.wait_seconds(1, urgent=True)) == (60, 0)
+    limits.learn(200, {"RateLimit-Policy": '"minute";q=600;w=60'}, 1)
+    assert limits.wait_seconds(1, urgent=False) == 0
+    limits.learn(200, {"RateLimit": '"minute";r=0;t=7, "hour";r=9;t=900'}, 1)
+    assert limits.wait_seconds(1, urgent=True) == 7
+    limits.learn(429, {"Retry-After": "12"}, 1)
+    assert limits.wait_seconds(1, urgent=True) == 12
+
+
+def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps_its_code(tmp_path):
+    show = 'printf "%s\\0" "$PWD" "$ODD" "$@"; tr "\\0" "\\n" < /proc/$$/environ | grep -c "^a.b=c$"; exit 7'
+    env = {"ODD": AWKWARD_VALUE, "a.b": "c"}
+    workload = Workload("i", ("sh", "-c", show, "sh"), env=env, working_dir="/usr", restart_policy="Never")
+    argv = [*exits.entrypoint("name", workload), *AWKWARD_ARGS]
+    (tmp_path / "sleep").symlink_to("/bin/true")
+
+    def start():
+        return subprocess.run(
+            argv,
+            env=env | {"TMPDIR": str(tmp_path), "PATH": f"{tmp_path}:/usr/bin:/bin"},
+            capture_output=True,
+            text=True,
+        ).stdout
+
+    first, restarted, mark = start(), start(), f"{exits.mark('name')} 7\n"
+    assert first.split("\0") == ["/usr", AWKWARD_VALUE, *AWKWARD_ARGS, f"1\n{mark}"]
+    assert restarted == mark
+    assert (exits.exit_code("name", f"no newline{mark[:-1]}"), exits.exit_code("another", mark[:-1])) == (
+        7,
+        None,
+    )
+    assert (exits.without_mark(f"no newline{mark[:-1]}"), exits.without_mark(mark[:-1])) == (
+        "no newline",
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("uptimes", "suspicious", "restarted"),
+    [
+        ([10, 20, 30], False, False),
+        ([10, 2], True, True),
+        ([10, 10], True, False),
+        ([None], True, False),
+        ([0] * 13, True, True),
+    ],
+)
+def test_an_uptime_that_falls_behind_the_clock_raises_suspicion(uptimes, suspicious, restarted):
+    uptime = exits.Uptime(0, 0)
+    verdicts = [uptime.suspicious(seconds, 10 * poll) for poll, seconds in enumerate(uptimes, 1)]
+    assert (verdicts[-1], uptime.restarted) == (suspicious, restarted)
+
+
+@pytest.mark.slow
+def test_the_schema_check_refuses_what_runpod_would():
+    body = {"name": "a", "image": "b", "gpu": {"id": "c"}}
+    assert violations("POST", "/v2/pods", {}, json.dumps(body)) == []
+    assert violations("POST", "/v2/pods", {}, json.dumps(body | {"interruptible": True}))
+    assert violations("GET", "/v2/pods", {"name": "a"}, b"")
+    assert violations("GET", "/v2/pods", {}, b"", 200, "application/json", b'{"pods": [{"id": "a"}]}')
+
+
+@pytest.mark.slow
+async def test_a_poll_costs_a_call_per_page_and_prices_are_live(on_runpod):
+    cloud, provider = on_runpod.server, on_runpod.provider
+    cloud.page_size, cloud.prices["NVIDIA L4"] = 3, 0.39
+    for _ in range(6):
+        await on_runpod.create(restart_policy="Never", command=("sleep", "infinity"))
+    await on_runpod.create(gpus=2, vcpus=5, ram_mib=9000, disk_gib=80, published=(Port(8000),))
+    await on_runpod.create(gpus=0, vcpus=3, offer=Scope("runpod", Tier.ON_DEMAND, "", "cpu", "cpu5c"))
+    sized, plain = cloud.creates[-2:]
+    assert sized["gpu"] == {"id": "NVIDIA L4", "count": 2, "minVcpuCountPerGpu": 3, "minRamPerGpu": 5}
+    assert (sized["disk"], sized["ports"], plain["cpu"]) == (
+        80,
+        ["8000/http"],
+        {"id": "cpu5c", "vcpuCount": 4},
+    )
+
+    cloud.calls.clear()
+    listed = await on_runpod.listed()
+    assert (len(listed), len(cloud.calls)) == (8, 3)
+    assert [i.endpoint for i in listed.values() if i.endpoint] == [
+        f"https://{cloud.live[-2].id}-8000.proxy.runpod.net"
+    ]
+
+    prices = await provider.prices(load_catalog("runpod"))
+    assert (prices[0].accelerator_type, prices[0].hourly_usd, prices[0].updated) == ("L4", 0.39, "live")
+    assert provider.regions(["eu", "XX-1", "AP"]) == ["EU-RO-1", "EU-SE-1", "XX-1", "AP-JP-1"]
+
+    cloud.on("GET", "/pods", lambda request, handler: handler(request))
+    cloud.on("GET", "/pods", (500, "the second page"))
+    with pytest.raises(CloudError):
+        await on_runpod.listed()
+    cloud.on("DELETE", "/pods/.*", instead(lambda: web.Response(status=404, text="<html>")))
+    with pytest.raises(CloudError):
+        await provider.delete(cloud.live[0].id, "")
+    cloud.live[-1].status = "ERROR"
+    assert (await provider.get(cloud.live[-1].id, "")).state is State.FAILED
+
+
+@pytest.mark.slow
+async def test_credentials_are_shared_by_content_survive_a_race_and_go_when_unused(on_runpod):
+    cloud, both = on_runpod.server, asyncio.Barrier(2)
+
+    async def together(request, handler):
+        await both.wait()
+        return await handler(request)
+
+    cloud.on("POST", "/registries", together, times=2)
+    providers = (on_runpod.provider, on_runpod.provider, on_runpod.load())
+    made = await asyncio.gather(*(provider.create(on_runpod.order(login=LOGIN)) for provider in providers))
+    ((first, entry),) = cloud.account.registries.items()
+    assert [body["registry"] for body in cloud.creates] == [first] * 3
+    assert sum(call[1:] == ("POST", "/v2/registries") for call in cloud.calls) == 2
+    assert "me" not in entry.name and LOGIN.password not in entry.name
+
+    await on_runpod.create(login=Login("registry.example", "me", "second-password"))
+    cloud.account.registries["theirs"] = type(entry)("somebody-elses", "a", "b")
+    for instance in made:
+        await on_runpod.provider.delete(instance.id, "")
+    await on_runpod.listed()
+    await on_runpod.provider.tidy()
+    assert [entry.password for entry in cloud.account.registries.values()] == ["second-password", "b"]
+
+
+@pytest.mark.slow
+async def test_a_failed_registry_create_is_settled_by_a_second_listing(on_runpod):
+    cloud = on_runpod.server
+
+    def passing(request, handler):
+        return handler(request)
+
+    for status in (400, 409, 500):
+        cloud.on("POST", "/registries", after_doing_it(lambda status=status: problem(status, "exists")))
+        await on_runpod.create(login=Login("r", "me", f"password-{status}"))
+        assert cloud.account.registries[cloud.creates[-1]["registry"]].password == f"password-{status}"
+
+    async def without_ids(request, handler):
+        entries = json.loads((await handler(request)).body)["registries"]
+        return web.json_response({"registries": [entry | {"id": ""} for entry in entries]})
+
+    for number, (first, second, fault) in enumerate(
+        (
+            ((500, "original"), passing, Fault.UNAVAILABLE),
+            ((400, "original"), (503, "later"), Fault.UNAVAILABLE),
+            (after_doing_it(lambda: problem(409, "original")), without_ids, Fault.UNAVAILABLE),
+            ((401, "original"), passing, Fault.DENIED),
+            ((422, "original"), passing, Fault.IMAGE_PULL),
+        )
+    ):
+        cloud.on("GET", "/registries", passing)
+        cloud.on("POST", "/registries", first)
+        cloud.on("GET", "/registries", second)
+        with pytest.raises(CloudError, match="original") as failure:
+            await on_runpod.create(login=Login("r", "me", f"other-{number}"))
+        assert (failure.value.fault, failure.value.unsettled, len(cloud.creates)) == (fault, False, 3)

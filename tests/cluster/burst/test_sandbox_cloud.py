@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "burst"
+
+
+def test_the_examples_run_on_the_sandboxs_simulated_cloud(tmp_path):
+    def shell(command):
+        done = subprocess.run(
+            ["bash", "-c", f"source {tmp_path}/env && {command}"], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    moorage = [sys.executable, "-m", "moorage"]
+    try:
+        subprocess.run([*moorage, "up", "--dir", tmp_path, "--empty", "--detach"], check=True)
+        shell(f"kubectl apply --dry-run=server -f {EXAMPLES}/pool.yaml")
+        shell(f"kubectl apply -f {EXAMPLES}/job.yaml -f {EXAMPLES}/sandboxes.yaml")
+        shell("kubectl wait --for=condition=Complete job/overflow --timeout=90s")
+        shell("kubectl wait --for=condition=Ready sandboxset/agents --timeout=90s")
+        assert shell("kubectl logs job/overflow").endswith("\ndone\n")
+        claims = json.loads(shell("moorage burst list -o json"))
+        assert [(claim["phase"], claim["accelerator"]) for claim in claims] == [
+            *[("Bound", "l4:1")] * 2,
+            ("Terminated", "h200:1"),
+        ]
+    finally:
+        subprocess.run([*moorage, "down", "--dir", tmp_path], check=True)
+    assert not any("Traceback" in log.read_text() for log in (tmp_path / "logs").glob("*.log"))
