@@ -5,7 +5,7 @@ import pytest
 
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
-from tests.support.cluster import Cluster, installed_control_plane
+from tests.support.cluster import APISERVER_FLAGS, Cluster, installed_control_plane
 from tests.support.lab import lab_control_plane, open_lab, what_is_missing
 from tests.support.proxy import fault_proxy
 
@@ -36,10 +36,11 @@ async def cluster(plane, tmp_path):
 
 
 @pytest.fixture
-def lab_plane(tmp_path):
+def lab_plane(request, tmp_path):
+    """An indirect parameter replaces the API server's usual flags for tests."""
     if missing := what_is_missing():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"real kubelets need {missing}")
-    with lab_control_plane(tmp_path / "plane") as started:
+    with lab_control_plane(tmp_path / "plane", getattr(request, "param", APISERVER_FLAGS)) as started:
         yield started
 
 

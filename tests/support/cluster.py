@@ -73,8 +73,8 @@ async def in_parallel(calls, width=16):
 
 
 @contextlib.contextmanager
-def installed_control_plane(folder, flags=APISERVER_FLAGS):
-    plane = ControlPlane(folder, ensure_binaries(), apiserver_flags=flags)
+def installed_control_plane(folder, flags=APISERVER_FLAGS, hosts=()):
+    plane = ControlPlane(folder, ensure_binaries(), apiserver_flags=flags, hosts=hosts)
 
     async def apply():
         async with connect(Target(plane.kubeconfig)) as client:

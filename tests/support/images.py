@@ -32,7 +32,7 @@ def _tar(files, links=()):
     return buffer.getvalue()
 
 
-def image_archive(tags, files=None, command=SLEEP, env=()):
+def image_archive(tags, files=None, command=SLEEP, env=(), entrypoint=()):
     """What `docker save` would write. `files` maps paths to contents, or to None for a folder."""
     applets = subprocess.check_output([BUSYBOX, "--list"], text=True).split()
     layer = _tar(
@@ -42,7 +42,11 @@ def image_archive(tags, files=None, command=SLEEP, env=()):
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
-        "config": {"Cmd": list(command), "Env": ["PATH=/bin:/usr/bin:/usr/sbin", *env]},
+        "config": {
+            "Entrypoint": list(entrypoint),
+            "Cmd": list(command),
+            "Env": ["PATH=/bin:/usr/bin:/usr/sbin", *env],
+        },
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
     manifest = [{"Config": "config.json", "RepoTags": list(tags), "Layers": ["layer.tar"]}]

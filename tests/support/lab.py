@@ -50,9 +50,15 @@ def _own_network():
 
 
 @contextlib.contextmanager
-def lab_control_plane(folder):
-    flags = (*APISERVER_FLAGS, "--bind-address=0.0.0.0", "--kubelet-preferred-address-types=InternalIP")
-    with _own_network(), installed_control_plane(folder, flags) as plane:
+def lab_control_plane(folder, flags=APISERVER_FLAGS):
+    # There is no kube-proxy, so the API server goes straight to a Service's pods.
+    flags = (
+        *flags,
+        "--enable-aggregator-routing",
+        "--bind-address=0.0.0.0",
+        "--kubelet-preferred-address-types=InternalIP",
+    )
+    with _own_network(), installed_control_plane(folder, flags, [API_ADDRESS]) as plane:
         yield plane
 
 
@@ -61,9 +67,11 @@ class Lab(Cluster):
         super().__init__(plane, client, logs)
         self.nodes = []
 
-    async def add_nodes(self, *names, labels=None):
-        """Real nodes, once they are Ready."""
-        added = [RealNode(self, name, len(self.nodes) + i, labels or {}) for i, name in enumerate(names, 1)]
+    async def add_nodes(self, *names, labels=None, lent=()):
+        """Real nodes, once they are Ready. They can read the machine's folders in `lent`."""
+        added = [
+            RealNode(self, name, len(self.nodes) + i, labels or {}, lent) for i, name in enumerate(names, 1)
+        ]
         self.nodes += added
         await self.create(*(node.manifest for node in added))
         return await asyncio.gather(*(node.start() for node in added))

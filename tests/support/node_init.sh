@@ -1,6 +1,7 @@
 #!/bin/bash
 # PID 1 of a test node, in new mount, PID, network, UTS, IPC and cgroup namespaces.
-# Arguments: the node's folder, the folder of the Kubernetes programs, its name, and its number.
+# Arguments: the node's folder, the folder of the Kubernetes programs, its name, its number, and then
+# any folders of the machine that it may read.
 # Whatever the node writes stays in its folder. The kernel is shared, so its settings are read-only here.
 set -euo pipefail
 folder="$1" binaries="$2" name="$3" number="$4"
@@ -11,6 +12,11 @@ mount --make-rprivate /
 mount --bind "$root" "$root"
 mount -t overlay overlay -o "lowerdir=/usr,upperdir=$folder/usr,workdir=$folder/work" "$root/usr"
 mount -o bind,ro "$(dirname "$binaries")" "$root/opt/kubernetes"
+
+for lent in "${@:5}"; do
+  mkdir -p "$root$lent"
+  mount -o bind,ro "$lent" "$root$lent"
+done
 
 mount -t tmpfs tmpfs "$root/run"
 mount -t tmpfs -o mode=755 tmpfs "$root/dev"

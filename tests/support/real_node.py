@@ -64,11 +64,11 @@ class RealNode:
     A privileged container's own /proc/sys is the real kernel's: only the node's, under /host, is read-only.
     """
 
-    def __init__(self, lab, name, number, labels):
+    def __init__(self, lab, name, number, labels, lent=()):
         self.lab, self.name, self.number = lab, name, number
         self.address = f"10.99.{number}.2"
         self.manifest = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
-        self.folder = lab.logs / name
+        self.folder, self._lent = lab.logs / name, lent
         self._process, self._cgroups = None, []
         self._lay_out()
 
@@ -101,7 +101,7 @@ class RealNode:
         unshare = "unshare --mount --pid --net --uts --ipc --cgroup --fork --kill-child"
         script, binaries = Path(__file__).with_name("node_init.sh"), self.lab.plane.binaries
         command = ["sh", "-ec", f'{join} exec env -i PATH="$PATH" {unshare} bash "$@"', "node", script]
-        command += [self.folder, binaries, self.name, self.number]
+        command += [self.folder, binaries, self.name, self.number, *self._lent]
         self._process = Process(self.name, command, self.lab.logs / f"{self.name}.txt").start()
         (self._init,) = await eventually(lambda: psutil.Process(self._process.pid).children())
         link = f"to-{self.number}-{secrets.token_hex(2)}"
@@ -154,8 +154,7 @@ class RealNode:
                 _write(self.folder / "usr" / place / program, _STAND_IN).chmod(0o755)
 
         kubeconfig = json.loads(self.lab.plane.kubeconfig.read_text())
-        server = {"server": f"https://{API_ADDRESS}:{self.lab.plane.port}", "tls-server-name": "localhost"}
-        kubeconfig["clusters"][0]["cluster"] |= server
+        kubeconfig["clusters"][0]["cluster"]["server"] = f"https://{API_ADDRESS}:{self.lab.plane.port}"
         addresses = {"type": "host-local", "subnet": f"10.88.{number}.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
         files = {

@@ -40,8 +40,8 @@ async def serving(
         return web.Response(text="leading\n" if runtime.elector.holds() else "standing by\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        per_card = () if request.query.get("cards") == "false" else (runtime.card_metrics,)
-        return await metrics_response(runtime.metrics, *per_card)
+        per_card = None if request.query.get("cards") == "false" else runtime.card_metrics
+        return await metrics_response(runtime.metrics, per_card)
 
     ProcessCollector(registry=runtime.metrics)
     routes: list[web.AbstractRouteDef] = list(map(web.get, _OWN_PATHS, (health, ready, metrics)))
@@ -67,7 +67,7 @@ async def _answer_or_pass_on(
     runtime: Runtime, session: aiohttp.ClientSession, request: web.Request, handler: Handler
 ) -> web.StreamResponse:
     deadline = time.monotonic() + _TAKEOVER_SECONDS
-    while not runtime.leading:
+    while not (runtime.leading and runtime.elector.holds()):
         if time.monotonic() > deadline:
             raise web.HTTPServiceUnavailable(text="no replica leads yet\n", headers={hdrs.RETRY_AFTER: "1"})
         leader = runtime.elector.lease.spec.holder_identity

@@ -74,13 +74,17 @@ class _Collected(Collector):
         return self._families
 
 
-async def metrics_response(*registries: CollectorRegistry) -> web.Response:
-    """Values are read on the event loop, which owns them. Formatting takes longer, and runs in a thread."""
-    families = []
-    for registry in registries:
-        for family in registry.collect():
-            families.append(family)
-            await asyncio.sleep(0)
+async def metrics_response(
+    registry: CollectorRegistry, large: CollectorRegistry | None = None
+) -> web.Response:
+    """Values are read on the event loop, which owns them. Formatting takes longer, and runs in a thread.
+
+    Other work may run between the families of `large`.
+    """
+    families = list(registry.collect())
+    for family in large.collect() if large else ():
+        families.append(family)
+        await asyncio.sleep(0)
     body = await asyncio.to_thread(generate_latest, _Collected(families))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -22,13 +22,19 @@ def write_private(path: Path, data: str | bytes) -> None:
 
 class ControlPlane:
     def __init__(
-        self, folder: Path, binaries: Path, *, port: int = 0, apiserver_flags: Sequence[str] = ()
+        self,
+        folder: Path,
+        binaries: Path,
+        *,
+        port: int = 0,
+        apiserver_flags: Sequence[str] = (),
+        hosts: Sequence[str] = (),
     ) -> None:
         self.folder, self.binaries, self.kubeconfig = folder, binaries, folder / "kubeconfig"
         self.pki = pki = folder / "pki"
         self.port = free_port(port)
         self.url = f"https://127.0.0.1:{self.port}"
-        self.token = self._make_secrets()
+        self.token = self._make_secrets(hosts)
         self.write_kubeconfig(self.kubeconfig, self.token)
 
         # etcd holds every secret and has no users, so it asks for a certificate even on loopback.
@@ -118,7 +124,7 @@ class ControlPlane:
         write_private(path, json.dumps(config, indent=2))
         return path
 
-    def _make_secrets(self) -> str:
+    def _make_secrets(self, hosts: Sequence[str]) -> str:
         """The administrator's token. Its file is written last, and so marks the keys as complete."""
         tokens = self.pki / "tokens.csv"
         if not tokens.exists():
@@ -126,7 +132,9 @@ class ControlPlane:
             now = datetime.now(UTC)
             authority = issue("moorage-sandbox", now, 3650)
             pairs = {"ca": authority, "accounts": issue("accounts", now, 3650)}
-            pairs["server"] = issue("server", now, 3650, by=authority, hosts=("127.0.0.1", "localhost"))
+            pairs["server"] = issue(
+                "server", now, 3650, by=authority, hosts=("127.0.0.1", "localhost", *hosts)
+            )
             for name, pair in pairs.items():
                 write_private(self.pki / f"{name}.crt", pair.certificate)
                 write_private(self.pki / f"{name}.key", pair.key)

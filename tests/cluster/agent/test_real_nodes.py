@@ -125,6 +125,14 @@ async def test_the_agent_survives_restarts_and_keeps_pods_from_failing_meanwhile
     assert await second_card_is_out()
     assert second.metadata.annotations[hami.ALLOCATED] == "GPU-0,NVIDIA,3002,5:;"
 
+    # An agent that is killed says nothing, and then the kubelet's count of 0 closes the node.
+    agent.stop(0)
+    await lab.offers_cards(node, False)
+    await lab.create(gpu_pod("unlucky", 100))
+    await lab.waiting("unlucky", saying="NodeCardsUnavailable")
+    agent = await lab.start_agent(node, nvml)
+    await lab.running("unlucky")
+
     node.restart_kubelet()
     await eventually(lambda: agent.log.read_text().count("registered with the kubelet") == 2)
     await eventually(lambda: said(lab, node, "Ready"))
