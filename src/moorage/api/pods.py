@@ -1,6 +1,7 @@
 """Pods, as far as scheduling reads them."""
 
 from datetime import datetime
+from typing import Annotated
 
 import msgspec
 
@@ -20,6 +21,10 @@ BORROWER = "moorage.dev/borrower"
 """Annotation set by the Binding: the pod stays evictable even if its author removes the label."""
 LEAVE_BY = "moorage.dev/leave-by"
 """Annotation set by the Binding: the Unix time at which a slot that the pod runs ahead of starts."""
+
+# The API server keeps these in range, but the webhook and the extender are sent pods that it has not checked.
+_Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
+_Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Named(FrozenWire, frozen=True):
@@ -58,7 +63,7 @@ class Toleration(FrozenWire, frozen=True):
 
 
 class PreferredNodes(FrozenWire, frozen=True):
-    weight: int
+    weight: _Int32
     preference: NodeSelectorTerm = NodeSelectorTerm()
 
 
@@ -81,7 +86,7 @@ class PodAffinityTerm(Wire):
 
 
 class PreferredPods(Wire):
-    weight: int
+    weight: _Int32
     pod_affinity_term: PodAffinityTerm
 
 
@@ -97,7 +102,7 @@ class Affinity(Wire):
 
 
 class SpreadConstraint(Wire):
-    max_skew: int
+    max_skew: _Int32
     topology_key: str
     when_unsatisfiable: str
     label_selector: LabelSelector | None = None
@@ -149,8 +154,8 @@ class PodSpec(Wire):
     resource_claims: tuple[Named, ...] = ()
     workload_ref: Present | None = None
     scheduling_group: Present | None = None
-    active_deadline_seconds: int | None = None
-    termination_grace_period_seconds: int = 30
+    active_deadline_seconds: _Int64 | None = None
+    termination_grace_period_seconds: _Int64 = 30
 
 
 class Terminated(Wire):

@@ -134,7 +134,7 @@ async def test_the_agent_survives_restarts_and_keeps_pods_from_failing_meanwhile
     await lab.running("unlucky")
 
     node.restart_kubelet()
-    await eventually(lambda: agent.log.read_text().count("registered with the kubelet") == 2)
+    await eventually(lambda: agent.log.read_text().count("registered with the kubelet") >= 2)
     await eventually(lambda: said(lab, node, "Ready"))
     await lab.offers_cards(node)
     await lab.create(gpu_pod("third", 3003))

@@ -70,7 +70,11 @@ async def test_forty_pods_take_the_lock_in_turn_and_a_stuck_node_delays_no_other
         assert served[f"p{i}"]["CUDA_DEVICE_MEMORY_LIMIT_0"] == f"{1001 + i}m"
         assert served[f"p{i}"]["CUDA_DEVICE_SM_LIMIT"] == str(1 + i % 9)
     assert await lock_of(cluster, "a") is None
-    assert await controller.metric("moorage_pods_waiting", state="locking") == 2
+
+    async def only_the_stuck_wait():
+        return await controller.metric("moorage_pods_waiting", state="locking") == 2
+
+    await eventually(only_the_stuck_wait)
     assert "FailedScheduling" not in await reasons(cluster)
 
     # The lock of a pod that is gone is taken by the next.
@@ -213,6 +217,9 @@ async def test_the_extender_never_hands_out_a_card_twice_whichever_replica_is_as
         leader, "filter", Pod=whole, Nodes={"items": [node("a", cards=2), node("big", cards=8)]}
     )
     assert [item["metadata"]["name"] for item in simulated["Nodes"]["items"]] == ["big"]
+    endless = pod("p", cards=1, activeDeadlineSeconds=10**400) | {"metadata": {"uid": "u"}}
+    async with aiohttp.request("POST", f"{leader.url}/filter", json={"Pod": endless}) as response:
+        assert (response.status, "activeDeadlineSeconds" in await response.text()) == (400, True)
     await assert_refuses_bad_bodies([f"{r.url}/{route}" for r in replicas for route in ("filter", "bind")])
     await cluster.assert_audit_is_clean()
 
