@@ -6,14 +6,18 @@ import os
 import pynvml
 import pytest
 
+from moorage.agent.checkpoint import Holder
 from moorage.agent.health import Faults, next_fault, xid_events
 from moorage.agent.inventory import nvml, read_inventory, read_load
 from moorage.agent.library import CONTAINERS, Library, on_host
+from moorage.agent.monitor import Monitor
 from moorage.agent.registration import registered_cards, with_missing
 from moorage.agent.settings import AgentSettings
 from moorage.agent.usage import Activity, DeviceUsage, Orders, give_orders, next_orders, read_usage
 from moorage.api import hami
 from moorage.errors import MoorageError
+from tests.support.builders import pod
+from tests.support.fleet import typed_pod
 from tests.support.nvml import StubNvml
 
 CARDS = [
@@ -163,3 +167,27 @@ def test_the_library_is_mounted_and_only_old_unused_folders_are_swept(compiled, 
         assert len(list(on_host(tmp_path, CONTAINERS).iterdir())) == left
     with pytest.raises(MoorageError, match="without which no limit holds"):
         Library(tmp_path, AgentSettings(library=str(tmp_path / "absent")))
+
+
+def test_the_monitor_reports_each_container_and_pauses_the_one_of_low_priority(stub, tmp_path):
+    pods, holders, monitor = {}, [], Monitor("a", tmp_path)
+    for name, card, priority in (("high", "GPU-a", 0), ("low", "GPU-a", 1), ("instance", "MIG-2", 1)):
+        options = {"holding": f"{card},NVIDIA,500,10:;", "extra": {hami.GPU_PRIORITY: priority}}
+        pods[name] = typed_pod(pod(name, mib=500, on="a", **options))
+        holders.append(Holder(name, "main", frozenset(), f"/{name}"))
+        (tmp_path / name).mkdir()
+        stub.write_region(tmp_path / name, mib=100, recent_kernel=2)
+
+    monitor.look(read_inventory().devices, set(), pods, holders)
+
+    samples = [sample for family in monitor.collect() for sample in family.samples]
+    low = {s.name.removeprefix("hami_"): s.value for s in samples if s.labels.get("pod") == "low"}
+    assert low.pop("container_last_kernel_elapsed_seconds") >= 60
+    sizes = {"used": 200 * 2**20, "limit": 500 * 2**20, "context": 2, "module": 4, "buffer": 6}
+    assert low == {f"vgpu_memory_{name}_bytes": size for name, size in sizes.items()} | {
+        "container_device_memory_bytes": 200 * 2**20,
+        "container_device_utilization_ratio": 10,
+    }
+    (info,) = (sample.labels for sample in samples if sample.name == "hami_mig_device_info")
+    assert (info["pod"], info["device_uuid"], info["profile"]) == ("instance", "GPU-e", "3g.40gb")
+    assert [read_usage(tmp_path / name, 1).orders.recent_kernel for name in pods] == [1, -1, 1]

@@ -1,0 +1,50 @@
+import msgspec
+
+from moorage.api import mig
+from moorage.api.nodes import Node
+from moorage.api.quotas import Quota
+from moorage.runtime.runtime import Runtime
+from moorage.runtime.settings import Settings
+from moorage.scheduling.hami_metrics import HamiCollector
+from tests.support.builders import container, pod, quota, real_node
+from tests.support.fleet import typed_pod
+
+
+def test_the_schedulers_series_have_hamis_names_labels_and_units():
+    runtime = Runtime(None, Settings())
+    record = mig.encode_instances([mig.Instance(1, 0, "GPU-a-0", "1g.4gb", mig.Span(6, 1), "MIG-1", 9, 0)])
+    options = {"initContainers": [container("cpu")], "annotations": {mig.ALLOCATIONS: record}}
+    bound = typed_pod(pod("p", mib=4000, on="a", holding=";GPU-a-0,NVIDIA,4000,15:;", **options))
+    runtime._on_node(None, msgspec.convert(real_node("a"), Node))
+    runtime.pods.items |= {
+        bound.key: bound,
+        "default/bad": typed_pod(pod("bad", mib=1, on="b", holding="junk")),
+    }
+    runtime._on_pod(None, bound)
+    runtime.engine.around.quotas.put(msgspec.convert(quota(mib=9000), Quota))
+
+    series = {sample.name: sample for family in HamiCollector(runtime).collect() for sample in family.samples}
+
+    assert {name.removeprefix("hami_"): sample.value for name, sample in series.items()} == {
+        "build_info": 1,
+        "gpu_memory_limit_bytes": 16000 * 2**20,
+        "gpu_memory_allocated_bytes": 4000 * 2**20,
+        "gpu_core_limit_ratio": 100,
+        "gpu_core_allocated_ratio": 15,
+        "gpu_shared_count": 1,
+        "node_gpu_memory_allocated_ratio": 0.25,
+        "node_gpu_overview": 4000 * 2**20,
+        "node_gpu_mig_instance_info": 1,
+        "vgpu_memory_allocated_bytes": 4000 * 2**20,
+        "vgpu_core_allocated_ratio": 15,
+        "resource_quota_limit": 9000,
+        "resource_quota_used": 4000,
+    }
+    card = {"node": "a", "device_uuid": "GPU-a-0", "zone": "vGPU"}
+    assert series["hami_gpu_shared_count"].labels == card | {"device_index": "0", "device_type": "NVIDIA A10"}
+    assert series["hami_vgpu_core_allocated_ratio"].labels == card | {
+        "namespace": "default",
+        "pod": "p",
+        "container_index": "1",
+    }
+    assert series["hami_node_gpu_mig_instance_info"].labels["mig_uuid"] == "MIG-1"
