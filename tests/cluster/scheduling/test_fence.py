@@ -23,24 +23,19 @@ async def admits(cluster, epoch):
 
 
 async def test_a_leader_frozen_past_its_lease_binds_nothing_even_what_it_had_sent(cluster, proxy):
+    # First, since admission knows of a new class only once its own cache has it.
+    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
+    await cluster.apply(urgent | {"value": 1000})
     await cluster.create(node("a"))
     await cluster.install_policies()
     frozen = await cluster.start_controller(SHORT, server=proxy.url)
     standby = await cluster.start_controller(SHORT)
-    thawed, answer = asyncio.Event(), asyncio.get_running_loop().create_future()
+    stopped, thawed, answer = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop().create_future()
 
     async def freeze_with_the_binding_on_its_way(request, body):
         if request.path.endswith("/low/binding") and not answer.done():
             os.kill(frozen.pid, signal.SIGSTOP)
-            await cluster.apply(
-                {
-                    "apiVersion": "scheduling.k8s.io/v1",
-                    "kind": "PriorityClass",
-                    "metadata": {"name": "urgent"},
-                    "value": 1000,
-                }
-            )
-            await cluster.create(pod("high", cards=1, priorityClassName="urgent"))
+            stopped.set()
             await thawed.wait()
             # Only the fence may stop it, not the version that the new leader's report has since moved.
             unguarded = json.loads(body)
@@ -51,7 +46,8 @@ async def test_a_leader_frozen_past_its_lease_binds_nothing_even_what_it_had_sen
 
     proxy.intercept = freeze_with_the_binding_on_its_way
     await cluster.create(pod("low", cards=1))
-    await eventually(lambda: cluster.get(pod("high")))
+    await eventually(lambda: stopped.is_set())
+    await cluster.create(pod("high", cards=1, priorityClassName="urgent"))
     assert (await cluster.bound("high")).metadata.annotations[hami.ALLOCATED].startswith("GPU-a-0")
     assert await standby.get("/readyz") == "leading\n"
 
