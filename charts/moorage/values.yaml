@@ -54,6 +54,40 @@ burst:
   kubeletCertFile: ''
   kubeletKeyFile: ''
   enabled: true
+commitments:
+  retrySeconds: 60
+  reclaimLeadSeconds: 120
+  reclaimGraceSeconds: 30
+  maxSlotsPerCommitment: 0
+  enablePaygPreAllocation: false
+  podPipeline: pods
+  gpuPipelines: {}
+  gpuPipelineDefault: gpu-slots
+  flavorGroupPipelines: {}
+  pipelineDefault: kvm-general-purpose-load-balancing
+  liquid:
+    changeCommitments: true
+    reportCapacity: true
+    reportUsage: true
+    quota: true
+    groups: {}
+  nova:
+    url: null
+    authenticate: true
+    holdSeconds: 300
+    allocationGraceSeconds: 900
+    oversubscriptionSeconds: 180
+    inventorySeconds: 60
+  failover:
+    enabled: false
+    flavorFailoverRequirements:
+      '*': 2
+    intervalSeconds: 30
+    vmsPerPass: 30
+    revalidationSeconds: 1800
+    useLargestFlavor: false
+  keystone: null
+  enabled: true
 scheduling:
   schedulerNames:
   - moorage

@@ -50,6 +50,27 @@ rules:
   - apiGroups: ["moorage.dev"]
     resources: ["sandboxsets"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["commitments"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["reservations"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["commitmentchanges"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["pipelines"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["flavorgroups"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["projectquotas"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["kvm.cloud.sap"]
+    resources: ["hypervisors"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: [""]
     resources: ["resourcequotas"]
     verbs: ["get", "list", "watch"]
@@ -121,6 +142,51 @@ rules:
     resources: ["subjectaccessreviews"]
     verbs: ["create"]
   {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["commitments", "reservations"]
+    verbs: ["create", "update", "delete"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["commitmentchanges"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["projectquotas"]
+    verbs: ["create", "update"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["commitments/status", "reservations/status", "commitmentchanges/status", "pipelines/status", "flavorgroups/status", "projectquotas/status"]
+    verbs: ["update"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/eviction"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods"]
+    verbs: ["delete", "patch"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/status"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authentication.k8s.io"]
+    resources: ["tokenreviews"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authorization.k8s.io"]
+    resources: ["subjectaccessreviews"]
+    verbs: ["create"]
+  {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["pods/binding"]
@@ -178,6 +244,22 @@ rules:
     resources: ["leases"]
     verbs: ["get", "update"]
     resourceNames: ["moorage-controller"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["get", "update"]
+    resourceNames: ["moorage-liquid"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["secrets"]
+    verbs: ["get"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]

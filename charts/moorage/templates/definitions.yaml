@@ -838,6 +838,1595 @@ spec:
 apiVersion: "apiextensions.k8s.io/v1"
 kind: "CustomResourceDefinition"
 metadata:
+  name: "commitments.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "Commitment"
+    plural: "commitments"
+    singular: "commitment"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                team:
+                  description: "A Team, or a namespace that is in none."
+                  type: "string"
+                  maxLength: 253
+                  pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                gpus:
+                  type: "object"
+                  properties:
+                    count:
+                      description: "Cards, or shares of a card."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 100000
+                    model:
+                      description: "Whole words of the card's name, such as H100."
+                      type: "string"
+                      maxLength: 128
+                    perNode:
+                      description: "Cards that stay together on a node."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 64
+                    memoryMiB:
+                      description: "Book shares of this size."
+                      type: "integer"
+                      minimum: 1
+                      exclusiveMaximum: true
+                      maximum: 1048576
+                    cores:
+                      description: "Percent of a card's cores in each share."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 100
+                    cpu:
+                      pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                      minimum: 0
+                      maximum: 1000000000000000
+                      description: "With each card. Default: the node's share."
+                      x-kubernetes-int-or-string: true
+                    memory:
+                      pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                      minimum: 0
+                      maximum: 1000000000000000
+                      description: "With each card. Default: the node's share."
+                      x-kubernetes-int-or-string: true
+                  required: ["count"]
+                start:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  description: "Default: now."
+                  type: "string"
+                  format: "date-time"
+                end:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  description: "Default: open."
+                  type: "string"
+                  format: "date-time"
+                lend:
+                  description: "Let preemptible pods use idle slots."
+                  type: "boolean"
+                adopt:
+                  description: "Count the team's running pods towards the amount."
+                  type: "boolean"
+                  default: true
+                nodeSelector:
+                  type: "object"
+                  additionalProperties:
+                    type: "string"
+                  maxProperties: 32
+                tolerations:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      key:
+                        type: "string"
+                      operator:
+                        type: "string"
+                        default: "Equal"
+                      value:
+                        type: "string"
+                      effect:
+                        type: "string"
+                    required: []
+                  maxItems: 32
+                splitFrom:
+                  description: "Take the cards from this Commitment, which shrinks."
+                  type: "string"
+                  maxLength: 253
+                availabilityZone:
+                  type: "string"
+                  maxLength: 253
+                allowRejection:
+                  description: "If false, hold what fits and keep trying."
+                  type: "boolean"
+                  default: true
+                commitmentUUID:
+                  type: "string"
+                  pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                flavorGroupName:
+                  type: "string"
+                  maxLength: 253
+                resourceType:
+                  enum: ["cores", "memory"]
+                  type: "string"
+                amount:
+                  pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                  minimum: 0
+                  maximum: 1000000000000000
+                  x-kubernetes-int-or-string: true
+                projectID:
+                  type: "string"
+                  maxLength: 253
+                domainID:
+                  type: "string"
+                  maxLength: 253
+                state:
+                  description: "The life cycle of LIQUID."
+                  enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
+                  default: "confirmed"
+                  type: "string"
+              required: []
+              x-kubernetes-validations:
+                - rule: "!has(self.start) || !has(self.end) || self.end > self.start"
+                  message: "end must be after start"
+                - rule: "!has(self.gpus) || !has(self.gpus.perNode) || self.gpus.count % self.gpus.perNode == 0"
+                  message: "gpus.count must be a multiple of gpus.perNode"
+                - rule: "!has(self.gpus) || !has(self.gpus.cores) || has(self.gpus.memoryMiB)"
+                  message: "gpus.cores sizes a share, so gpus.memoryMiB is required with it"
+                - rule: "has(self.team) || has(self.projectID)"
+                  message: "team is required"
+                - rule: "has(self.gpus) != has(self.amount)"
+                  message: "give either gpus or, for VMs, amount"
+                - rule: "!has(self.amount) || (has(self.flavorGroupName) && has(self.resourceType))"
+                  message: "amount needs flavorGroupName and resourceType"
+                - rule: "has(self.gpus) || !(has(self.splitFrom) || has(self.nodeSelector) || has(self.tolerations) || (has(self.lend) && self.lend))"
+                  message: "splitFrom, nodeSelector, tolerations and lend need gpus"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                acceptedSpec:
+                  type: "object"
+                  properties:
+                    team:
+                      description: "A Team, or a namespace that is in none."
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                    gpus:
+                      type: "object"
+                      properties:
+                        count:
+                          description: "Cards, or shares of a card."
+                          type: "integer"
+                          minimum: 1
+                          maximum: 100000
+                        model:
+                          description: "Whole words of the card's name, such as H100."
+                          type: "string"
+                          maxLength: 128
+                        perNode:
+                          description: "Cards that stay together on a node."
+                          type: "integer"
+                          minimum: 1
+                          maximum: 64
+                        memoryMiB:
+                          description: "Book shares of this size."
+                          type: "integer"
+                          minimum: 1
+                          exclusiveMaximum: true
+                          maximum: 1048576
+                        cores:
+                          description: "Percent of a card's cores in each share."
+                          type: "integer"
+                          minimum: 1
+                          maximum: 100
+                        cpu:
+                          pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                          minimum: 0
+                          maximum: 1000000000000000
+                          description: "With each card. Default: the node's share."
+                          x-kubernetes-int-or-string: true
+                        memory:
+                          pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                          minimum: 0
+                          maximum: 1000000000000000
+                          description: "With each card. Default: the node's share."
+                          x-kubernetes-int-or-string: true
+                      required: ["count"]
+                    start:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      description: "Default: now."
+                      type: "string"
+                      format: "date-time"
+                    end:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      description: "Default: open."
+                      type: "string"
+                      format: "date-time"
+                    lend:
+                      description: "Let preemptible pods use idle slots."
+                      type: "boolean"
+                    adopt:
+                      description: "Count the team's running pods towards the amount."
+                      type: "boolean"
+                      default: true
+                    nodeSelector:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                      maxProperties: 32
+                    tolerations:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          key:
+                            type: "string"
+                          operator:
+                            type: "string"
+                            default: "Equal"
+                          value:
+                            type: "string"
+                          effect:
+                            type: "string"
+                        required: []
+                      maxItems: 32
+                    splitFrom:
+                      description: "Take the cards from this Commitment, which shrinks."
+                      type: "string"
+                      maxLength: 253
+                    availabilityZone:
+                      type: "string"
+                      maxLength: 253
+                    allowRejection:
+                      description: "If false, hold what fits and keep trying."
+                      type: "boolean"
+                      default: true
+                    commitmentUUID:
+                      type: "string"
+                      pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                    flavorGroupName:
+                      type: "string"
+                      maxLength: 253
+                    resourceType:
+                      enum: ["cores", "memory"]
+                      type: "string"
+                    amount:
+                      pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                      minimum: 0
+                      maximum: 1000000000000000
+                      x-kubernetes-int-or-string: true
+                    projectID:
+                      type: "string"
+                      maxLength: 253
+                    domainID:
+                      type: "string"
+                      maxLength: 253
+                    state:
+                      description: "The life cycle of LIQUID."
+                      enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
+                      default: "confirmed"
+                      type: "string"
+                  required: []
+                acceptedAt:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  type: "string"
+                  format: "date-time"
+                slots:
+                  type: "integer"
+                short:
+                  description: "Cards, or MiB for VMs, that are promised and not held."
+                  type: "integer"
+                usedResources:
+                  type: "object"
+                  additionalProperties:
+                    type: "string"
+                assignedInstances:
+                  description: "The first 100 pods or VMs."
+                  type: "array"
+                  items:
+                    type: "string"
+                alternatives:
+                  description: "What would have been accepted in place of a rejected spec."
+                  type: "object"
+                  properties:
+                    earliestStart:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                    largestCount:
+                      type: "integer"
+                  required: []
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Team"
+          type: "string"
+          jsonPath: ".spec.team"
+        - name: "GPUs"
+          type: "integer"
+          jsonPath: ".spec.gpus.count"
+        - name: "Model"
+          type: "string"
+          jsonPath: ".spec.gpus.model"
+        - name: "Start"
+          type: "string"
+          jsonPath: ".spec.start"
+        - name: "End"
+          type: "string"
+          jsonPath: ".spec.end"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Short"
+          type: "integer"
+          jsonPath: ".status.short"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "reservations.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "Reservation"
+    plural: "reservations"
+    singular: "reservation"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                type:
+                  enum: ["CommittedResourceReservation", "FailoverReservation", "InFlightReservation"]
+                  default: "CommittedResourceReservation"
+                  type: "string"
+                commitment:
+                  description: "The Commitment that this slot was cut from."
+                  type: "string"
+                  maxLength: 253
+                team:
+                  type: "string"
+                  maxLength: 253
+                  pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                availabilityZone:
+                  type: "string"
+                  maxLength: 253
+                resources:
+                  type: "object"
+                  additionalProperties:
+                    pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                    minimum: 0
+                    maximum: 1000000000000000
+                    x-kubernetes-int-or-string: true
+                  maxProperties: 16
+                gpus:
+                  type: "object"
+                  properties:
+                    count:
+                      description: "Cards, or shares of a card."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 100000
+                    model:
+                      description: "Whole words of the card's name, such as H100."
+                      type: "string"
+                      maxLength: 128
+                    perNode:
+                      description: "Cards that stay together on a node."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 64
+                    memoryMiB:
+                      description: "Book shares of this size."
+                      type: "integer"
+                      minimum: 1
+                      exclusiveMaximum: true
+                      maximum: 1048576
+                    cores:
+                      description: "Percent of a card's cores in each share."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 100
+                    cpu:
+                      pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                      minimum: 0
+                      maximum: 1000000000000000
+                      description: "With each card. Default: the node's share."
+                      x-kubernetes-int-or-string: true
+                    memory:
+                      pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                      minimum: 0
+                      maximum: 1000000000000000
+                      description: "With each card. Default: the node's share."
+                      x-kubernetes-int-or-string: true
+                  required: ["count"]
+                startTime:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  type: "string"
+                  format: "date-time"
+                endTime:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  type: "string"
+                  format: "date-time"
+                lend:
+                  type: "boolean"
+                adopt:
+                  type: "boolean"
+                  default: true
+                nodeSelector:
+                  type: "object"
+                  additionalProperties:
+                    type: "string"
+                  maxProperties: 32
+                tolerations:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      key:
+                        type: "string"
+                      operator:
+                        type: "string"
+                        default: "Equal"
+                      value:
+                        type: "string"
+                      effect:
+                        type: "string"
+                    required: []
+                  maxItems: 32
+                targetHost:
+                  type: "string"
+                  maxLength: 253
+                cards:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      id:
+                        type: "string"
+                        maxLength: 128
+                        minLength: 1
+                      memoryMiB:
+                        type: "integer"
+                        minimum: 1
+                        maximum: 2147483648
+                      cores:
+                        type: "integer"
+                        minimum: 0
+                        maximum: 2147483648
+                    required: ["id", "memoryMiB"]
+                  maxItems: 64
+                committedResourceReservation:
+                  description: "A slot for a project's VMs."
+                  type: "object"
+                  properties:
+                    resourceName:
+                      type: "string"
+                      maxLength: 253
+                    resourceGroup:
+                      type: "string"
+                      maxLength: 253
+                    commitmentUUID:
+                      type: "string"
+                      maxLength: 253
+                    projectID:
+                      type: "string"
+                      maxLength: 253
+                    domainID:
+                      type: "string"
+                      maxLength: 253
+                    allocations:
+                      type: "object"
+                      additionalProperties:
+                        type: "object"
+                        properties:
+                          creationTimestamp:
+                            pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                            type: "string"
+                            format: "date-time"
+                          resources:
+                            type: "object"
+                            additionalProperties:
+                              pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                              minimum: 0
+                              maximum: 1000000000000000
+                              x-kubernetes-int-or-string: true
+                            maxProperties: 16
+                        required: []
+                  required: []
+                failoverReservation:
+                  description: "Room to evacuate any one of some VMs to."
+                  type: "object"
+                  properties:
+                    resourceGroup:
+                      type: "string"
+                      maxLength: 253
+                    allocations:
+                      description: "The host that each VM runs on."
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                  required: []
+                inFlightReservation:
+                  description: "A VM that Nova asked about. It holds room while `targetHost` is set, and is a record afterwards."
+                  type: "object"
+                  properties:
+                    instanceUUID:
+                      type: "string"
+                      maxLength: 253
+                    flavor:
+                      type: "object"
+                      properties:
+                        name:
+                          type: "string"
+                          maxLength: 255
+                          minLength: 1
+                        vcpus:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 100000
+                        memoryMB:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 1073741824
+                        diskGB:
+                          type: "integer"
+                          minimum: 0
+                          maximum: 1073741824
+                        extraSpecs:
+                          type: "object"
+                          additionalProperties:
+                            type: "string"
+                      required: ["name", "vcpus", "memoryMB"]
+                    projectID:
+                      type: "string"
+                      maxLength: 253
+                    slot:
+                      description: "The project's slot that the hold is charged to."
+                      type: "string"
+                      maxLength: 253
+                    host:
+                      description: "Where the VM was last seen."
+                      type: "string"
+                      maxLength: 253
+                    arrivedAt:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                  required: ["instanceUUID", "flavor"]
+              required: []
+              x-kubernetes-validations:
+                - rule: "!has(self.startTime) || !has(self.endTime) || self.endTime > self.startTime"
+                  message: "endTime must be after startTime"
+                - rule: "!has(self.gpus) || !has(self.gpus.perNode) || self.gpus.count % self.gpus.perNode == 0"
+                  message: "gpus.count must be a multiple of gpus.perNode"
+                - rule: "!has(self.gpus) || !has(self.gpus.cores) || has(self.gpus.memoryMiB)"
+                  message: "gpus.cores sizes a share, so gpus.memoryMiB is required with it"
+                - rule: "!has(self.gpus) || (self.type == 'CommittedResourceReservation' && !has(self.committedResourceReservation))"
+                  message: "gpus are held on Nodes, for a team, and not in a slot for VMs"
+                - rule: "!has(self.cards) || (has(self.gpus) && size(self.cards) == self.gpus.count)"
+                  message: "cards must list gpus.count cards"
+                - rule: "has(self.gpus) || has(self.resources)"
+                  message: "give resources or gpus"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                host:
+                  type: "string"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                committedResourceReservation:
+                  type: "object"
+                  properties:
+                    allocations:
+                      description: "The VMs that their host lists."
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                  required: []
+                failoverReservation:
+                  type: "object"
+                  properties:
+                    allocations:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                    lastChanged:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                    acknowledgedAt:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                  required: []
+                decisions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      time:
+                        pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                        type: "string"
+                        format: "date-time"
+                      pipeline:
+                        type: "string"
+                      normalizedInWeights:
+                        type: "object"
+                        additionalProperties:
+                          type: "number"
+                      stepResults:
+                        type: "array"
+                        items:
+                          type: "object"
+                          properties:
+                            stepName:
+                              type: "string"
+                            hostsLeft:
+                              type: "integer"
+                            scores:
+                              type: "object"
+                              additionalProperties:
+                                type: "number"
+                          required: ["stepName"]
+                      aggregatedOutWeights:
+                        type: "object"
+                        additionalProperties:
+                          type: "number"
+                      orderedHosts:
+                        type: "array"
+                        items:
+                          type: "string"
+                      targetHost:
+                        type: "string"
+                    required: ["time", "pipeline"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Commitment"
+          type: "string"
+          jsonPath: ".spec.commitment"
+        - name: "Host"
+          type: "string"
+          jsonPath: ".spec.targetHost"
+        - name: "GPUs"
+          type: "integer"
+          jsonPath: ".spec.gpus.count"
+        - name: "Start"
+          type: "string"
+          jsonPath: ".spec.startTime"
+        - name: "End"
+          type: "string"
+          jsonPath: ".spec.endTime"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "commitmentchanges.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "CommitmentChange"
+    plural: "commitmentchanges"
+    singular: "commitmentchange"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                requestID:
+                  type: "string"
+                  maxLength: 253
+                entries:
+                  type: "array"
+                  items:
+                    description: "All that one commitment is to be."
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                        maxLength: 253
+                      spec:
+                        type: "object"
+                        properties:
+                          team:
+                            description: "A Team, or a namespace that is in none."
+                            type: "string"
+                            maxLength: 253
+                            pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                          gpus:
+                            type: "object"
+                            properties:
+                              count:
+                                description: "Cards, or shares of a card."
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100000
+                              model:
+                                description: "Whole words of the card's name, such as H100."
+                                type: "string"
+                                maxLength: 128
+                              perNode:
+                                description: "Cards that stay together on a node."
+                                type: "integer"
+                                minimum: 1
+                                maximum: 64
+                              memoryMiB:
+                                description: "Book shares of this size."
+                                type: "integer"
+                                minimum: 1
+                                exclusiveMaximum: true
+                                maximum: 1048576
+                              cores:
+                                description: "Percent of a card's cores in each share."
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                              cpu:
+                                pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                minimum: 0
+                                maximum: 1000000000000000
+                                description: "With each card. Default: the node's share."
+                                x-kubernetes-int-or-string: true
+                              memory:
+                                pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                minimum: 0
+                                maximum: 1000000000000000
+                                description: "With each card. Default: the node's share."
+                                x-kubernetes-int-or-string: true
+                            required: ["count"]
+                          start:
+                            pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                            description: "Default: now."
+                            type: "string"
+                            format: "date-time"
+                          end:
+                            pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                            description: "Default: open."
+                            type: "string"
+                            format: "date-time"
+                          lend:
+                            description: "Let preemptible pods use idle slots."
+                            type: "boolean"
+                          adopt:
+                            description: "Count the team's running pods towards the amount."
+                            type: "boolean"
+                            default: true
+                          nodeSelector:
+                            type: "object"
+                            additionalProperties:
+                              type: "string"
+                            maxProperties: 32
+                          tolerations:
+                            type: "array"
+                            items:
+                              type: "object"
+                              properties:
+                                key:
+                                  type: "string"
+                                operator:
+                                  type: "string"
+                                  default: "Equal"
+                                value:
+                                  type: "string"
+                                effect:
+                                  type: "string"
+                              required: []
+                            maxItems: 32
+                          splitFrom:
+                            description: "Take the cards from this Commitment, which shrinks."
+                            type: "string"
+                            maxLength: 253
+                          availabilityZone:
+                            type: "string"
+                            maxLength: 253
+                          allowRejection:
+                            description: "If false, hold what fits and keep trying."
+                            type: "boolean"
+                            default: true
+                          commitmentUUID:
+                            type: "string"
+                            pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                          flavorGroupName:
+                            type: "string"
+                            maxLength: 253
+                          resourceType:
+                            enum: ["cores", "memory"]
+                            type: "string"
+                          amount:
+                            pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                            minimum: 0
+                            maximum: 1000000000000000
+                            x-kubernetes-int-or-string: true
+                          projectID:
+                            type: "string"
+                            maxLength: 253
+                          domainID:
+                            type: "string"
+                            maxLength: 253
+                          state:
+                            description: "The life cycle of LIQUID."
+                            enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
+                            default: "confirmed"
+                            type: "string"
+                        required: []
+                      write:
+                        description: "Store that spec too, or with none delete the object."
+                        type: "boolean"
+                      slots:
+                        description: "To write, by name."
+                        type: "object"
+                        additionalProperties:
+                          type: "object"
+                          properties:
+                            type:
+                              enum: ["CommittedResourceReservation", "FailoverReservation", "InFlightReservation"]
+                              default: "CommittedResourceReservation"
+                              type: "string"
+                            commitment:
+                              description: "The Commitment that this slot was cut from."
+                              type: "string"
+                              maxLength: 253
+                            team:
+                              type: "string"
+                              maxLength: 253
+                              pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                            availabilityZone:
+                              type: "string"
+                              maxLength: 253
+                            resources:
+                              type: "object"
+                              additionalProperties:
+                                pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                minimum: 0
+                                maximum: 1000000000000000
+                                x-kubernetes-int-or-string: true
+                              maxProperties: 16
+                            gpus:
+                              type: "object"
+                              properties:
+                                count:
+                                  description: "Cards, or shares of a card."
+                                  type: "integer"
+                                  minimum: 1
+                                  maximum: 100000
+                                model:
+                                  description: "Whole words of the card's name, such as H100."
+                                  type: "string"
+                                  maxLength: 128
+                                perNode:
+                                  description: "Cards that stay together on a node."
+                                  type: "integer"
+                                  minimum: 1
+                                  maximum: 64
+                                memoryMiB:
+                                  description: "Book shares of this size."
+                                  type: "integer"
+                                  minimum: 1
+                                  exclusiveMaximum: true
+                                  maximum: 1048576
+                                cores:
+                                  description: "Percent of a card's cores in each share."
+                                  type: "integer"
+                                  minimum: 1
+                                  maximum: 100
+                                cpu:
+                                  pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                  minimum: 0
+                                  maximum: 1000000000000000
+                                  description: "With each card. Default: the node's share."
+                                  x-kubernetes-int-or-string: true
+                                memory:
+                                  pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                  minimum: 0
+                                  maximum: 1000000000000000
+                                  description: "With each card. Default: the node's share."
+                                  x-kubernetes-int-or-string: true
+                              required: ["count"]
+                            startTime:
+                              pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                              type: "string"
+                              format: "date-time"
+                            endTime:
+                              pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                              type: "string"
+                              format: "date-time"
+                            lend:
+                              type: "boolean"
+                            adopt:
+                              type: "boolean"
+                              default: true
+                            nodeSelector:
+                              type: "object"
+                              additionalProperties:
+                                type: "string"
+                              maxProperties: 32
+                            tolerations:
+                              type: "array"
+                              items:
+                                type: "object"
+                                properties:
+                                  key:
+                                    type: "string"
+                                  operator:
+                                    type: "string"
+                                    default: "Equal"
+                                  value:
+                                    type: "string"
+                                  effect:
+                                    type: "string"
+                                required: []
+                              maxItems: 32
+                            targetHost:
+                              type: "string"
+                              maxLength: 253
+                            cards:
+                              type: "array"
+                              items:
+                                type: "object"
+                                properties:
+                                  id:
+                                    type: "string"
+                                    maxLength: 128
+                                    minLength: 1
+                                  memoryMiB:
+                                    type: "integer"
+                                    minimum: 1
+                                    maximum: 2147483648
+                                  cores:
+                                    type: "integer"
+                                    minimum: 0
+                                    maximum: 2147483648
+                                required: ["id", "memoryMiB"]
+                              maxItems: 64
+                            committedResourceReservation:
+                              description: "A slot for a project's VMs."
+                              type: "object"
+                              properties:
+                                resourceName:
+                                  type: "string"
+                                  maxLength: 253
+                                resourceGroup:
+                                  type: "string"
+                                  maxLength: 253
+                                commitmentUUID:
+                                  type: "string"
+                                  maxLength: 253
+                                projectID:
+                                  type: "string"
+                                  maxLength: 253
+                                domainID:
+                                  type: "string"
+                                  maxLength: 253
+                                allocations:
+                                  type: "object"
+                                  additionalProperties:
+                                    type: "object"
+                                    properties:
+                                      creationTimestamp:
+                                        pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                                        type: "string"
+                                        format: "date-time"
+                                      resources:
+                                        type: "object"
+                                        additionalProperties:
+                                          pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                                          minimum: 0
+                                          maximum: 1000000000000000
+                                          x-kubernetes-int-or-string: true
+                                        maxProperties: 16
+                                    required: []
+                              required: []
+                            failoverReservation:
+                              description: "Room to evacuate any one of some VMs to."
+                              type: "object"
+                              properties:
+                                resourceGroup:
+                                  type: "string"
+                                  maxLength: 253
+                                allocations:
+                                  description: "The host that each VM runs on."
+                                  type: "object"
+                                  additionalProperties:
+                                    type: "string"
+                              required: []
+                            inFlightReservation:
+                              description: "A VM that Nova asked about. It holds room while `targetHost` is set, and is a record afterwards."
+                              type: "object"
+                              properties:
+                                instanceUUID:
+                                  type: "string"
+                                  maxLength: 253
+                                flavor:
+                                  type: "object"
+                                  properties:
+                                    name:
+                                      type: "string"
+                                      maxLength: 255
+                                      minLength: 1
+                                    vcpus:
+                                      type: "integer"
+                                      minimum: 1
+                                      maximum: 100000
+                                    memoryMB:
+                                      type: "integer"
+                                      minimum: 1
+                                      maximum: 1073741824
+                                    diskGB:
+                                      type: "integer"
+                                      minimum: 0
+                                      maximum: 1073741824
+                                    extraSpecs:
+                                      type: "object"
+                                      additionalProperties:
+                                        type: "string"
+                                  required: ["name", "vcpus", "memoryMB"]
+                                projectID:
+                                  type: "string"
+                                  maxLength: 253
+                                slot:
+                                  description: "The project's slot that the hold is charged to."
+                                  type: "string"
+                                  maxLength: 253
+                                host:
+                                  description: "Where the VM was last seen."
+                                  type: "string"
+                                  maxLength: 253
+                                arrivedAt:
+                                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                                  type: "string"
+                                  format: "date-time"
+                              required: ["instanceUUID", "flavor"]
+                          required: []
+                      released:
+                        description: "The slots to delete."
+                        type: "array"
+                        items:
+                          type: "string"
+                          maxLength: 253
+                    required: ["name"]
+              required: ["requestID"]
+              description: "Written by the controller, which deletes it once applied."
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Request"
+          type: "string"
+          jsonPath: ".spec.requestID"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "pipelines.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "Pipeline"
+    plural: "pipelines"
+    singular: "pipeline"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                schedulingDomain:
+                  enum: ["nova", "pods", "slots"]
+                  type: "string"
+                type:
+                  x-kubernetes-validations:
+                    - rule: "self == 'filter-weigher'"
+                      message: "only filter-weigher is supported"
+                  type: "string"
+                  default: "filter-weigher"
+                description:
+                  type: "string"
+                ignorePreselection:
+                  description: "Rank all hosts, whichever Nova offers."
+                  type: "boolean"
+                filters:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                        maxLength: 253
+                      params:
+                        type: "array"
+                        items:
+                          type: "object"
+                          properties:
+                            key:
+                              type: "string"
+                              maxLength: 253
+                            stringValue:
+                              type: "string"
+                            boolValue:
+                              type: "boolean"
+                            intValue:
+                              type: "integer"
+                            floatValue:
+                              type: "number"
+                            stringListValue:
+                              type: "array"
+                              items:
+                                type: "string"
+                            floatMapValue:
+                              type: "object"
+                              additionalProperties:
+                                type: "number"
+                          required: ["key"]
+                          x-kubernetes-validations:
+                            - rule: "(has(self.stringValue) ? 1 : 0) + (has(self.boolValue) ? 1 : 0) + (has(self.intValue) ? 1 : 0) + (has(self.floatValue) ? 1 : 0) + (has(self.stringListValue) ? 1 : 0) + (has(self.floatMapValue) ? 1 : 0) == 1"
+                              message: "give exactly one of stringValue, boolValue, intValue, floatValue, stringListValue, floatMapValue"
+                        maxItems: 32
+                      description:
+                        type: "string"
+                    required: ["name"]
+                  maxItems: 64
+                weighers:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                        maxLength: 253
+                      params:
+                        type: "array"
+                        items:
+                          type: "object"
+                          properties:
+                            key:
+                              type: "string"
+                              maxLength: 253
+                            stringValue:
+                              type: "string"
+                            boolValue:
+                              type: "boolean"
+                            intValue:
+                              type: "integer"
+                            floatValue:
+                              type: "number"
+                            stringListValue:
+                              type: "array"
+                              items:
+                                type: "string"
+                            floatMapValue:
+                              type: "object"
+                              additionalProperties:
+                                type: "number"
+                          required: ["key"]
+                          x-kubernetes-validations:
+                            - rule: "(has(self.stringValue) ? 1 : 0) + (has(self.boolValue) ? 1 : 0) + (has(self.intValue) ? 1 : 0) + (has(self.floatValue) ? 1 : 0) + (has(self.stringListValue) ? 1 : 0) + (has(self.floatMapValue) ? 1 : 0) == 1"
+                              message: "give exactly one of stringValue, boolValue, intValue, floatValue, stringListValue, floatMapValue"
+                        maxItems: 32
+                      description:
+                        type: "string"
+                      multiplier:
+                        type: "number"
+                        minimum: -1000000.0
+                        maximum: 1000000.0
+                        default: 1.0
+                    required: ["name"]
+                  maxItems: 64
+              required: ["schedulingDomain"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Domain"
+          type: "string"
+          jsonPath: ".spec.schedulingDomain"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "flavorgroups.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "FlavorGroup"
+    plural: "flavorgroups"
+    singular: "flavorgroup"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                hwVersion:
+                  description: "Default: the object's name."
+                  type: "string"
+                  pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]{0,62}$"
+                flavors:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                        maxLength: 255
+                        minLength: 1
+                      vcpus:
+                        type: "integer"
+                        minimum: 1
+                        maximum: 100000
+                      memoryMB:
+                        type: "integer"
+                        minimum: 1
+                        maximum: 1073741824
+                      diskGB:
+                        type: "integer"
+                        minimum: 0
+                        maximum: 1073741824
+                      extraSpecs:
+                        type: "object"
+                        additionalProperties:
+                          type: "string"
+                    required: ["name", "vcpus", "memoryMB"]
+                  maxItems: 512
+                gpus:
+                  type: "object"
+                  properties:
+                    model:
+                      type: "string"
+                      maxLength: 128
+                      minLength: 1
+                    perNode:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 64
+                  required: ["model"]
+              required: []
+              x-kubernetes-validations:
+                - rule: "has(self.gpus) || (has(self.flavors) && size(self.flavors) > 0)"
+                  message: "give flavors, gpus or both"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "GPU"
+          type: "string"
+          jsonPath: ".spec.gpus.model"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "projectquotas.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "ProjectQuota"
+    plural: "projectquotas"
+    singular: "projectquota"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                projectID:
+                  type: "string"
+                  maxLength: 253
+                domainID:
+                  type: "string"
+                  maxLength: 253
+                quota:
+                  description: "By LIQUID resource, then zone, in the resource's unit."
+                  type: "object"
+                  additionalProperties:
+                    type: "object"
+                    additionalProperties:
+                      type: "integer"
+              required: ["projectID"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Project"
+          type: "string"
+          jsonPath: ".spec.projectID"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
   name: "teams.moorage.dev"
   annotations:
     helm.sh/resource-policy: "keep"

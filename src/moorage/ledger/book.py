@@ -168,6 +168,10 @@ class Ledger:
     def transaction(self) -> "Transaction":
         return Transaction(self)
 
+    def stir(self) -> None:
+        """Rouse the listeners after a change to something that placement reads besides the ledger."""
+        self._tell(Change(""))
+
     def _index(self, claim: Claim, begun: bool) -> None:
         if begun:
             self.berths.setdefault(claim.berth, {})[claim.id] = claim.host

@@ -1,0 +1,1 @@
+"""Promises capacity to teams and projects, and keeps the promises."""

@@ -1,0 +1,152 @@
+"""Carries plans out, one at a time.
+
+A batch is stored as one CommitmentChange. Before that write nothing of it exists; after it, whoever leads
+rolls it forward and then deletes it. So a crash leaves all of a batch or none.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import TypeVar
+
+import structlog
+
+from moorage.api.commitments import CHANGES, COMMITMENTS, ChangeSpec, CommitmentChange, Entry
+from moorage.api.meta import ObjectMeta
+from moorage.commitments.plan import Plan
+from moorage.commitments.status import commitment_status
+from moorage.commitments.store import Store, slots_in
+from moorage.kube.errors import ConflictError, KubeError, NotFoundError
+from moorage.kube.reconciler import write_status
+from moorage.ledger.book import StalePlanError
+from moorage.placement.steps import Steps, finish
+from moorage.runtime.runtime import Runtime
+
+R = TypeVar("R")
+log = structlog.get_logger()
+
+_SLICE_SECONDS = 0.01
+_PAUSING_TRIES = 2
+_WRITES_IN_FLIGHT = 16
+_STATUS_SECONDS = 2
+
+
+def new_request_id() -> str:
+    return f"req-{secrets.token_hex(12)}"
+
+
+async def pace(steps: Steps[R]) -> R:
+    """Run a plan, and let everything else run every 10 ms."""
+    deadline = time.monotonic() + _SLICE_SECONDS
+    try:
+        while True:
+            next(steps)
+            if time.monotonic() > deadline:
+                await asyncio.sleep(0)
+                deadline = time.monotonic() + _SLICE_SECONDS
+    except StopIteration as stop:
+        result: R = stop.value
+        return result
+
+
+async def settle_on(attempt: Callable[[], Steps[R]]) -> R:
+    """A plan that holds as it is returned. If the ledger keeps overtaking it, it runs without a pause."""
+    for _ in range(_PAUSING_TRIES):
+        with contextlib.suppress(StalePlanError):
+            return await pace(attempt())
+    return finish(attempt())
+
+
+async def _each(names: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
+    queue = iter(names)
+
+    async def worker() -> None:
+        for name in queue:
+            await work(name)
+
+    for outcome in await asyncio.gather(
+        *(worker() for _ in range(_WRITES_IN_FLIGHT)), return_exceptions=True
+    ):
+        if outcome is not None:
+            raise outcome
+
+
+class Batches:
+    def __init__(self, runtime: Runtime, store: Store) -> None:
+        self._runtime, self._store = runtime, store
+        self._lock = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        """The right to decide about slots. Every earlier decision is stored and in the caches by then."""
+        async with self._lock:
+            while pending := self._store.pending():
+                await self._roll_forward(pending[0])
+            self._runtime.ledger.advance(self._runtime.clock())
+            yield
+
+    async def commit(self, plan: Plan, request_id: str) -> None:
+        """Call this inside `exclusive`, with no `await` since the plan was made."""
+        store = self._store
+        store.decisions |= {name: d for name, d in plan.draft.decisions.items() if plan.draft.exists(name)}
+        if not plan.entries:
+            return
+        name = f"change-{secrets.token_hex(8)}"
+        change = CommitmentChange(ObjectMeta(name=name), ChangeSpec(request_id, plan.entries))
+        with store.assuming(slots_in(plan.entries)):
+            try:
+                await store.until_answered(lambda: self._create(change))
+            except ConflictError:
+                log.info("an earlier try had stored the change", change=name)
+            stored = await store.until_answered(lambda: self._runtime.client.get(CHANGES, name))
+            await store.seen(store.changes, name, stored)
+        await self._roll_forward(change)
+
+    async def _create(self, change: CommitmentChange) -> None:
+        # Like a Binding, it must land while the lease holds or not at all.
+        seconds = self._runtime.leader.write_seconds
+        body = {"apiVersion": CHANGES.api_version, "kind": CHANGES.name}
+        await self._runtime.client.call(
+            "POST",
+            CHANGES.path(),
+            body | {"metadata": change.metadata, "spec": change.spec},
+            params={"timeout": f"{seconds:.2f}s"},
+            seconds=seconds + 1,
+            patient=False,
+        )
+
+    async def _roll_forward(self, change: CommitmentChange) -> None:
+        store, request_id, entries = self._store, change.spec.request_id, change.spec.entries
+        slots = slots_in(entries)
+        with structlog.contextvars.bound_contextvars(request_id=request_id):
+            for entry in entries:
+                if entry.write:
+                    await store.write(store.commitments, entry.name, entry.spec, request_id)
+            await _each(slots, lambda name: store.write(store.reservations, name, slots[name], request_id))
+            # The slots' own controller would get to this, but a moment after their commitment says Accepted.
+            with contextlib.suppress(KubeError, TimeoutError):
+                async with asyncio.timeout(_STATUS_SECONDS):
+                    await _each(slots, store.report_slot)
+            for entry in entries:
+                await self._accept(entry)
+                log.info(
+                    "commitment changed",
+                    commitment=entry.name,
+                    wrote=len(entry.slots),
+                    released=len(entry.released),
+                )
+            await store.write(store.changes, change.key, None, request_id)
+
+    async def _accept(self, entry: Entry) -> None:
+        store, client = self._store, self._runtime.client
+        stored = store.commitments.get(entry.name)
+        while stored and entry.spec and stored.status.accepted_spec != entry.spec:
+            status = commitment_status(store.estate, stored, entry.spec)
+            try:
+                stored = await write_status(client, COMMITMENTS, stored, status)
+                break
+            except (ConflictError, NotFoundError):
+                stored = await client.get(COMMITMENTS, entry.name)
+        await store.seen(store.commitments, entry.name, stored)

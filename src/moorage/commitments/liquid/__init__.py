@@ -1,0 +1,1 @@
+"""The LIQUID API, through which Limes makes commitments."""

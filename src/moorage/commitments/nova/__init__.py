@@ -1,0 +1,1 @@
+"""Placing VMs for OpenStack Nova, on Hypervisors in the same ledger."""

@@ -1,0 +1,212 @@
+"""Keeps the estate in step with what is stored, and stores what has been decided.
+
+A slot is, in order of precedence, what this process has decided and not yet seen stored, what a pending
+CommitmentChange says, or what its Reservation says. So room is held from the decision on, without a gap.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+import structlog
+
+from moorage.api.commitments import CHANGES, COMMITMENTS, CommitmentChange, Entry
+from moorage.api.flavors import FLAVOR_GROUPS, PROJECT_QUOTAS
+from moorage.api.hypervisors import HYPERVISORS, Hypervisor
+from moorage.api.meta import Object, ObjectMeta
+from moorage.api.pipelines import Decision
+from moorage.api.pods import Pod
+from moorage.api.reservations import REQUEST_ID, RESERVATIONS, Reservation, ReservationSpec
+from moorage.commitments.estate import Estate
+from moorage.commitments.status import slot_status
+from moorage.kube.backoff import backoff_seconds
+from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError, ThrottledError
+from moorage.kube.informer import Informer
+from moorage.kube.reconciler import write_status
+from moorage.ledger.claims import Claim
+from moorage.placement.berths import settle
+from moorage.runtime.runtime import Runtime
+
+T = TypeVar("T", bound=Object)
+R = TypeVar("R")
+log = structlog.get_logger()
+
+_WATCH_PATIENCE_SECONDS = 5
+
+
+def slots_in(entries: Iterable[Entry]) -> dict[str, ReservationSpec | None]:
+    slots: dict[str, ReservationSpec | None] = {}
+    for entry in entries:
+        slots |= dict.fromkeys(entry.released)
+        slots |= entry.slots
+    return slots
+
+
+def request_id_of(item: Object | None) -> str:
+    return item.metadata.annotations.get(REQUEST_ID, "") if item else ""
+
+
+class Store:
+    def __init__(self, runtime: Runtime, estate: Estate) -> None:
+        self._runtime, self._client, self.estate = runtime, runtime.client, estate
+        self.commitments, self.reservations = runtime.informer(COMMITMENTS), runtime.informer(RESERVATIONS)
+        self.changes, self.quotas = runtime.informer(CHANGES), runtime.informer(PROJECT_QUOTAS)
+        self.groups = runtime.informer(FLAVOR_GROUPS)
+        self.hypervisors = runtime.informer(HYPERVISORS, optional=True)
+        self.decisions: dict[str, Decision] = {}
+        """By slot, until its status has them."""
+        self.acknowledged: dict[str, float] = {}
+        """When each failover slot last passed its trial evacuations."""
+        self._ahead: dict[str, ReservationSpec | None] = {}
+        self._pending: dict[str, ReservationSpec | None] = {}
+        estate.commitments, estate.flavor_groups = self.commitments.items, self.groups.items
+        estate.quotas = self.quotas.items
+        self.reservations.subscribe(self._on_reservation)
+        self.changes.subscribe(self._on_change)
+        self.hypervisors.subscribe(self._on_hypervisor)
+        runtime.pods.subscribe(self._on_pod)
+
+    def pending(self) -> list[CommitmentChange]:
+        """Oldest first."""
+        return sorted(self.changes.items.values(), key=_version)
+
+    def unsettled(self, slot: str) -> bool:
+        """Whether the Reservation is yet to be written."""
+        return slot in self._ahead or slot in self._pending
+
+    def _refresh(self, names: Iterable[str]) -> None:
+        for name in names:
+            stored = self.reservations.get(name)
+            spec = self._ahead.get(name, self._pending.get(name, stored.spec if stored else None))
+            self.estate.put_slot(name, spec)
+
+    def _on_reservation(self, old: Reservation | None, new: Reservation | None) -> None:
+        self._refresh(item.key for item in (old, new) if item)
+        if old and not new and not self.unsettled(old.key):
+            self.decisions.pop(old.key, None)
+            self.acknowledged.pop(old.key, None)
+
+    def _on_change(self, *_: CommitmentChange | None) -> None:
+        before = self._pending
+        self._pending = slots_in(entry for change in self.pending() for entry in change.spec.entries)
+        self._refresh([*before, *self._pending])
+
+    def _on_hypervisor(self, old: Hypervisor | None, new: Hypervisor | None) -> None:
+        if item := new or old:
+            self.estate.put_hypervisor(item.key, new)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        ledger, pod = self.estate.ledger, new or old
+        if pod and (account := ledger.account(pod.spec.node_name)):
+            claim = ledger.claim(pod.metadata.uid)
+            if (claim and claim.parent) or (
+                account.has_holds and self._owns_slots(account.claims.values(), pod)
+            ):
+                settle(ledger, pod.spec.node_name)
+
+    def _owns_slots(self, claims: Iterable[Claim], pod: Pod) -> bool:
+        team = self.estate.ledger.teams.find(pod.metadata.namespace)
+        return any(claim.team == team for claim in claims)
+
+    @contextlib.contextmanager
+    def assuming(self, slots: Mapping[str, ReservationSpec | None]) -> Iterator[None]:
+        """Hold these from now on. Leave the block only once it is known what is stored."""
+        self._ahead |= slots
+        self._refresh(slots)
+        try:
+            yield
+        finally:
+            for name in slots:
+                del self._ahead[name]
+            self._refresh(slots)
+            for name in slots:
+                for listener in self.estate.listeners:
+                    listener(name)
+
+    async def put_slot(self, name: str, spec: ReservationSpec | None, request_id: str = "") -> None:
+        """Write one slot, unless somebody else has just done so: that raises ConflictError."""
+        with self.assuming({name: spec}):
+            await self.write(self.reservations, name, spec, request_id, overwrite=False)
+
+    async def write(
+        self, informer: Informer[T], name: str, spec: object, request_id: str, *, overwrite: bool = True
+    ) -> None:
+        """Give an object a spec, or with None delete it, and return once the cache shows that."""
+        stored: Any = informer.get(name)
+        while (stored.spec if stored else None) != spec:
+            try:
+                stored = await self.until_answered(
+                    partial(self._send, informer, name, stored, spec, request_id)
+                )
+                break
+            except (ConflictError, NotFoundError):
+                stored = await self.until_answered(lambda: self._client.get(informer.kind, name))
+                if not overwrite and (stored.spec if stored else None) != spec:
+                    await self.seen(informer, name, stored)
+                    raise
+        await self.seen(informer, name, stored)
+
+    async def _send(
+        self, informer: Informer[T], name: str, stored: T | None, spec: Any, request_id: str
+    ) -> T | None:
+        kind, notes = informer.kind, {REQUEST_ID: request_id} if request_id else {}
+        if stored is None:
+            body = {"metadata": ObjectMeta(name=name, annotations=notes), "spec": spec}
+            return await self._client.create(kind, body)
+        if spec is None:
+            await self._client.delete(kind, stored)
+            # Somebody's finalizer may keep it for a while.
+            return await self._client.get(kind, name) if stored.metadata.finalizers else None
+        meta = msgspec.structs.replace(stored.metadata, annotations=stored.metadata.annotations | notes)
+        return await self._client.replace(kind, msgspec.structs.replace(stored, metadata=meta, spec=spec))
+
+    async def until_answered(self, call: Callable[[], Awaitable[R]]) -> R:
+        """Repeat a call that is safe to repeat, while this replica leads, until its outcome is known."""
+        runtime, failures = self._runtime, 0
+        while True:
+            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            try:
+                return await call()
+            except KubeError as error:
+                answered = isinstance(error, RefusedError) and not isinstance(error, ThrottledError)
+                # A refusal says nothing of an earlier try that got no answer, unless it is about the object.
+                if answered and (not failures or isinstance(error, ConflictError | NotFoundError)):
+                    raise
+                failures += 1
+                log.warning("outcome of a write is unknown", error=str(error))
+                await asyncio.sleep(backoff_seconds(failures, longest=5))
+
+    async def seen(self, informer: Informer[T], name: str, written: T | None) -> None:
+        """Return once the cache has this version of an object or a later one; with None, once it is gone."""
+        began, before = time.monotonic(), informer.get(name)
+
+        def caught_up() -> bool:
+            cached = informer.get(name)
+            if written is None:
+                return cached is None or before is None or cached.metadata.uid != before.metadata.uid
+            return cached is not None and _version(cached) >= _version(written)
+
+        while not caught_up():
+            if time.monotonic() - began > _WATCH_PATIENCE_SECONDS:
+                return await informer.catch_up()
+            await asyncio.sleep(0.002)
+        return None
+
+    async def report_slot(self, name: str) -> None:
+        """Bring a Reservation's status up to date."""
+        if stored := self.reservations.get(name):
+            decision = self.decisions.get(name)
+            status = slot_status(self.estate, stored, decision, self.acknowledged.get(name))
+            written = await write_status(self._client, RESERVATIONS, stored, status)
+            if self.decisions.get(name) is decision:
+                self.decisions.pop(name, None)
+            await self.seen(self.reservations, name, written)
+
+
+def _version(item: Object) -> int:
+    """Within one kind, resource versions are numbers that only rise."""
+    return int(item.metadata.resource_version)

@@ -1,0 +1,131 @@
+import asyncio
+import json
+from pathlib import Path
+
+import yaml
+
+from moorage.api.meta import find_condition
+from moorage.api.pipelines import PIPELINES
+from tests.support.builders import node, pod
+from tests.support.cluster import eventually
+from tests.support.promises import custom, flavor_group, hypervisor, question, uuid, vm_commitment
+
+ROUTE = "/scheduler/nova/external"
+ROOT = Path(__file__).parents[3]
+
+
+async def test_an_answer_holds_room_until_the_vm_arrives_and_it_is_then_charged_and_covered(
+    cluster, desk, hypervisors
+):
+    await cluster.create(flavor_group(), hypervisor("h1", gib=16), vm_commitment("x", 8))
+    failover = ("enabled=true", "intervalSeconds=0.2", 'flavorFailoverRequirements={"*": 1}')
+    controller = await cluster.start_controller(
+        "commitments.nova.holdSeconds=5", *(f"commitments.failover.{setting}" for setting in failover)
+    )
+    await desk.says("x", "Accepted")
+
+    async def ask(*arguments, **options):
+        return await desk.call(controller, "POST", ROUTE, question(*arguments, **options))
+
+    assert (await desk.call(controller, "POST", ROUTE, b"{"))[0] == 400
+    assert (await desk.call(controller, "GET", ROUTE))[0] == 405
+    assert (await desk.call(controller, "POST", ROUTE, question("vm", ["h1"]), X_Auth_Token=""))[0] == 401
+    assert (await ask("vm", ["h1"], body={"pipeline": "nope"}))[0] == 500
+    replies = await asyncio.gather(*(ask(f"other-{n}", ["h1", "unknown"], project="p2") for n in range(4)))
+    assert sorted(reply[1]["hosts"] for reply in replies) == [[], [], [], ["h1"]]
+    assert await ask("own", ["h1"]) == (200, {"hosts": ["h1"]})
+
+    await cluster.patch(
+        hypervisor("h1"), {"status": hypervisor("h1", gib=16, used=(2, 8), vms=["own"])["status"]}
+    )
+    assert (await desk.slot("vm-own", "Arrived")).status.decisions[0].target_host == "h1"
+    assert (await desk.slot("x-0", "PreAllocated")).status.committed_resource_reservation.allocations == {
+        "own": "h1"
+    }
+    await desk.until("x", lambda found: found.status.assigned_instances == ("own",))
+    for n in range(4):
+        await desk.gone(custom("Reservation", f"vm-other-{n}"))
+
+    await cluster.create(hypervisor("h2", gib=8))
+
+    async def covered():
+        reports = [
+            (slot.status.host, slot.status.failover_reservation) for slot in (await desk.slots()).values()
+        ]
+        return [(host, report.allocations) for host, report in reports if report and report.acknowledged_at]
+
+    assert await eventually(covered) == [("h2", {"own": "h1"})]
+    await cluster.patch(hypervisor("h1"), {"status": hypervisor("h1", gib=16)["status"]})
+    await desk.slot("x-0", "ReservationActive")
+
+    async def only_the_slot_is_left():
+        return list(await desk.slots()) == ["x-0"]
+
+    await eventually(only_the_slot_is_left)
+
+
+async def test_an_unplaced_slot_says_why_and_is_placed_by_the_event_or_the_interval(
+    cluster, desk, hypervisors
+):
+    def slot(name, flavor, group="g1"):
+        part = {"resourceName": flavor, "resourceGroup": group, "projectID": "p1"}
+        return custom(
+            "Reservation", name, resources={"cpu": 2, "memory": "8Gi"}, committedResourceReservation=part
+        )
+
+    await cluster.create(flavor_group(), slot("a", "g1.8"), slot("b", "g2.8", "g2"), slot("c", ""))
+    controller = await cluster.start_controller(
+        "commitments.retrySeconds=0.5", "commitments.flavorGroupPipelines.g2=later"
+    )
+    for name, reason in (("a", "NoHostsAvailable"), ("b", "UnknownFlavor"), ("c", "MissingResourceName")):
+        await desk.slot(name, reason)
+    await cluster.create(hypervisor("h1", gib=4))
+    await desk.slot("a", "NoHostsFound")
+    await cluster.create(hypervisor("h2"))
+    assert (await desk.slot("a", "ReservationActive")).status.host == "h2"
+
+    # Nothing wakes a slot when its pipeline appears, so only the interval can place this one.
+    await cluster.create(flavor_group("g2"))
+    await eventually(lambda: 'no pipeline \\"later\\"' in controller.log.read_text())
+    await cluster.create(
+        custom("Pipeline", "later", schedulingDomain="nova", filters=[{"name": "filter_has_enough_capacity"}])
+    )
+    assert (await desk.slot("b", "ReservationActive")).status.decisions[-1].pipeline == "later"
+
+
+async def test_converted_objects_keep_their_hosts_and_pipelines_steer_pods(cluster, desk, hypervisors):
+    _, out, _ = await cluster.moorage(
+        "convert", str(ROOT / "tests" / "support" / "cortex.yaml"), "-o", "json"
+    )
+    examples = yaml.safe_load_all((ROOT / "examples" / "commitments" / "liquid.yaml").read_text())
+    await cluster.apply(*json.loads(out), *examples)
+    elsewhere = {
+        "name": "filter_exclude_hosts",
+        "params": [{"key": "excludedHosts", "stringListValue": ["a"]}],
+    }
+    await cluster.create(
+        *(hypervisor("h1"), hypervisor("h2", used=(8, 64)), node("a"), node("b")),
+        custom(
+            "Pipeline", "pods", schedulingDomain="pods", filters=[elsewhere], weighers=[{"name": "packing"}]
+        ),
+        custom("Pipeline", "typo", schedulingDomain="nova", filters=[{"name": "filter_corect_az"}]),
+    )
+    await cluster.start_controller()
+
+    await desk.says(f"commitment-{uuid(1)}", "Accepted")
+    assert [slot.spec.target_host for slot in (await desk.slots()).values()] == ["h2"]
+
+    async def reasons():
+        found = {
+            p.key: find_condition(p.status.conditions, "Ready") for p in await cluster.client.list(PIPELINES)
+        }
+        return all(found.values()) and {
+            name: ready.reason for name, ready in found.items() if ready.status != "True"
+        }
+
+    assert await eventually(reasons) == {"typo": "UnknownStep"}
+    await cluster.create(pod("p", cards=1), pod("q", cards=1))
+    assert (await cluster.bound("p")).spec.node_name == "b"
+    await cluster.waiting("q", saying="Filtered")
+    await cluster.delete(custom("Pipeline", "pods"))
+    await cluster.bound("q")
