@@ -8,6 +8,7 @@ from moorage.burst import transitions
 from moorage.burst.blocks import instant
 from moorage.burst.handoff import outlasting_outages
 from moorage.burst.identity import Installation
+from moorage.burst.pods import due_at
 from moorage.burst.provider import CloudError, Fault, Instance, State
 from moorage.burst.steps import Choose, ClearUp, Observe, Record, Release, Sight, Verify, Wait, next_step
 from tests.support.burst import burst_pod
@@ -83,7 +84,8 @@ def test_deletes_are_retried_with_backoff_for_as_long_as_the_cloud_is_away():
         pauses.append(step(status, Sight(), now).until - now)
         now += pauses[-1]
     assert pauses == sorted(pauses) and (pauses[0], pauses[-1]) == (0.5, 60)
-    assert transitions.closed(status, 1000, 30).closed_cost_usd == 1
+    status = transitions.closed(status, 1000, 30)
+    assert (status.reason, status.closed_cost_usd) == ("Terminated", 1)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +141,15 @@ def test_a_pod_moves_on_after_three_settled_doubts_and_fails_after_five_failed_s
 def test_an_exit_ends_the_pod_or_restarts_it_as_its_policy_says(policy, code, reason):
     status = transitions.observed(RUNNING, Instance("id", "name", State.ENDED, exit_code=code), policy, 30)
     assert (status.ending and status.ending.reason, status.restarts) == (reason, int(reason is None))
+
+
+def test_a_pod_is_due_once_the_fleet_has_refused_it_and_is_not_making_room():
+    refused = {"type": "PodScheduled", "status": "False", "lastTransitionTime": "1970-01-01T00:01:00Z"}
+    full, invalid = ({"conditions": [refused | {"reason": r}]} for r in ("Unschedulable", "InvalidRequest"))
+    statuses = (None, invalid, full | {"nominatedNodeName": "a"}, full)
+
+    assert [due_at(typed_pod(burst_pod("p"), status), None) for status in statuses] == [None, None, None, 90]
+    assert due_at(typed_pod(burst_pod("p", gpu="l4")), None) == 0
 
 
 def test_names_tell_installations_and_pods_apart():

@@ -32,7 +32,9 @@ def cloud_at_once(pod: Pod) -> bool:
 def wanted_pool(pod: Pod) -> str | None:
     """The NodePool that the pod opts in to. Empty if it opts in and names none."""
     labels = pod.metadata.labels
-    return labels.get(NEBULA_POOL, "") if cloud_at_once(pod) else labels.get(BURST)
+    if cloud_at_once(pod):
+        return labels.get(NEBULA_POOL, "")
+    return None if labels.get(BURST) == "false" else labels.get(BURST)
 
 
 def left_to_another_job(pod: Pod) -> bool:

@@ -18,7 +18,9 @@ def is_taken(pod: Pod) -> bool:
 
 
 def refused_since(pod: Pod) -> float | None:
-    """Since when the fleet has had no room for the pod."""
+    """Since when the fleet has had no room for the pod. While room is being made for it, it has."""
+    if pod.status.nominated_node_name:
+        return None
     condition = find_condition(pod.status.conditions, "PodScheduled")
     if condition is None or (condition.status, condition.reason) != ("False", "Unschedulable"):
         return None

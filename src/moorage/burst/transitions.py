@@ -102,7 +102,7 @@ def closed(status: ClaimStatus, now: float, ttl: float) -> ClaimStatus:
     status = replace(status, attempt=None, history=history, retry_at=None)
     status = replace(status, closed_cost_usd=round(status.closed_cost_usd + attempt.cost_usd(now), 6))
     if status.ending:
-        return status
+        return replace(status, reason=status.ending.reason, message=status.ending.message)
     why = f"{outcome}: {attempt.message}" if attempt.message else outcome
     status = replace(status, reason=outcome, message=f"{label(attempt.offer)}: {attempt.message or outcome}")
     doubts = sum(past.outcome == Fault.UNKNOWN and past.offer == attempt.offer for past in history)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import socket
 
 import pytest
 from grpclib import Status
@@ -98,6 +99,16 @@ class ModalBench(Bench):
 
 @pytest.fixture
 def environ(monkeypatch):
+    """No key of the user's is seen, and any address but loopback is refused before it is looked up."""
+    strays, connect, look_up = [], socket.socket.connect, socket.getaddrinfo
+
+    def check(host):
+        if host != "127.0.0.1":
+            strays.append(host)
+            raise OSError(f"{host} is not loopback")
+
+    monkeypatch.setattr(socket.socket, "connect", lambda self, to: check(to[0]) or connect(self, to))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *a, **k: check(host) or look_up(host, *a, **k))
     for name in list(os.environ):
         if name.startswith(("AWS_", "MODAL_", "RUNPOD_")):
             monkeypatch.delenv(name)
@@ -106,7 +117,8 @@ def environ(monkeypatch):
         for name, value in values.items():
             monkeypatch.setenv(name, value)
 
-    return use
+    yield use
+    assert strays == []
 
 
 @pytest.fixture

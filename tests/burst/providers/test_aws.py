@@ -49,6 +49,7 @@ async def test_a_launch_names_its_tier_token_and_ports_and_its_end_is_read_from_
         made.name,
         "spot",
     )
+    assert fleet["LaunchTemplateConfigs.1.Overrides.1.MaxPrice"] == "0.8"
     assert template["LaunchTemplateData.InstanceInitiatedShutdownBehavior"] == "terminate"
     assert rule["IpPermissions.1.FromPort"] == "22" and "--publish=22:22" in ec2.script()
     assert len(ec2.called("DeleteLaunchTemplate")) == 1

@@ -68,15 +68,14 @@ def test_an_error_is_read_in_any_of_runpods_forms_and_a_gateways_page_is_not():
 def test_calls_stay_inside_every_window_and_leave_room_for_deletes():
     limits, sent = RateLimits(), []
     for tick in range(2 * 3600 * 2):
-        if not limits.wait_seconds(now := tick / 2, urgent=True):
-            limits.count(now)
+        if not limits.take(now := tick / 2, urgent=True):
             sent.append(now)
     for window, quota in ((60, 60), (3600, 3000)):
         assert min(later - earlier for earlier, later in zip(sent, sent[quota:], strict=False)) > window
 
     limits = RateLimits()
     for _ in range(45):
-        limits.count(0)
+        limits.take(0, urgent=False)
     assert (limits.wait_seconds(1, urgent=False), limits.wait_seconds(1, urgent=True)) == (60, 0)
     limits.learn(200, {"RateLimit-Policy": '"minute";q=600;w=60'}, 1)
     assert limits.wait_seconds(1, urgent=False) == 0
@@ -84,6 +83,23 @@ def test_calls_stay_inside_every_window_and_leave_room_for_deletes():
     assert limits.wait_seconds(1, urgent=True) == 7
     limits.learn(429, {"Retry-After": "12"}, 1)
     assert limits.wait_seconds(1, urgent=True) == 12
+
+
+def test_no_instance_is_made_while_deletes_wait_for_the_limit():
+    limits = RateLimits()
+    waits = [limits.take(0, urgent=True) for _ in range(61)]
+    assert waits[-2:] == [0, 61]
+    assert limits.take(62, urgent=False) > limits.take(62, urgent=True) == 0
+
+
+@pytest.mark.slow
+async def test_a_rush_of_creates_stays_inside_the_documented_limit_and_leaves_room_to_delete(on_runpod):
+    cloud = on_runpod.server
+    cloud.calls_per_minute = 60
+    await asyncio.gather(*(on_runpod.create() for _ in range(200)), return_exceptions=True)
+
+    assert len(cloud.calls) == len(cloud.live) == 45
+    assert on_runpod.provider.pause_seconds() > 0 and await on_runpod.provider.delete(cloud.live[0].id, "")
 
 
 def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps_its_code(tmp_path):

@@ -19,12 +19,16 @@ def test_the_examples_run_on_the_sandboxs_simulated_cloud(tmp_path):
         subprocess.run([*moorage, "up", "--dir", tmp_path, "--empty", "--detach"], check=True)
         shell(f"kubectl apply --dry-run=server -f {EXAMPLES}/pool.yaml")
         shell(f"kubectl apply -f {EXAMPLES}/job.yaml -f {EXAMPLES}/sandboxes.yaml")
+        shell(f"kubectl apply -f {EXAMPLES}/live-check.yaml")
         shell("kubectl wait --for=condition=Complete job/overflow --timeout=90s")
         shell("kubectl wait --for=condition=Ready sandboxset/agents --timeout=90s")
+        shell("kubectl wait --for=jsonpath='{.status.phase}'=Failed pod/live-check --timeout=90s")
+        assert shell("kubectl get pod live-check -o jsonpath='{..terminated.exitCode}'") == "7"
         assert shell("kubectl logs job/overflow").endswith("\ndone\n")
         claims = json.loads(shell("moorage burst list -o json"))
         assert [(claim["phase"], claim["accelerator"]) for claim in claims] == [
             *[("Bound", "l4:1")] * 2,
+            ("Terminated", "l4:1"),
             ("Terminated", "h200:1"),
         ]
     finally:

@@ -238,7 +238,9 @@ class Aws(Provider):
             ec2.create_launch_template(
                 LaunchTemplateName=order.name, LaunchTemplateData=data, TagSpecifications=tags
             )
-        return [{"InstanceType": machine, "SubnetId": subnet["SubnetId"]} for subnet in subnets]
+        # A spot price moves, and the budget counts the catalog's.
+        cap = {"MaxPrice": str(order.hourly_usd)} if order.offer.capacity_type is Tier.SPOT else {}
+        return [{"InstanceType": machine, "SubnetId": subnet["SubnetId"], **cap} for subnet in subnets]
 
     def _image(self, ec2: Any, region: str) -> Any:
         settings = self._settings

@@ -77,9 +77,8 @@ class Api:
         seconds: float | None = _CALL_SECONDS,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         action = f"{method} {path}"
-        if wait := self.limits.wait_seconds(time.monotonic(), urgent=urgent):
+        if wait := self.limits.take(time.monotonic(), urgent=urgent):
             raise CloudError(Fault.THROTTLED, "waiting for RunPod's rate limit", retry_seconds=wait)
-        self.limits.count(time.monotonic())
         # On a reused connection that the server has dropped, a create would have an unknown outcome.
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True), cookie_jar=aiohttp.DummyCookieJar()

@@ -184,7 +184,7 @@ class RunPod(Provider):
         return pod.status in ("EXITED", "ERROR") or bool(uptime and uptime.suspicious(seconds, asked_at))
 
     async def _look_for_exit(self, pod: Pod) -> None:
-        name, lines, answered = pod.name.removesuffix(_ONCE), self._lines(pod.id, 100), False
+        name, lines, answered = pod.name.removesuffix(_ONCE), self._lines(pod.id, 100, urgent=True), False
         try:
             async with contextlib.aclosing(lines), asyncio.timeout(_MARK_SECONDS):
                 async for line in lines:
