@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import signal
 import time
 
 from aiohttp import web
@@ -249,3 +251,30 @@ async def test_the_sweep_deletes_only_what_bears_this_installations_id(cluster, 
     await cluster.delete(claim)
     await burst.pod("waits", phase="Failed", reason="Terminated")
     await eventually(lambda: [rental.body["name"] for rental in cloud.live] == foreign)
+
+
+async def test_a_frozen_leader_that_wakes_after_its_successor_has_rented_adds_no_instance(
+    cluster, burst, proxy
+):
+    cloud = burst.cloud
+
+    async def freeze_once_the_attempt_is_stored(request, body):
+        if request.method == "PUT" and b'"instanceName"' in body:
+            proxy.intercept = None
+            reply = await proxy.forward(request, body)
+            os.kill(frozen.pid, signal.SIGSTOP)
+            return reply
+        return None
+
+    settings = ("createSeconds=1", "graceSeconds=0.5")
+    frozen = await burst.start(*settings, server=proxy.url, flags=["--set=leader.leaseSeconds=3"])
+    proxy.intercept = freeze_once_the_attempt_is_stored
+    await cluster.create(pool(), burst_pod("contested", gpu="l4"))
+    await burst.claim("contested", lambda status: status.attempt)
+    await burst.start("createSeconds=10")
+    claim = await burst.claim("contested", reason="Running")
+
+    os.kill(frozen.pid, signal.SIGCONT)
+    await eventually(lambda: not frozen.running)
+    assert [body["name"] for body in cloud.creates] == [claim.status.attempt.instance_name]
+    assert [past.outcome for past in claim.status.history] == ["Unknown"]
