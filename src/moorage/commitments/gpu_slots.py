@@ -57,12 +57,13 @@ def _unplaced(slot: ReservationSpec, count: int) -> ReservationSpec:
     )
 
 
-def record(draft: Draft, model: ReservationSpec, placed: Holds) -> None:
+def record(draft: Draft, model: ReservationSpec, placed: Holds) -> Steps[None]:
     """Write the holds that placement has put in the draft's book as slots like `model`."""
     for claim in placed.claims:
         name = slot_name(claim.id)
         draft.put(name, holding(model, claim.host, claim.amounts))
         draft.decisions[name] = msgspec.structs.replace(placed.decision, target_host=claim.host)
+        yield
 
 
 def repair(draft: Draft, name: str, slot: ReservationSpec, names: Iterator[str]) -> Steps[None]:
@@ -74,7 +75,7 @@ def repair(draft: Draft, name: str, slot: ReservationSpec, names: Iterator[str])
         if placed:
             rest = book.claim(claim.id)
             draft.put(name, holding(slot, rest.host, rest.amounts) if rest else None)
-            record(draft, slot, placed)
+            yield from record(draft, slot, placed)
 
 
 class GpuCutter:
@@ -151,7 +152,7 @@ class GpuCutter:
 
         near = {slot.target_host for slot in draft.estate.slots_of(self._name).values()}
         placed = yield from place_holds(draft.estate.engine, draft.book, self._terms, gap, new_id, near=near)
-        record(draft, self._template, placed)
+        yield from record(draft, self._template, placed)
         left = dict.fromkeys(name for name in (*waiting, *taken) if not draft.book.claim(slot_id(name)))
         for name in left:
             draft.put(name, None)

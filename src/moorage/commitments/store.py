@@ -71,8 +71,9 @@ class Store:
         runtime.pods.subscribe(self._on_pod)
 
     def pending(self) -> list[CommitmentChange]:
-        """Oldest first."""
-        return sorted(self.changes.items.values(), key=_version)
+        """Oldest first. One that only somebody's finalizer keeps has been applied."""
+        alive = (change for change in self.changes.items.values() if not change.metadata.deletion_timestamp)
+        return sorted(alive, key=_version)
 
     def unsettled(self, slot: str) -> bool:
         """Whether the Reservation is yet to be written."""

@@ -170,6 +170,6 @@ def place_alone(estate: Estate, name: str) -> Steps[Draft]:
             only_near=bool(pinned),
         )
         draft.decisions[name] = placed.decision
-        record(draft, spec, placed)
+        yield from record(draft, spec, placed)
     draft.book.check()
     return draft

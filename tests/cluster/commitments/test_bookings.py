@@ -261,3 +261,34 @@ async def test_the_command_line_books_resizes_and_cancels(cluster, desk):
     await commit("cancel", "x", "--yes")
     await desk.gone(custom("Reservation", "x-0"))
     assert [found.key for found in await cluster.client.list(COMMITMENTS)] == ["part"]
+
+
+async def test_windows_share_a_node_and_a_pod_is_charged_to_the_slot_whose_card_it_gets(cluster, desk):
+    def window(name, start, end):
+        return commitment(
+            name, 8, start=midnight + start * HOUR, end=midnight + end * HOUR, nodeSelector={"for": "later"}
+        )
+
+    midnight = time.time() + 24 * HOUR
+    await cluster.create(node("a", 8, labels={"for": "later"}), window("early", 3, 4), window("late", 7, 9))
+    await cluster.create(node("b", 2, labels={"for": "now"}))
+    await cluster.start_controller()
+    await desk.says("early", "Accepted")
+    await desk.says("late", "Accepted")
+    await cluster.create(window("third", 3.5, 5))
+    refused = await desk.says("third", "Rejected")
+    assert refused.status.alternatives.earliest_start.timestamp() == int(midnight + 4 * HOUR)
+
+    for name in ("first", "second"):
+        await cluster.create(commitment(name, 1, "default", nodeSelector={"for": "now"}))
+        await desk.says(name, "Accepted")
+    await cluster.patch(
+        node("b"), {"metadata": {"annotations": failing(node("b", 2), 0)["metadata"]["annotations"]}}
+    )
+    await desk.says("first", "Reserving")
+    await cluster.create(pod("p", cards=1))
+    notes = (await cluster.bound("p")).metadata.annotations
+    assert (
+        notes[SLOT] == "second-0"
+        and (await desk.slots())["second-0"].spec.cards[0].id in notes[hami.ALLOCATED]
+    )

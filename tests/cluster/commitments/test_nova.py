@@ -129,3 +129,44 @@ async def test_converted_objects_keep_their_hosts_and_pipelines_steer_pods(clust
     await cluster.waiting("q", saying="Filtered")
     await cluster.delete(custom("Pipeline", "pods"))
     await cluster.bound("q")
+
+
+async def test_slots_for_vms_are_counted_in_every_dimension_and_shed_in_order(cluster, desk, hypervisors):
+    def slot(name, host="", **part):
+        held = {"resourceName": "g1.16", "resourceGroup": "g1", "projectID": "p1", **part}
+        spec = {"commitment": "abcdef", "availabilityZone": "az-a", "resources": {"cpu": 4, "memory": "16Gi"}}
+        return custom("Reservation", name, **spec, targetHost=host, committedResourceReservation=held)
+
+    async def after_resizing_to(gib):
+        await cluster.patch(vm_commitment("abcdef", 0), {"spec": {"amount": f"{gib}Gi"}})
+        await desk.says("abcdef", "Reserving")
+        return sorted(await desk.slots("abcdef"))
+
+    room = [{"name": "filter_has_enough_capacity"}]
+    await cluster.create(
+        *(custom("Pipeline", name, schedulingDomain="nova", filters=room) for name in ("exact", "star")),
+        *(flavor_group(sizes=(16,)), hypervisor("h1", cpu=16, gib=256), vm_commitment("abcdef-1", 32)),
+    )
+    chosen = ("commitments.flavorGroupPipelines.g1=exact", "commitments.flavorGroupPipelines.*=star")
+    controller = await cluster.start_controller(*chosen)
+    await desk.says("abcdef-1", "Accepted")
+    neighbours = await desk.slots()
+    assert {found.status.decisions[0].pipeline for found in neighbours.values()} == {"exact"}
+    report = (await desk.liquid(controller, "report-capacity", {"allAZs": ["az-a"]}))[1]["resources"]
+    assert report["hw_version_g1_instances"]["perAZ"]["az-a"]["capacity"] == 2
+    await desk.kill(controller)
+
+    # Only b has a host, whatever the status of c says. The host is too full for another to take its place.
+    await cluster.patch(hypervisor("h1"), {"status": {"allocation": {"cpu": 5}}})
+    await cluster.create(
+        slot("a", allocations={"vm": {"resources": {"memory": "16Gi"}}}), slot("b", "h1"), slot("c")
+    )
+    await cluster.patch(
+        slot("c"), {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}, "status"
+    )
+    await cluster.create(vm_commitment("abcdef", 48, allowRejection=False))
+    await cluster.start_controller(*chosen)
+    assert (await desk.says("abcdef", "Reserving")).status.short == 32 * 1024
+    assert await after_resizing_to(32) == ["a", "b"]
+    assert await after_resizing_to(16) == ["a"]
+    assert await desk.slots("abcdef-1") == neighbours
