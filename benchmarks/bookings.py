@@ -9,6 +9,7 @@ if its target is missed.
 
 import argparse
 import asyncio
+import gc
 import itertools
 import random
 import sys
@@ -77,6 +78,8 @@ def decide(options):
     rows = []
     for bookings in (options.bookings, 10 * options.bookings):
         world, _ = booked_world(options.nodes, bookings, 0)
+        # As the controller does once it has loaded.
+        gc.freeze()
         for label, count in (("512 GPUs", 512), ("the whole fleet", 8 * options.nodes)):
             runs = [
                 timed(

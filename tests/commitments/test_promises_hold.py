@@ -85,13 +85,21 @@ class Story:
     def step(self):
         moves = (self.book, self.cancel, self.start_pod, self.end_pod, self.fail_or_mend, self.wait)
         self.dice.choices(moves, (5, 1, 7, 3, 1, 4))[0]()
+        self.check_only_failures_harm_slots()
         self.world.settle()
+        self.check_only_failures_harm_slots()
         self.check_nothing_is_promised_twice()
         self.check_nothing_runs_twice()
         self.check_owners_run()
 
     def pods(self):
         return [claim for claim in self.world.ledger.claims.values() if claim.running]
+
+    def check_only_failures_harm_slots(self):
+        """A slot would move away from a pod that had been let onto its room, and hide the mistake."""
+        for name, slot in self.world.estate.slots.items():
+            if slot.target_host and (found := slot_fault(self.world.estate, name, slot)):
+                assert "has failed" in found.why or "is gone" in found.why, (name, found)
 
     def check_nothing_is_promised_twice(self):
         now, slots = self.world.ledger.now, self.world.estate.slots.values()

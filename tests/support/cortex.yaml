@@ -9,7 +9,7 @@ spec:
   availabilityZone: az-a
   projectID: p1
   domainID: d1
-  startTime: 2026-01-01T00:00:00Z
+  startTime: 2026-01-01 00:00:00Z
   endTime: "2099-01-01T00:00:00Z"
   state: confirmed
 ---

@@ -1,6 +1,7 @@
 """Rewrites Cortex's objects for `moorage convert`."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -37,6 +38,11 @@ def _checked(spec: Manifest, shape: Any) -> Any:
         raise InputError(str(error).replace("`$", "`spec")) from error
 
 
+def _times(**times: datetime | None) -> Manifest:
+    """In the one spelling that the API server takes."""
+    return {field: msgspec.to_builtins(time) for field, time in times.items() if time}
+
+
 def _committed_resource(source: Manifest) -> Iterator[Manifest | str]:
     kept = "commitmentUUID flavorGroupName resourceType amount availabilityZone projectID domainID state"
     spec = _take(source.get("spec"), "spec", f"{kept} startTime endTime allowRejection", "schedulingDomain")
@@ -53,7 +59,7 @@ def _committed_resource(source: Manifest) -> Iterator[Manifest | str]:
         raise InputError("spec.amount must be more than 0")
     if typed.window[1] <= typed.window[0]:
         raise InputError("spec.endTime must be after spec.startTime")
-    yield rewritten(source, COMMITMENTS, spec)
+    yield rewritten(source, COMMITMENTS, spec | _times(start=typed.start, end=typed.end))
 
 
 def _reservation(source: Manifest) -> Iterator[Manifest | str]:
@@ -80,9 +86,10 @@ def _reservation(source: Manifest) -> Iterator[Manifest | str]:
         )
         if uuid := part.get("commitmentUUID"):
             spec["commitment"] = commitment_name(uuid)
-    if not read_resources(_checked(spec, ReservationSpec).resources):
+    typed = _checked(spec, ReservationSpec)
+    if not read_resources(typed.resources):
         raise InputError("spec.resources is required")
-    yield rewritten(source, RESERVATIONS, spec)
+    yield rewritten(source, RESERVATIONS, spec | _times(startTime=typed.start_time, endTime=typed.end_time))
 
 
 def _pipeline(source: Manifest) -> Iterator[Manifest | str]:
