@@ -88,6 +88,16 @@ commitments:
     useLargestFlavor: false
   keystone: null
   enabled: true
+maintenance:
+  maxNodes: 0
+  maxGpus: 0
+  turnSeconds: 7200
+  agentImage: ''
+  backoffLimit: 3
+  rebootGraceSeconds: 180
+  reapplyOnReboot: false
+  requiredTaint: skyhook.nvidia.com=runtime-required:NoSchedule
+  enabled: true
 scheduling:
   schedulerNames:
   - moorage

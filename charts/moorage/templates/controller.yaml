@@ -71,6 +71,12 @@ rules:
   - apiGroups: ["kvm.cloud.sap"]
     resources: ["hypervisors"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["noderollouts"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["deploymentpolicies"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: [""]
     resources: ["resourcequotas"]
     verbs: ["get", "list", "watch"]
@@ -187,6 +193,26 @@ rules:
     resources: ["subjectaccessreviews"]
     verbs: ["create"]
   {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["noderollouts", "deploymentpolicies"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["noderollouts/status", "deploymentpolicies/status"]
+    verbs: ["update"]
+  {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["nodes", "nodes/status"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/eviction"]
+    verbs: ["create"]
+  {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["pods/binding"]
@@ -234,6 +260,12 @@ metadata:
   name: "moorage-controller"
   namespace: "moorage-system"
 rules:
+  - apiGroups: ["batch"]
+    resources: ["jobs"]
+    verbs: ["list", "watch"]
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["list", "watch"]
   {{- if and (not .Values.install.shadow) }}
   - apiGroups: ["coordination.k8s.io"]
     resources: ["leases"]
@@ -260,6 +292,16 @@ rules:
   - apiGroups: [""]
     resources: ["secrets"]
     verbs: ["get"]
+  {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["batch"]
+    resources: ["jobs"]
+    verbs: ["create", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["create", "delete"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]

@@ -2427,6 +2427,783 @@ spec:
 apiVersion: "apiextensions.k8s.io/v1"
 kind: "CustomResourceDefinition"
 metadata:
+  name: "noderollouts.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "NodeRollout"
+    plural: "noderollouts"
+    singular: "noderollout"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                packages:
+                  x-kubernetes-validations:
+                    - rule: "self.all(n, n.matches('^[a-z][-a-z0-9]{0,41}[a-z]$'))"
+                      message: "a package's name is 2 to 43 lower-case letters, digits and dashes, with a letter at each end"
+                    - rule: "self.all(n, !has(self[n].dependsOn) || self[n].dependsOn.all(d, d in self && self[d].version == self[n].dependsOn[d]))"
+                      message: "dependsOn must give the name and the exact version of another package"
+                  type: "object"
+                  additionalProperties:
+                    type: "object"
+                    properties:
+                      version:
+                        type: "string"
+                        maxLength: 63
+                        pattern: "^v?(0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
+                      image:
+                        type: "string"
+                        maxLength: 255
+                        pattern: "^[A-Za-z0-9][-A-Za-z0-9._:/@]*$"
+                      name:
+                        type: "string"
+                        maxLength: 63
+                      containerSHA:
+                        type: "string"
+                        pattern: "^sha256:[0-9a-f]{64}$"
+                      agentImageOverride:
+                        type: "string"
+                        maxLength: 255
+                        pattern: "^[A-Za-z0-9][-A-Za-z0-9._:/@]*$"
+                      interrupt:
+                        type: "object"
+                        properties:
+                          type:
+                            description: "In rising order: of several that are due together, the last is run."
+                            enum: ["noop", "reboot", "restartAllServices", "service"]
+                            type: "string"
+                          services:
+                            type: "array"
+                            items:
+                              type: "string"
+                              maxLength: 255
+                              pattern: "^[A-Za-z0-9][-A-Za-z0-9:_.@\\\\]*$"
+                            maxItems: 64
+                        required: ["type"]
+                      dependsOn:
+                        type: "object"
+                        additionalProperties:
+                          type: "string"
+                          maxLength: 63
+                          pattern: "^v?(0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
+                        maxProperties: 32
+                      configMap:
+                        x-kubernetes-validations:
+                          - rule: "self.all(k, !k.contains('/') && !k.startsWith('..'))"
+                            message: "each key is a file name"
+                        type: "object"
+                        additionalProperties:
+                          type: "string"
+                        maxProperties: 128
+                      configInterrupts:
+                        type: "object"
+                        additionalProperties:
+                          type: "object"
+                          properties:
+                            type:
+                              description: "In rising order: of several that are due together, the last is run."
+                              enum: ["noop", "reboot", "restartAllServices", "service"]
+                              type: "string"
+                            services:
+                              type: "array"
+                              items:
+                                type: "string"
+                                maxLength: 255
+                                pattern: "^[A-Za-z0-9][-A-Za-z0-9:_.@\\\\]*$"
+                              maxItems: 64
+                          required: ["type"]
+                        maxProperties: 128
+                      env:
+                        type: "array"
+                        items:
+                          type: "object"
+                          properties:
+                            name:
+                              type: "string"
+                              maxLength: 255
+                              minLength: 1
+                            value:
+                              type: "string"
+                            valueFrom:
+                              type: "object"
+                              x-kubernetes-preserve-unknown-fields: true
+                          required: ["name"]
+                        maxItems: 128
+                      resources:
+                        type: "object"
+                        properties:
+                          cpuRequest:
+                            pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                            minimum: 0
+                            maximum: 1000000000000000
+                            x-kubernetes-int-or-string: true
+                          cpuLimit:
+                            pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                            minimum: 0
+                            maximum: 1000000000000000
+                            x-kubernetes-int-or-string: true
+                          memoryRequest:
+                            pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                            minimum: 0
+                            maximum: 1000000000000000
+                            x-kubernetes-int-or-string: true
+                          memoryLimit:
+                            pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                            minimum: 0
+                            maximum: 1000000000000000
+                            x-kubernetes-int-or-string: true
+                        required: ["cpuRequest", "cpuLimit", "memoryRequest", "memoryLimit"]
+                      gracefulShutdown:
+                        type: "string"
+                        maxLength: 64
+                        pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      stageTimeout:
+                        type: "string"
+                        maxLength: 64
+                        pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      uninstall:
+                        type: "object"
+                        properties:
+                          enabled:
+                            type: "boolean"
+                          apply:
+                            type: "boolean"
+                        required: []
+                        x-kubernetes-validations:
+                          - rule: "!self.?apply.orValue(false) || self.?enabled.orValue(false)"
+                            message: "apply needs enabled: true"
+                    required: ["version", "image"]
+                  maxProperties: 32
+                nodeSelectors:
+                  description: "A label selector, with the checks that the API server makes on its own."
+                  type: "object"
+                  properties:
+                    matchLabels:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                        maxLength: 63
+                    matchExpressions:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          key:
+                            type: "string"
+                            maxLength: 317
+                            minLength: 1
+                          operator:
+                            enum: ["DoesNotExist", "Exists", "In", "NotIn"]
+                            type: "string"
+                          values:
+                            type: "array"
+                            items:
+                              type: "string"
+                              maxLength: 63
+                            maxItems: 5000
+                        required: ["key", "operator"]
+                        x-kubernetes-validations:
+                          - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
+                            message: "In and NotIn need values, and Exists and DoesNotExist take none"
+                      maxItems: 32
+                  required: []
+                podNonInterruptLabels:
+                  description: "A label selector, with the checks that the API server makes on its own."
+                  type: "object"
+                  properties:
+                    matchLabels:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                        maxLength: 63
+                    matchExpressions:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          key:
+                            type: "string"
+                            maxLength: 317
+                            minLength: 1
+                          operator:
+                            enum: ["DoesNotExist", "Exists", "In", "NotIn"]
+                            type: "string"
+                          values:
+                            type: "array"
+                            items:
+                              type: "string"
+                              maxLength: 63
+                            maxItems: 5000
+                        required: ["key", "operator"]
+                        x-kubernetes-validations:
+                          - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
+                            message: "In and NotIn need values, and Exists and DoesNotExist take none"
+                      maxItems: 32
+                  required: []
+                interruptionBudget:
+                  type: "object"
+                  properties:
+                    percent:
+                      type: "integer"
+                      minimum: 0
+                      maximum: 100
+                    count:
+                      type: "integer"
+                      minimum: 0
+                      maximum: 1000000
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "!(has(self.percent) && has(self.count))"
+                      message: "give percent or count, not both"
+                deploymentPolicy:
+                  type: "string"
+                  maxLength: 253
+                deploymentPolicyOptions:
+                  type: "object"
+                  properties:
+                    resetBatchStateOnCompletion:
+                      type: "boolean"
+                  required: []
+                additionalTolerations:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      key:
+                        type: "string"
+                      operator:
+                        type: "string"
+                        default: "Equal"
+                      value:
+                        type: "string"
+                      effect:
+                        type: "string"
+                    required: []
+                  maxItems: 64
+                drain:
+                  type: "object"
+                  properties:
+                    timeout:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                    deleteEmptyDirData:
+                      type: "boolean"
+                      default: true
+                    force:
+                      type: "boolean"
+                      default: true
+                    ignoreDaemonSets:
+                      type: "boolean"
+                      default: true
+                  required: []
+                maintenanceWindows:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      start:
+                        type: "string"
+                        pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"
+                      duration:
+                        type: "string"
+                        maxLength: 64
+                        pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      days:
+                        type: "array"
+                        items:
+                          enum: ["Fri", "Mon", "Sat", "Sun", "Thu", "Tue", "Wed"]
+                          type: "string"
+                      timeZone:
+                        type: "string"
+                        maxLength: 63
+                        default: "UTC"
+                    required: ["start", "duration"]
+                  maxItems: 32
+                serial:
+                  type: "boolean"
+                runtimeRequired:
+                  type: "boolean"
+                autoTaintNewNodes:
+                  type: "boolean"
+                priority:
+                  type: "integer"
+                  minimum: 1
+                  maximum: 1000000
+                  default: 200
+                sequencing:
+                  enum: ["all", "node"]
+                  default: "node"
+                  type: "string"
+              required: []
+              x-kubernetes-validations:
+                - rule: "self.?deploymentPolicy.orValue('') == '' || !has(self.interruptionBudget) || !(has(self.interruptionBudget.count) || has(self.interruptionBudget.percent))"
+                  message: "give interruptionBudget or deploymentPolicy, not both"
+            status:
+              type: "object"
+              properties:
+                status:
+                  enum: ["blocked", "complete", "disabled", "erroring", "in_progress", "paused", "unknown", "waiting"]
+                  type: "string"
+                message:
+                  type: "string"
+                observedGeneration:
+                  type: "integer"
+                completeNodes:
+                  type: "string"
+                nodesInProgress:
+                  type: "integer"
+                nodeCounts:
+                  type: "object"
+                  additionalProperties:
+                    type: "integer"
+                packageList:
+                  type: "string"
+                listedPackages:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 63
+                  maxItems: 32
+                compartmentStatuses:
+                  type: "object"
+                  additionalProperties:
+                    type: "object"
+                    properties:
+                      matched:
+                        type: "integer"
+                      ceiling:
+                        type: "integer"
+                      inProgress:
+                        type: "integer"
+                      completed:
+                        type: "integer"
+                      progressPercent:
+                        type: "integer"
+                      batch:
+                        type: "array"
+                        items:
+                          type: "string"
+                      batchState:
+                        type: "object"
+                        properties:
+                          currentBatch:
+                            type: "integer"
+                            default: 1
+                          batchSize:
+                            type: "integer"
+                          consecutiveFailures:
+                            type: "integer"
+                          completedNodes:
+                            type: "integer"
+                          failedNodes:
+                            type: "integer"
+                          shouldStop:
+                            type: "boolean"
+                          lastBatchSize:
+                            type: "integer"
+                          lastBatchFailed:
+                            type: "boolean"
+                        required: []
+                    required: []
+                round:
+                  type: "integer"
+                lastReset:
+                  type: "string"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+          x-kubernetes-validations:
+            - rule: "size(self.metadata.name) <= 53"
+              message: "the name may have 53 characters"
+            - rule: "!has(oldSelf.status) || !has(oldSelf.status.listedPackages) || !has(oldSelf.spec.packages) || oldSelf.status.listedPackages.all(n, !(n in oldSelf.spec.packages) || (has(self.spec.packages) && n in self.spec.packages) || !has(oldSelf.spec.packages[n].uninstall) || !has(oldSelf.spec.packages[n].uninstall.enabled) || !oldSelf.spec.packages[n].uninstall.enabled)"
+              message: "a package with uninstall.enabled is still on nodes: set its uninstall.apply first"
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Status"
+          type: "string"
+          jsonPath: ".status.status"
+        - name: "Priority"
+          type: "integer"
+          jsonPath: ".spec.priority"
+        - name: "Complete"
+          type: "string"
+          jsonPath: ".status.completeNodes"
+        - name: "Packages"
+          type: "string"
+          jsonPath: ".status.packageList"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "deploymentpolicies.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "DeploymentPolicy"
+    plural: "deploymentpolicies"
+    singular: "deploymentpolicy"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                default:
+                  type: "object"
+                  properties:
+                    budget:
+                      type: "object"
+                      properties:
+                        percent:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 100
+                        count:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 1000000
+                      required: []
+                      x-kubernetes-validations:
+                        - rule: "has(self.percent) != has(self.count)"
+                          message: "give one of percent and count"
+                    strategy:
+                      type: "object"
+                      properties:
+                        fixed:
+                          type: "object"
+                          properties:
+                            initialBatch:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                              default: 1
+                            batchThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 100
+                            failureThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                            safetyLimit:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 50
+                          required: []
+                        linear:
+                          type: "object"
+                          properties:
+                            initialBatch:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                              default: 1
+                            batchThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 100
+                            failureThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                            safetyLimit:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 50
+                            delta:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                              default: 1
+                          required: []
+                        exponential:
+                          type: "object"
+                          properties:
+                            initialBatch:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                              default: 1
+                            batchThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 100
+                            failureThreshold:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 1000000
+                            safetyLimit:
+                              type: "integer"
+                              minimum: 1
+                              maximum: 100
+                              default: 50
+                            growthFactor:
+                              type: "integer"
+                              minimum: 2
+                              maximum: 1000
+                              default: 2
+                          required: []
+                      required: []
+                      x-kubernetes-validations:
+                        - rule: "[has(self.fixed), has(self.linear), has(self.exponential)].exists_one(given, given)"
+                          message: "give one of fixed, linear and exponential"
+                  required: ["budget"]
+                compartments:
+                  x-kubernetes-validations:
+                    - rule: "self.all(a, self.exists_one(b, a.name == b.name))"
+                      message: "two compartments have the same name"
+                    - rule: "self.all(a, self.exists_one(b, a.selector == b.selector))"
+                      message: "two have the same selector"
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      budget:
+                        type: "object"
+                        properties:
+                          percent:
+                            type: "integer"
+                            minimum: 1
+                            maximum: 100
+                          count:
+                            type: "integer"
+                            minimum: 1
+                            maximum: 1000000
+                        required: []
+                        x-kubernetes-validations:
+                          - rule: "has(self.percent) != has(self.count)"
+                            message: "give one of percent and count"
+                      strategy:
+                        type: "object"
+                        properties:
+                          fixed:
+                            type: "object"
+                            properties:
+                              initialBatch:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                                default: 1
+                              batchThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 100
+                              failureThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                              safetyLimit:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 50
+                            required: []
+                          linear:
+                            type: "object"
+                            properties:
+                              initialBatch:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                                default: 1
+                              batchThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 100
+                              failureThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                              safetyLimit:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 50
+                              delta:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                                default: 1
+                            required: []
+                          exponential:
+                            type: "object"
+                            properties:
+                              initialBatch:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                                default: 1
+                              batchThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 100
+                              failureThreshold:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 1000000
+                              safetyLimit:
+                                type: "integer"
+                                minimum: 1
+                                maximum: 100
+                                default: 50
+                              growthFactor:
+                                type: "integer"
+                                minimum: 2
+                                maximum: 1000
+                                default: 2
+                            required: []
+                        required: []
+                        x-kubernetes-validations:
+                          - rule: "[has(self.fixed), has(self.linear), has(self.exponential)].exists_one(given, given)"
+                            message: "give one of fixed, linear and exponential"
+                      name:
+                        x-kubernetes-validations:
+                          - rule: "self != '__default__' && self != ''"
+                            message: "that name is reserved"
+                        type: "string"
+                        maxLength: 63
+                      selector:
+                        description: "A label selector, with the checks that the API server makes on its own."
+                        type: "object"
+                        properties:
+                          matchLabels:
+                            type: "object"
+                            additionalProperties:
+                              type: "string"
+                              maxLength: 63
+                          matchExpressions:
+                            type: "array"
+                            items:
+                              type: "object"
+                              properties:
+                                key:
+                                  type: "string"
+                                  maxLength: 317
+                                  minLength: 1
+                                operator:
+                                  enum: ["DoesNotExist", "Exists", "In", "NotIn"]
+                                  type: "string"
+                                values:
+                                  type: "array"
+                                  items:
+                                    type: "string"
+                                    maxLength: 63
+                                  maxItems: 5000
+                              required: ["key", "operator"]
+                              x-kubernetes-validations:
+                                - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
+                                  message: "In and NotIn need values, and Exists and DoesNotExist take none"
+                            maxItems: 32
+                        required: []
+                    required: ["budget", "name", "selector"]
+                  maxItems: 32
+                resetBatchStateOnCompletion:
+                  type: "boolean"
+                  default: true
+              required: ["default"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Used by"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].message"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
   name: "teams.moorage.dev"
   annotations:
     helm.sh/resource-policy: "keep"

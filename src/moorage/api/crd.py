@@ -4,6 +4,8 @@ Limits and CEL rules are written on the fields:
 
     count: Annotated[int, Meta(ge=1, description="Cards to book.")]
     spec: Annotated[Spec, rule("self.end > self.start", "end must be after start")]
+
+For an optional struct write `Annotated[Spec | None, rule(...)]`: inside a union msgspec drops the rule.
 """
 
 from dataclasses import dataclass
@@ -44,6 +46,8 @@ class CustomKind:
     short_names: tuple[str, ...] = ()
     scalable: bool = False
     """Whether it has `spec.replicas`, `status.replicas` and `status.selector`, for `kubectl scale`."""
+    rules: tuple[tuple[str, str], ...] = ()
+    """CEL rules on the whole object, each with its message."""
 
     def definition(self) -> Manifest:
         kind = self.kind
@@ -55,6 +59,8 @@ class CustomKind:
             "metadata": {"type": "object"},
         }
         schema["required"] = [name for name in schema["required"] if name != "metadata"]
+        if self.rules:
+            schema |= rule(*self.rules[0], *self.rules[1:]).extra_json_schema or {}
         columns = (*self.columns, Column("Age", ".metadata.creationTimestamp", "date"))
         version = {
             "name": kind.api_version.rpartition("/")[2],

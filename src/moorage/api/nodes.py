@@ -30,7 +30,12 @@ class NodeCondition(Wire):
     status: str
 
 
+class NodeInfo(Wire):
+    boot_id: str = msgspec.field(name="bootID", default="")
+
+
 class NodeStatus(Wire):
+    node_info: NodeInfo | None = None
     allocatable: dict[str, str] = {}
     conditions: tuple[NodeCondition, ...] = ()
 
@@ -47,6 +52,10 @@ class Node(Object):
     def virtual(self) -> bool:
         """Whether it stands for a cloud, and so is neither capacity nor a machine to maintain."""
         return VIRTUAL in self.metadata.labels
+
+    @property
+    def boot_id(self) -> str:
+        return self.status.node_info.boot_id if self.status.node_info else ""
 
     @property
     def ready(self) -> bool:

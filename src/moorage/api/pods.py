@@ -124,6 +124,7 @@ class Volume(Wire):
     name: str
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Present | None = None
+    empty_dir: Present | None = None
     aws_elastic_block_store: Present | None = None
     azure_disk: Present | None = None
     cinder: Present | None = None

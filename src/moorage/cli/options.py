@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+
+from moorage.errors import InputError
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
@@ -32,6 +35,17 @@ Config = Annotated[Path | None, typer.Option("--config", help="A YAML file of se
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; may be repeated.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Ask before anything that evicts, reboots, spends or kills."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise InputError(f"there is no terminal at which to ask: {question} Add --yes.")
+    typer.confirm(question, abort=True, err=True)
 
 
 def with_cluster(

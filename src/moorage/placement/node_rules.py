@@ -100,7 +100,15 @@ def _soft_taints(scene: Scene, allowed: Mask) -> Scores | None:
     return normalised(-counts, allowed) if np.count_nonzero(counts) else None
 
 
+def _not_shunned(scene: Scene, _: Mask) -> Scores | None:
+    shunned = scene.around.shunned
+    if not shunned:
+        return None
+    return scene.hosts_where(("not in", shunned), lambda a: a.host.name not in shunned).astype(np.float64)
+
+
 TAINTS = Filter("taints", _taints)
 NODE_AFFINITY = Filter("node-affinity", _affinity)
 PREFERRED_NODES = Weigher("preferred-nodes", _preferred_nodes, 2.0)
 SOFT_TAINTS = Weigher("soft-taints", _soft_taints, 3.0)
+NOT_NEXT_FOR_MAINTENANCE = Weigher("not-next-for-maintenance", _not_shunned, 1.5)

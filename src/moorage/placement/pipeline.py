@@ -33,6 +33,7 @@ DEFAULT = Pipeline(
         room.PACKING,
         node_rules.PREFERRED_NODES,
         node_rules.SOFT_TAINTS,
+        node_rules.NOT_NEXT_FOR_MAINTENANCE,
         neighbours.PREFERRED_PODS,
         neighbours.PREFERRED_SPREAD,
     ),

@@ -28,6 +28,8 @@ class Surroundings:
     storage: Storage = field(default_factory=Storage)
     quotas: Quotas = field(default_factory=Quotas)
     namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
+    shunned: frozenset[str] = frozenset()
+    """Hosts that maintenance is at work on, or will drain next."""
 
 
 class Scene:

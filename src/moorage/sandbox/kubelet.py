@@ -15,6 +15,7 @@ from moorage.api import hami
 from moorage.api.meta import moment
 from moorage.api.nodes import NODES, SIMULATED, Node
 from moorage.api.pods import PODS, Pod
+from moorage.api.rollouts import InterruptType
 from moorage.errors import InputError
 from moorage.kube.client import STRATEGIC, Client, connect
 from moorage.kube.credentials import Target
@@ -23,6 +24,7 @@ from moorage.kube.errors import NotFoundError
 from moorage.kube.informer import Informer
 from moorage.kube.lease import micro_time
 from moorage.kube.reconciler import Reconciler, Requeue
+from moorage.maintenance.stage_jobs import INTERRUPT_LABEL, STAGE_LABEL
 
 RUN_SECONDS = "moorage.dev/simulate-run-seconds"
 EXIT_CODE = "moorage.dev/simulate-exit-code"
@@ -92,15 +94,24 @@ class SimulatedKubelet:
 
     async def _finish_in_time(self, pod: Pod, began: float, now: float) -> Requeue | None:
         of_a_job = any(owner.kind == "Job" for owner in pod.metadata.owner_references)
-        done = began + _number(pod, RUN_SECONDS, 2 if of_a_job else math.inf)
+        usual = 1 if STAGE_LABEL in pod.metadata.labels else 2 if of_a_job else math.inf
+        done = began + _number(pod, RUN_SECONDS, usual)
         deadline = began + (pod.spec.active_deadline_seconds or math.inf)
         if now < (end := min(done, deadline)):
             return Requeue(end) if end < math.inf else None
         if done <= deadline:
+            await self.reboot_for(pod)
             await self._report(pod, pod_status(pod, now, exit_code=int(_number(pod, EXIT_CODE, 0)) % 256))
         else:
             await self._report(pod, pod_status(pod, now, exit_code=137) | {"reason": "DeadlineExceeded"})
         return None
+
+    async def reboot_for(self, pod: Pod) -> None:
+        """If the pod is a maintenance reboot, give its node the boot ID that that attempt leads to."""
+        kind, _, attempt = pod.metadata.annotations.get(INTERRUPT_LABEL, "").partition(" ")
+        if kind == InterruptType.REBOOT and (node := self.nodes.get(pod.spec.node_name)):
+            patch = {"status": {"nodeInfo": {"bootID": f"simulated-{attempt}"}}}
+            await self._client.patch(NODES, node, patch, subresource="status")
 
     async def _report(self, pod: Pod, status: dict[str, Any]) -> None:
         with contextlib.suppress(NotFoundError):
@@ -119,6 +130,8 @@ def node_status(node: Node, now: float) -> dict[str, Any]:
         if (seats := sum(card.count for card in cards)) and hami.GPU not in allocatable:
             offered[hami.GPU] = str(seats)
     status: dict[str, Any] = {"capacity": offered, "allocatable": offered} if offered else {}
+    if not node.boot_id:
+        status["nodeInfo"] = {"bootID": "simulated"}
     if not any(c.type == "Ready" and c.status != "Unknown" for c in node.status.conditions):
         times = {"lastHeartbeatTime": moment(now), "lastTransitionTime": moment(now)}
         status["conditions"] = [

@@ -1,0 +1,9 @@
+#!/bin/sh
+set -eu
+wanted="$SKYHOOK_DIR/configmaps/options.conf" target=/etc/modprobe.d/moorage.conf
+case "$1" in
+  write) install -D -m 644 "$wanted" "$target" ;;
+  compare) cmp "$wanted" "$target" ;;
+  remove) rm -f "$target" ;;
+  absent) test ! -e "$target" ;;
+esac

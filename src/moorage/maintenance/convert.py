@@ -1,0 +1,69 @@
+"""Reads NodeWright's manifests, and ours from a file, refusing any field that would be lost."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from moorage.api.conversion import Converter, rewritten
+from moorage.api.crd import Manifest
+from moorage.api.meta import GROUP, Kind, T
+from moorage.api.rollouts import POLICIES, ROLLOUTS
+from moorage.errors import InputError
+from moorage.maintenance.rollout import check_rollout
+from moorage.maintenance.state import UPSTREAM_PREFIXES
+
+
+def checked(manifest: Manifest, kind: Kind[T]) -> T:
+    try:
+        item = msgspec.convert(
+            {"metadata": manifest.get("metadata"), "spec": manifest.get("spec") or {}}, kind.struct
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`$.", "`")) from error
+    for path in _unknown(manifest.get("spec") or {}, getattr(item, "spec"), "spec"):  # noqa: B009
+        raise InputError(f"{path} is not a field of a {kind.name}")
+    return item
+
+
+def _unknown(written: Any, read: Any, path: str) -> Iterator[str]:
+    if isinstance(read, msgspec.Struct):
+        read = {field.encode_name: getattr(read, field.name) for field in msgspec.structs.fields(read)}
+    if isinstance(written, dict) and isinstance(read, dict):
+        for key, value in written.items():
+            yield from _unknown(value, read[key], f"{path}.{key}") if key in read else [f"{path}.{key}"]
+    elif isinstance(written, list):
+        for index, (value, its) in enumerate(zip(written, read, strict=True)):
+            yield from _unknown(value, its, f"{path}[{index}]")
+
+
+def _skyhook(source: Manifest) -> Iterator[Manifest | str]:
+    spec = dict(source.get("spec") or {})
+    if "drainConfig" in spec:
+        spec["drain"] = spec.pop("drainConfig")
+    paused = spec.pop("pause", False)
+    manifest = rewritten(source, ROLLOUTS, spec)
+    notes = manifest["metadata"].pop("annotations", {}) | ({f"{GROUP}/pause": "true"} if paused else {})
+    for prefix in UPSTREAM_PREFIXES:
+        notes = {
+            f"{GROUP}/{k.removeprefix(prefix)}" if k in (f"{prefix}pause", f"{prefix}disable") else k: v
+            for k, v in notes.items()
+        }
+    if notes := {key: value for key, value in notes.items() if not str(key).startswith(UPSTREAM_PREFIXES)}:
+        manifest["metadata"]["annotations"] = notes
+    check_rollout(checked(manifest, ROLLOUTS))
+    yield manifest
+    yield "stop NodeWright's operator before applying this, and keep the name: it finds each node's state"
+
+
+def _policy(source: Manifest) -> Iterator[Manifest]:
+    manifest = rewritten(source, POLICIES, source.get("spec") or {})
+    checked(manifest, POLICIES)
+    yield manifest
+
+
+CONVERTERS = tuple(
+    Converter(prefix.rstrip("/"), kind, convert)
+    for prefix in UPSTREAM_PREFIXES
+    for kind, convert in (("Skyhook", _skyhook), ("NodeWright", _skyhook), ("DeploymentPolicy", _policy))
+)

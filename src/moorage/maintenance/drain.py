@@ -1,0 +1,52 @@
+"""Which of a node's pods must go before it is interrupted."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from moorage.api.pods import Pod
+from moorage.api.selectors import matches
+from moorage.maintenance.rollout import Rollout
+from moorage.placement.nodes import CORDON
+
+_MIRROR = "kubernetes.io/config.mirror"
+
+
+@dataclass
+class Drain:
+    protected: list[Pod] = field(default_factory=list)
+    """These are waited for without limit, and until they have ended nothing is evicted."""
+    evict: list[Pod] = field(default_factory=list)
+    staying: dict[str, str] = field(default_factory=dict)
+    """Pods that are not to be evicted and not yet gone, with why."""
+
+    @property
+    def done(self) -> bool:
+        return not (self.protected or self.evict or self.staying)
+
+
+def drain_of(rollout: Rollout, pods: Iterable[Pod]) -> Drain:
+    drain, options = Drain(), rollout.spec.drain
+    for pod in sorted(pods, key=lambda pod: pod.key):
+        meta = pod.metadata
+        owner = next((owner.kind for owner in meta.owner_references if owner.controller), None)
+        if pod.ended:
+            continue
+        if rollout.protected and matches(rollout.protected, meta.labels):
+            drain.protected.append(pod)
+        elif meta.namespace == "kube-system" or _MIRROR in meta.annotations:
+            continue
+        elif owner == "DaemonSet":
+            if not options.ignore_daemon_sets:
+                drain.staying[pod.key] = "a DaemonSet owns it, and drain.ignoreDaemonSets is false"
+        elif any(toleration.tolerates(CORDON) for toleration in pod.spec.tolerations):
+            # Its replacement could come straight back. The stage pods are among these.
+            continue
+        elif pod.terminating or not pod.spec.node_name:
+            drain.staying[pod.key] = "it is shutting down" if pod.terminating else "it is being bound"
+        elif owner is None and not options.force:
+            drain.staying[pod.key] = "nothing owns it, and drain.force is false"
+        elif not options.delete_empty_dir_data and any(v.empty_dir is not None for v in pod.spec.volumes):
+            drain.staying[pod.key] = "it has an emptyDir, and drain.deleteEmptyDirData is false"
+        else:
+            drain.evict.append(pod)
+    return drain

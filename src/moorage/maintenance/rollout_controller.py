@@ -1,0 +1,121 @@
+"""Runs the planner over all rollouts, stores their statuses, and hands the turns to the node controller."""
+
+import asyncio
+import math
+import time
+
+from moorage.api.meta import Condition, with_condition
+from moorage.api.rollouts import POLICIES, ROLLOUTS, PolicyStatus, RolloutStatus
+from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer, write_status
+from moorage.maintenance.node_controller import FINALIZER
+from moorage.maintenance.planner import Plan, plan_all
+from moorage.maintenance.report import rollout_status
+from moorage.maintenance.site import Site
+from moorage.maintenance.stage_jobs import PACKAGE_DATA, ROLLOUT_LABEL, data_name
+from moorage.maintenance.standing import Block
+from moorage.maintenance.state import rollouts_on
+
+_EVERYTHING = "all"
+_COUNTS_EVERY_SECONDS = 1
+_RECHECK_SECONDS = 3
+_LEAST_PAUSE_SECONDS = 0.05
+
+
+class RolloutController:
+    def __init__(self, site: Site) -> None:
+        self._site, self._runtime, self._client = site, site.runtime, site.runtime.client
+        self.plans: list[Plan] = []
+        self.reconciler = Reconciler("rollouts", self._reconcile, workers=1)
+        self._written_at: dict[str, float] = {}
+        self._pause_seconds = 0.0
+        site.listeners.append(lambda _: self.reconciler.queue.add(_EVERYTHING))
+        self.reconciler.queue.add(_EVERYTHING)
+
+    async def _reconcile(self, _: str) -> Requeue | None:
+        # A pass looks at every node, so the larger the fleet, the more events each pass waits to gather.
+        await asyncio.sleep(self._pause_seconds)
+        await self._runtime.elector.wait_until_held(self._runtime.leader.write_seconds)
+        site, began = self._site, time.monotonic()
+        self.plans = plan_all(site.by_rollout(), site.fleet())
+        statuses = [
+            rollout_status(p, site.waits.get(p.rollout.name, {}), self._runtime.clock()) for p in self.plans
+        ]
+        self._pause_seconds = max(_LEAST_PAUSE_SECONDS, 50 * (time.monotonic() - began))
+        # With no `await` since the plan was made, no budget or promise that it counted on can have changed.
+        for plan, status in zip(self.plans, statuses, strict=True):
+            stored = plan.rollout.stored
+            if FINALIZER in stored.metadata.finalizers and _batches(status) == _batches(stored.status):
+                for node, turn in plan.grants.items():
+                    site.grant(plan.rollout, node, turn)
+        self._runtime.engine.around.shunned = _shunned(self.plans)
+        work = [self._store(plan, status) for plan, status in zip(self.plans, statuses, strict=True)]
+        outcomes = await asyncio.gather(
+            *work, self._keep_policies(), self._drop_old_data(), return_exceptions=True
+        )
+        if failure := next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None):
+            raise failure
+        wake_at = min((at for at in outcomes if isinstance(at, float)), default=math.inf)
+        return Requeue(wake_at) if wake_at < math.inf else None
+
+    async def _store(self, plan: Plan, status: RolloutStatus) -> float:
+        """Returns when to look again, if no event will say so."""
+        site, stored, now = self._site, plan.rollout.stored, self._runtime.clock()
+        if plan.rollout.deleting and self._released(plan):
+            await set_finalizer(self._client, ROLLOUTS, stored, FINALIZER, present=False)
+            self._written_at.pop(stored.key, None)
+            return math.inf
+        if not plan.rollout.deleting and FINALIZER not in stored.metadata.finalizers:
+            site.saw_rollout(await set_finalizer(self._client, ROLLOUTS, stored, FINALIZER, present=True))
+            return math.inf
+        if status != stored.status:
+            due = self._written_at.get(stored.key, 0) + _COUNTS_EVERY_SECONDS
+            if now < due and _essence(status) == _essence(stored.status):
+                return due
+            self._written_at[stored.key] = now
+            site.saw_rollout(await write_status(self._client, ROLLOUTS, stored, status))
+        # Any pod's end could make room for a slot, so a blocked drain is simply looked at again.
+        promised = any(obstacle.block is Block.COMMITMENT for obstacle in plan.obstacles.values())
+        return min(plan.wake_at, now + _RECHECK_SECONDS if promised else math.inf)
+
+    def _released(self, plan: Plan) -> bool:
+        name, nodes = plan.rollout.name, self._site.nodes
+        return plan.complete and not any(name in rollouts_on(nodes[n]) for n in plan.standings if n in nodes)
+
+    async def _keep_policies(self) -> None:
+        """A policy that is in use cannot go: its finalizer stays until no rollout names it."""
+        for policy in list(self._site.policies.items.values()):
+            users = sorted(
+                r.name for r in self._site.rollouts.values() if r.spec.deployment_policy == policy.key
+            )
+            generation = policy.metadata.generation
+            if not (users and policy.metadata.deletion_timestamp):
+                policy = await set_finalizer(self._client, POLICIES, policy, FINALIZER, present=bool(users))
+            if users or not policy.metadata.deletion_timestamp:
+                ready = Condition("Ready", "True", "InUse" if users else "Unused", ", ".join(users)[:1000])
+                ready.observed_generation = generation
+                conditions = with_condition(policy.status.conditions, ready, self._runtime.clock())
+                await write_status(self._client, POLICIES, policy, PolicyStatus(generation, conditions))
+
+    async def _drop_old_data(self) -> None:
+        """Config that is not in the spec goes once its rollout is complete, when no Job can need it."""
+        site = self._site
+        resting = {plan.rollout.name: plan.rollout for plan in self.plans if plan.complete}
+        current = {data_name(r, p.name, p.config_hash) for r in resting.values() for p in r.packages.values()}
+        for data in list(site.data.items.values()):
+            rollout = resting.get(data.metadata.labels[ROLLOUT_LABEL])
+            if rollout and site.rollouts.get(rollout.name) is rollout and data.metadata.name not in current:
+                await self._client.delete(PACKAGE_DATA, data)
+
+
+def _batches(status: RolloutStatus) -> object:
+    """What must be stored before a turn is granted under it."""
+    return status.round, {name: c.batch_state for name, c in status.compartment_statuses.items()}
+
+
+def _essence(status: RolloutStatus) -> object:
+    return _batches(status), status.status, status.observed_generation, status.listed_packages
+
+
+def _shunned(plans: list[Plan]) -> frozenset[str]:
+    working = (name for plan in plans for name, standing in plan.standings.items() if standing.holds_slot)
+    return frozenset((*working, *(name for plan in plans for name in plan.upcoming)))

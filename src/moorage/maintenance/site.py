@@ -1,0 +1,252 @@
+"""What maintenance knows of the cluster, and the claims that it keeps in the ledger.
+
+A budget must hold even while the watches lag. So an object that this process has written is read back from
+the reply until the watch catches up, and a turn counts from the moment it is granted.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from moorage.api.meta import SYSTEM_NAMESPACE, Object
+from moorage.api.nodes import Node
+from moorage.api.pods import Pod
+from moorage.api.rollouts import POLICIES, ROLLOUTS, NodeRollout, Status
+from moorage.ledger.amounts import Amounts
+from moorage.ledger.claims import ALWAYS, Claim, Closure, Owner, Window
+from moorage.maintenance.marks import unprepared_for
+from moorage.maintenance.planner import Fleet
+from moorage.maintenance.rollout import Rollout
+from moorage.maintenance.settings import MaintenanceSettings
+from moorage.maintenance.stage_jobs import PACKAGE_DATA, ROLLOUT_LABEL, STAGE_JOBS, StageJob
+from moorage.maintenance.standing import Standing, standing_of
+from moorage.maintenance.state import Turn, rollouts_on
+from moorage.placement.moves import left_short
+from moorage.placement.offers import Terms
+from moorage.placement.steps import finish
+from moorage.runtime.runtime import Runtime
+
+
+def _newer(item: Object, than: Object | None) -> bool:
+    return than is None or int(item.metadata.resource_version) > int(than.metadata.resource_version)
+
+
+def _face(node: Node) -> tuple[object, ...]:
+    """All that a standing depends on. Most changes to a node are heartbeats, which change none of it."""
+    meta = node.metadata
+    return meta.uid, meta.labels, meta.annotations, node.spec, node.ready, node.boot_id
+
+
+class Site:
+    def __init__(self, runtime: Runtime, settings: MaintenanceSettings) -> None:
+        self.runtime, self.settings = runtime, settings
+        self.nodes: dict[str, Node] = {}
+        self.rollouts: dict[str, Rollout] = {}
+        self.standings: dict[str, dict[Rollout, Standing]] = {}
+        self.grants: dict[str, dict[str, Turn]] = {}
+        """By node and rollout: granted, and not yet seen stored."""
+        self.waits: dict[str, dict[str, str]] = {}
+        """By rollout and node: what a turn is waiting for."""
+        self.jobs: dict[str, dict[str, StageJob]] = {}
+        self.listeners: list[Callable[[str | None], None]] = []
+        """Called with a node that needs another look, or with None if only the plan does."""
+
+        own = {"namespace": SYSTEM_NAMESPACE, "params": {"labelSelector": ROLLOUT_LABEL}}
+        self.stored = runtime.informer(ROLLOUTS)
+        self.policies = runtime.informer(POLICIES)
+        self.data = runtime.informer(PACKAGE_DATA, **own)
+        self.stored.subscribe(self._on_rollout)
+        self.policies.subscribe(self._on_policy)
+        runtime.informer(STAGE_JOBS, **own).subscribe(self._on_job)
+        runtime.nodes.subscribe(self._on_node)
+
+    def saw_node(self, node: Node) -> None:
+        old = self.nodes.get(node.key)
+        if _newer(node, old) and node.key in self.runtime.nodes.items:
+            self.nodes[node.key] = node
+            if old is None or _face(old) != _face(node):
+                self._assess(node.key)
+
+    def saw_rollout(self, stored: NodeRollout) -> None:
+        old = self.rollouts.get(stored.key)
+        if not _newer(stored, old.stored if old else None) or stored.key not in self.stored.items:
+            return
+        was, now = old.stored.metadata if old else None, stored.metadata
+        if (
+            old
+            and was
+            and (was.generation, was.annotations, was.finalizers)
+            == (now.generation, now.annotations, now.finalizers)
+        ):
+            old.stored = stored
+            self._tell(None)
+        else:
+            self.adopt(stored)
+
+    def adopt(self, stored: NodeRollout) -> Rollout:
+        """Also used for a rollout that is not stored yet, to see what it would do."""
+        policy = self.policies.get(stored.spec.deployment_policy)
+        self.rollouts[stored.key] = Rollout(stored, policy, self.settings.taint)
+        self._assess_all()
+        return self.rollouts[stored.key]
+
+    def grant(self, rollout: Rollout, node: str, turn: Turn) -> None:
+        self.grants.setdefault(node, {})[rollout.name] = turn
+        self.claim(node)
+        self._tell(node)
+
+    def replan(self) -> None:
+        self._tell(None)
+
+    def by_rollout(self) -> dict[Rollout, dict[str, Standing]]:
+        """Every standing that matters to a rollout, as it will be once its grant is stored."""
+        found: dict[Rollout, dict[str, Standing]] = {rollout: {} for rollout in self.rollouts.values()}
+        for node, standings in self.standings.items():
+            for rollout, standing in standings.items():
+                if grant := self.grants.get(node, {}).get(rollout.name):
+                    standing = copy.copy(standing)
+                    standing.turn, standing.status = grant, Status.IN_PROGRESS
+                found[rollout][node] = standing
+        return found
+
+    def fleet(self) -> Fleet:
+        ledger, settings = self.runtime.ledger, self.settings
+        ledger.advance(self.runtime.clock())
+
+        def cards(name: str) -> int:
+            return len(account.host.cards) if (account := ledger.account(name)) else 0
+
+        def load(name: str) -> tuple[float, ...]:
+            account = ledger.account(name)
+            return (account.occupied(ledger.now).card_count, len(account.claims)) if account else (0, 0)
+
+        def short(names: list[str]) -> Mapping[str, int]:
+            if not self.commitments_on(names[-1]):
+                return {}
+            promised = [name for name in names if self.commitments_on(name)]
+            return finish(left_short(self.runtime.engine, ledger, promised, self._horizon()))
+
+        return Fleet(self.nodes, cards, load, short, ledger.now, settings.max_nodes, settings.max_gpus)
+
+    def commitments_on(self, node: str) -> list[str]:
+        """Those with a slot on the node within the time that a turn is expected to take."""
+        account = self.runtime.ledger.account(node)
+        if account is None or not account.has_holds:
+            return []
+        closed = self.runtime.ledger.claim(_claim_id(node))
+        window = (closed.window if closed else self._horizon()).within(Window(self.runtime.ledger.now))
+        slots = (c for c in account.claims.values() if c.berth and c.window.overlaps(window))
+        return sorted({(isinstance(c.terms, Terms) and c.terms.commitment) or c.owner.name for c in slots})
+
+    def pods_on(self, node: str) -> Iterator[Pod]:
+        """Those being bound to it too."""
+        account = self.runtime.ledger.account(node)
+        for claim in account.claims.values() if account else ():
+            if (
+                claim.running
+                and claim.owner.kind == "Pod"
+                and (pod := self.runtime.pods.get(str(claim.owner)))
+            ):
+                yield pod
+
+    def claim(self, name: str) -> None:
+        """Close the node in the ledger, or open it. A turn's claim is extended for as long as it lasts."""
+        ledger, standings = self.runtime.ledger, self.standings.get(name, {})
+        turns = {r.name: s.turn for r, s in standings.items()} | self.grants.get(name, {})
+        draining = [rollout for rollout, turn in turns.items() if turn and turn.active and turn.closes]
+        draining += [rollout.name for rollout, standing in standings.items() if standing.cordoned]
+        if standings and (required := unprepared_for(self.nodes[name], standings, self.settings.taint)):
+            owner, window, why = (
+                required.name,
+                ALWAYS,
+                f"it lacks the required packages of rollout {required.name}",
+            )
+        elif draining:
+            held, horizon = ledger.claim(_claim_id(name)), self._horizon()
+            fresh = held and horizon.end - self.settings.turn_seconds / 4 < held.window.end <= horizon.end
+            owner, window = draining[0], held.window if held and fresh else horizon
+            why = f"it is under maintenance by rollout {owner}"
+        else:
+            ledger.release(_claim_id(name))
+            return
+        holder = Owner(ROLLOUTS.name, "", owner)
+        ledger.put(
+            Claim(_claim_id(name), holder, name, Amounts(), window, running=False, closure=Closure(why))
+        )
+
+    def _horizon(self) -> Window:
+        return Window(end=self.runtime.clock() + self.settings.turn_seconds)
+
+    def _assess(self, name: str) -> None:
+        node = self.nodes[name]
+        marked = rollouts_on(node)
+        granted = self.grants.get(name, {})
+        relevant = (
+            r for r in self.rollouts.values() if r.name in marked or r.name in granted or r.selects(node)
+        )
+        standings = {rollout: standing_of(rollout, node) for rollout in relevant}
+        for rollout_name, grant in list(granted.items()):
+            standing = standings.get(self.rollouts[rollout_name]) if rollout_name in self.rollouts else None
+            if (
+                standing is None
+                or standing.malformed
+                or (standing.turn and standing.turn.ticket == grant.ticket)
+            ):
+                del granted[rollout_name]
+        if not granted:
+            self.grants.pop(name, None)
+        if standings or marked or name in self.standings:
+            self.standings[name] = standings
+            self.claim(name)
+            self._tell(name)
+
+    def _assess_all(self) -> None:
+        for name in self.nodes:
+            self._assess(name)
+        self._tell(None)
+
+    def _tell(self, node: str | None) -> None:
+        for listener in self.listeners:
+            listener(node)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if new:
+            self.saw_node(new)
+        elif old:
+            by_node: list[dict[str, Any]] = [self.nodes, self.standings, self.grants, *self.waits.values()]
+            for known in by_node:
+                known.pop(old.key, None)
+            self.claim(old.key)
+            self._tell(old.key)
+
+    def _on_rollout(self, old: NodeRollout | None, new: NodeRollout | None) -> None:
+        if new:
+            self.saw_rollout(new)
+        elif old:
+            self.rollouts.pop(old.key, None)
+            self.waits.pop(old.key, None)
+            self._assess_all()
+
+    def _on_policy(self, old: Object | None, new: Object | None) -> None:
+        if old and new and old.metadata.generation == new.metadata.generation:
+            return
+        for rollout in list(self.rollouts.values()):
+            if rollout.spec.deployment_policy in {policy.key for policy in (old, new) if policy}:
+                self.adopt(rollout.stored)
+        self._tell(None)
+
+    def _on_job(self, old: StageJob | None, new: StageJob | None) -> None:
+        job = new or old
+        assert job is not None
+        jobs = self.jobs.setdefault(job.node, {})
+        if new:
+            jobs[job.metadata.name] = new
+        else:
+            jobs.pop(job.metadata.name, None)
+        if not jobs:
+            del self.jobs[job.node]
+        self._tell(job.node)
+
+
+def _claim_id(node: str) -> str:
+    return f"maintenance/{node}"
