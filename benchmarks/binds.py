@@ -88,7 +88,7 @@ async def bind_bare(cluster, pods):
         body = {"metadata": {"name": name}, "target": {"name": nodes[index % len(nodes)]}}
         return cluster.client.call("POST", PODS.path("default", name, "binding"), body)
 
-    await in_parallel((bind(i, manifest["metadata"]["name"]) for i, manifest in enumerate(pods)), 32)
+    await in_parallel((bind(i, manifest["metadata"]["name"]) for i, manifest in enumerate(pods)), 48)
 
 
 def arrivals(cluster, kind, selector):

@@ -101,7 +101,7 @@ maintenance:
 scheduling:
   schedulerNames:
   - moorage
-  bindsInFlight: 32
+  bindsInFlight: 48
   volumeTimeoutSeconds: 600
   defaultGpuCount: 1
   defaultMemoryMib: 0

@@ -63,8 +63,12 @@ class Binder:
         return self._starting + self._sending >= self._most
 
     async def wait_for_room(self) -> None:
-        """Holding back keeps pods in the queue, where a later one of higher priority can pass them."""
-        while self.full:
+        """Holding back keeps pods in the queue, where a later one of higher priority can pass them.
+
+        It waits for room for several, since decisions made in a run cost much less than one at a time.
+        """
+        limit = self._most - self._most // 3 if self.full else self._most
+        while self._starting + self._sending >= limit:
             self._eased.clear()
             await self._eased.wait()
 

@@ -30,7 +30,7 @@ class WebhookSettings(Section):
 
 class SchedulingSettings(JobSection):
     scheduler_names: Annotated[tuple[str, ...], Meta(min_length=1)] = (SCHEDULER_NAME,)
-    binds_in_flight: Annotated[int, Meta(ge=1, le=1024)] = 32
+    binds_in_flight: Annotated[int, Meta(ge=1, le=1024)] = 48
     volume_timeout_seconds: Annotated[float, Meta(gt=0)] = 600
     default_gpu_count: Annotated[int, Meta(ge=0, le=64)] = 1
     default_memory_mib: Annotated[int, Meta(ge=0, lt=2**20)] = 0
