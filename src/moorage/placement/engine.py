@@ -113,7 +113,7 @@ class Engine:
         allowed = screened
         for screen in room:
             allowed = allowed & screen.allowed
-        objections: Counter[Reason] = Counter()
+        objections: list[Reason] = []
         if candidates := int(np.count_nonzero(allowed)):
             total, parts = weigh(scene, pipeline, allowed)
             for row in _best_first(total, candidates):
@@ -124,8 +124,8 @@ class Engine:
                     scores = {name: float(part[row]) for name, part in parts.items()}
                     due = _next_start(account, scene.window.end) if request.seconds < math.inf else math.inf
                     return Placement(request, account.host, *fitted, scene.window, candidates, scores, due)
-                objections[fitted.reason] += 1
-        return Refusal(_tally(hosts, filters + room, objections), screened.copy())
+                objections.append(fitted.reason)
+        return Refusal(_tally(hosts, filters + room, Counter(objections)), screened.copy())
 
 
 def warm_up() -> None:

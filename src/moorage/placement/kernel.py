@@ -64,7 +64,7 @@ EVEN_CHANCE = 0.01
 TIE_BREAK, TIE_BREAK_CPU = 2e-7, 16_000
 """Between equals the fuller host wins, with this many millicores counting as a card."""
 
-_ROOM, _ODDS, _FITS = range(3)
+_CARD, _AGAIN, _ROOM, _ODDS, _FITS = range(5)
 _TWINS = 256
 # BestFit's published scales: the largest node of the trace that it was measured on.
 _BESTFIT_CPU = 128_000
@@ -125,60 +125,66 @@ def _stranded(
     demands: Ints,
     sizes: Floats,
     mix: Floats,
+    spans: Ints,
     scratch: Floats,
 ) -> float:
     """The free GPU on one host that the mix could not use."""
-    free = 0.0
+    # Only cards with room matter, and one that is like the one before it needs no second look.
+    free, roomy, last = 0.0, 0, 0
     for c in range(count):
-        scratch[c, _ROOM], scratch[c, _ODDS] = _free(cards, c, sorts), 0.0
-        free += scratch[c, _ROOM]
-    if free == 0.0:
-        return 0.0
+        room = _free(cards, c, sorts)
+        if room:
+            again = _alike(cards, c, last)
+            scratch[roomy, _CARD], scratch[roomy, _AGAIN], last = c, again * (roomy > 0), c
+            scratch[roomy, _ROOM], scratch[roomy, _ODDS] = room, 0.0
+            free += room
+            roomy += 1
     reach, copies, supply = 0.0, 0.0, 0.0
-    s = 0
-    while s < len(mix):
-        d = int(mix[s, 0])
+    for d in range(len(demands) if roomy else 0):
         cores, wanted = demands[d, ASKED_CORES], demands[d, COUNT]
         accepted, size, reachable, fillable, fitting, seats = 0.0, 0.0, 0.0, 0.0, 0, 0
-        for c in range(count):
-            sort, room = cards[c, SORT], scratch[c, _ROOM]
-            scratch[c, _FITS] = 0.0
-            if room == 0.0 or sizes[d, sort] == 0.0:
-                continue
-            accepted += room
-            size = max(size, sizes[d, sort])
-            need = demands[d, NEED + sort]
-            if _verdict(cards, c, sorts, need, cores) == FITS:
-                here = min(cards[c, SEATS], int(cards[c, MIB] / need))
-                if cores:
-                    here = min(here, int(cards[c, CORES] / cores))
-                scratch[c, _FITS] = 1.0
+        own, here = 0.0, 0
+        for i in range(roomy):
+            room = scratch[i, _ROOM]
+            if not scratch[i, _AGAIN]:
+                c = int(scratch[i, _CARD])
+                own, need, here = sizes[d, cards[c, SORT]], demands[d, NEED + cards[c, SORT]], 0
+                size = max(size, own)
+                verdict = _verdict(cards, c, sorts, need, cores)
+                if own and verdict == FITS:
+                    here = min(cards[c, SEATS], int(cards[c, MIB] / need))
+                    if cores:
+                        here = min(here, int(cards[c, CORES] / cores))
+            scratch[i, _FITS] = here > 0
+            if own:
+                accepted += room
+            if here:
                 reachable += room
-                fillable += min(here * sizes[d, sort], room)
+                fillable += min(here * own, room)
                 fitting += 1
                 seats += here
+        if not accepted:
+            continue
         most = int(seats / wanted) if fitting >= wanted else 0
         each = fillable * wanted / seats if most else 0.0
         fitted = 0.0
-        while s < len(mix) and mix[s, 0] == d:
-            if accepted:
-                served = min(
-                    cpu / mix[s, 1] if mix[s, 1] else np.inf, memory / mix[s, 2] if mix[s, 2] else np.inf
-                )
-                supply += mix[s, 4] * min(accepted, served * wanted * size)
-                if most and served >= 1:
-                    fitted += mix[s, 3]
-                    copies += mix[s, 3] * int(min(most, served)) * each
-            s += 1
+        for s in range(np.uint64(spans[d]), np.uint64(spans[d + 1])):
+            served = min(
+                cpu / mix[s, 1] if mix[s, 1] else np.inf, memory / mix[s, 2] if mix[s, 2] else np.inf
+            )
+            supply += mix[s, 4] * min(accepted, served * wanted * size)
+            if most and served >= 1:
+                fitted += mix[s, 3]
+                copies += mix[s, 3] * np.floor(min(float(most), served)) * each
         if fitted:
             reach += fitted * reachable
-            for c in range(count):
-                scratch[c, _ODDS] += fitted * scratch[c, _FITS]
+            for i in range(roomy):
+                scratch[i, _ODDS] += fitted * scratch[i, _FITS]
     if policy == FGD:
         return free - reach
     chance = 0.0
-    for c in range(count):
-        chance += scratch[c, _ROOM] * scratch[c, _ODDS] / (scratch[c, _ODDS] + EVEN_CHANCE)
+    for i in range(roomy):
+        chance += scratch[i, _ROOM] * scratch[i, _ODDS] / (scratch[i, _ODDS] + EVEN_CHANCE)
     return free - (REACH * reach + COPIES * copies + SUPPLY * supply + CHANCE * chance)
 
 
@@ -243,7 +249,10 @@ def rank(
     wanted, cores = shape[DEMAND + COUNT], shape[DEMAND + ASKED_CORES]
     tally = np.zeros(CODES, np.int64)
     fitting = np.zeros(all_cards.shape[1], np.int64)
-    scratch = np.zeros((all_cards.shape[1], 3))
+    scratch = np.zeros((all_cards.shape[1], 5))
+    spans = np.zeros(len(demands) + 1, np.int64)
+    for s in range(len(mix)):
+        spans[int(mix[s, 0]) + 1] = s + 1
     twins = np.full(_TWINS, -1, np.int32)
     for row in range(len(stamps)):
         if seen[row] == stamps[row]:
@@ -292,7 +301,9 @@ def rank(
             continue
         if policy != BESTFIT and base_stamps[row] != stamps[row]:
             base_stamps[row] = stamps[row]
-            base[row] = _stranded(policy, cpu, memory, cards, count, sorts, demands, sizes, mix, scratch)
+            base[row] = _stranded(
+                policy, cpu, memory, cards, count, sorts, demands, sizes, mix, spans, scratch
+            )
         cpu, memory = cpu - shape[CPU], memory - shape[MEMORY]
         # A share of one card tries each card that differs from the last; all else takes the tightest.
         for first in range(found if wanted == 1 and policy != BESTFIT else 1):
@@ -304,7 +315,9 @@ def rank(
                 choice |= np.uint64(1) << np.uint64(fitting[i])
             after = 0.0
             if policy != BESTFIT:
-                after = _stranded(policy, cpu, memory, cards, count, sorts, demands, sizes, mix, scratch)
+                after = _stranded(
+                    policy, cpu, memory, cards, count, sorts, demands, sizes, mix, spans, scratch
+                )
             score = _score(policy, base[row], after, cpu, cards, count, sorts)
             for i in range(first, first + wanted):
                 _take(cards, fitting[i], shape, -1)

@@ -1,5 +1,6 @@
 """The summary of a request that the kernel ranks hosts by, and the sorts of card that it is sized for."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     demand: Demand
 
 
+@lru_cache(maxsize=1024)
 def shape_of(request: Request) -> Shape:
     resources, demand = dict(request.resources), NO_DEMAND
     if request.asks:
@@ -45,6 +47,8 @@ class Sorts:
         self._numbers: dict[tuple[str, str, int, int, int, bool], int] = {}
         self._samples: list[tuple[Card, bool]] = []
         self.array = np.zeros((0, 3), np.int64)
+        self.row = lru_cache(maxsize=1024)(self._row)
+        """A demand as the kernel takes it."""
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -55,10 +59,10 @@ class Sorts:
             self._numbers[key] = len(self._samples)
             self._samples.append((card, counted))
             self.array = np.vstack([self.array, card.whole])
+            self.row.cache_clear()
         return self._numbers[key]
 
-    def row(self, demand: Demand) -> list[int]:
-        """A demand as the kernel takes it."""
+    def _row(self, demand: Demand) -> list[int]:
         ask, models = demand
 
         def need(card: Card, counted: bool) -> int:

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import numpy as np
 
 from moorage.ledger.account import Account
-from moorage.ledger.amounts import CPU, MEMORY, PODS, Amounts
+from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, PODS, Amounts, Share
 from moorage.ledger.book import Book, Stamps
 from moorage.ledger.claims import Window
 from moorage.placement import kernel
@@ -50,6 +50,14 @@ class Lens(Enum):
                 return Amounts()
 
 
+CardRow = tuple[int, int, int, int, int]
+
+
+def _less(card: CardRow, use: Share) -> CardRow:
+    mib, cores, seats = card[1] - use[0], card[2] - use[1], card[3] - use[2]
+    return card[0], mib if mib > 0 else 0, cores if cores > 0 else 0, seats if seats > 0 else 0, card[4]
+
+
 class Table:
     def __init__(self, lens: Lens, sorts: Sorts, rows: int) -> None:
         self.lens, self.sorts = lens, sorts
@@ -57,7 +65,7 @@ class Table:
         self.hosts = np.zeros((rows, 5), np.int64)
         self.cards = np.zeros((rows, 1, 5), np.int64)
         self._host_stamps = [0] * rows
-        self._idle: list[list[tuple[int, int, int, int, int]]] = [[]] * rows
+        self._idle: list[list[CardRow]] = [[]] * rows
 
     def refresh(self, book: Book, stamps: Stamps) -> None:
         for row in (self.stamps != stamps).nonzero()[0].tolist():
@@ -74,13 +82,7 @@ class Table:
                 len(idle),
             )
             cards = [
-                (
-                    card[0],
-                    max(card[1] - use[0], 0),
-                    max(card[2] - use[1], 0),
-                    max(card[3] - use[2], 0),
-                    card[4],
-                )
+                card if use is NO_SHARE else _less(card, use)
                 for card, use in zip(idle, account.card_use(used), strict=True)
             ]
             self.hosts[row] = (*free, hash((free, *cards)))
