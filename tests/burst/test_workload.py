@@ -4,9 +4,10 @@ import msgspec
 import pytest
 
 from moorage.api import handover
+from moorage.api.config_data import ConfigMap, Secret
 from moorage.api.meta import ObjectMeta
 from moorage.burst.environment import Sources, complete, expand, redact
-from moorage.burst.pod_spec import ConfigMap, FullPod, Secret
+from moorage.burst.pod_spec import FullPod
 from moorage.burst.workload import PUBLISH_PORTS, WITHOUT, Port, Readiness, read_workload
 from moorage.errors import InputError
 from tests.support.builders import container

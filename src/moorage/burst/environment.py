@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.api import handover
-from moorage.burst.pod_spec import ConfigMap, EnvVar, FullPod, KeyRef, Secret
+from moorage.api.config_data import ConfigMap, Secret
+from moorage.burst.pod_spec import EnvVar, FullPod, KeyRef
 from moorage.burst.workload import Login, Workload
 from moorage.errors import InputError
 

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 import structlog
 
+from moorage.api.config_data import SECRETS, Secret
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta, OwnerReference
 from moorage.api.node_claims import NODE_CLAIMS, Attempt, NodeClaim
 from moorage.api.pods import PODS, Pod
 from moorage.burst.clouds import Cloud
-from moorage.burst.pod_spec import SECRETS, Secret
 from moorage.burst.provider import CloudError, Fault
 from moorage.burst.workload import PUBLISH_PORTS
 from moorage.kube.client import Client

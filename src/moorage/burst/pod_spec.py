@@ -95,15 +95,4 @@ class FullPod(Object):
     spec: FullSpec
 
 
-class Secret(Object):
-    type: str = "Opaque"
-    data: dict[str, bytes] = {}
-
-
-class ConfigMap(Object):
-    data: dict[str, str] = {}
-
-
 FULL_PODS = Kind("v1", "Pod", "pods", FullPod, namespaced=True)
-SECRETS = Kind("v1", "Secret", "secrets", Secret, namespaced=True)
-CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", ConfigMap, namespaced=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
+from moorage.api.config_data import CONFIG_MAPS, SECRETS
 from moorage.api.durations import seconds
 from moorage.api.node_claims import TERMINATE_INSTANCE, Attempt, ClaimStatus, NodeClaim, Skipped
 from moorage.api.pods import PODS, Pod
@@ -12,7 +13,7 @@ from moorage.burst.blocks import instant
 from moorage.burst.books import Books
 from moorage.burst.identity import virtual_node_name
 from moorage.burst.offers import Choice, Offer, Skip, choose, label
-from moorage.burst.pod_spec import CONFIG_MAPS, FULL_PODS, SECRETS, FullPod
+from moorage.burst.pod_spec import FULL_PODS, FullPod
 from moorage.burst.provider import CloudError, Fault, Instance, Order
 from moorage.burst.transitions import Why
 from moorage.burst.workload import Workload, read_workload

@@ -14,7 +14,8 @@ from moorage.commitments.reclaim import Notice, grace_seconds, lingers, next_loo
 from moorage.commitments.store import Store
 from moorage.commitments.upkeep import to_unplace
 from moorage.kube.client import STRATEGIC
-from moorage.kube.errors import ConflictError, KubeError, NotFoundError, StatusError
+from moorage.kube.errors import ConflictError, KubeError, NotFoundError
+from moorage.kube.eviction import evict
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.ledger.account import Account
 from moorage.ledger.book import Change
@@ -28,8 +29,6 @@ RECLAIMED = "ReclaimedByReservation"
 _DISRUPTION = "DisruptionTarget"
 _GATHER_SECONDS = 0.05
 _RETRY_SECONDS = 2
-# The Eviction API answers 429 for a budget that is used up, and 500 for a pod that is under two budgets.
-_BUDGET_CODES = (429, 500)
 
 
 class HostController:
@@ -118,7 +117,7 @@ class HostController:
                 PODS, pod, patch, subresource="status", content_type=STRATEGIC, if_unchanged=True
             )
         how = "evicted"
-        if not await self._evict(pod, grace):
+        if not await evict(client, pod, grace):
             if not overrules_budget(notice, cap, now):
                 return
             how = "deleted"
@@ -126,25 +125,6 @@ class HostController:
         self._reclaimed.labels(how).inc()
         runtime.background.event(PODS, pod, RECLAIMED, message, warning=True)
         log.info("borrower reclaimed", pod=pod.key, slot=notice.slot, how=how)
-
-    async def _evict(self, pod: Pod, grace: int) -> bool:
-        """False if a disruption budget refuses."""
-        meta = pod.metadata
-        body = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": meta.name, "namespace": meta.namespace},
-            "deleteOptions": {"gracePeriodSeconds": grace, "preconditions": {"uid": meta.uid}},
-        }
-        try:
-            await self._runtime.client.call(
-                "POST", PODS.path(meta.namespace, meta.name, "eviction"), body, patient=False
-            )
-        except StatusError as error:
-            if error.code in _BUDGET_CODES:
-                return False
-            raise
-        return True
 
     async def _mark_borrowers(self, account: Account) -> None:
         """A slot now counts on these pods being evictable, so removing their label must change nothing."""

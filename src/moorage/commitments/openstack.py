@@ -1,7 +1,6 @@
 """Keystone, to check callers' tokens, and Nova, to list VMs."""
 
 import asyncio
-import base64
 from collections.abc import Mapping
 from datetime import datetime
 from typing import TypeVar
@@ -9,8 +8,9 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
+from moorage.api.config_data import SECRETS
 from moorage.api.flavors import Flavor
-from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object
+from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.commitments.estate import Server
 from moorage.commitments.settings import KeystoneSettings
 from moorage.errors import InputError, MoorageError
@@ -27,13 +27,6 @@ _NOVA_VERSION = {"OpenStack-API-Version": "compute 2.47"}
 
 class OpenStackError(MoorageError):
     """Keystone or Nova gave no usable answer."""
-
-
-class _Secret(Object):
-    data: dict[str, str] = {}
-
-
-_SECRETS = Kind("v1", "Secret", "secrets", _Secret, namespaced=True)
 
 
 class _Role(msgspec.Struct):
@@ -84,15 +77,13 @@ class OpenStack:
     async def credentials(self) -> dict[str, str]:
         """Raises InputError, naming the setting, if the Secret is missing or lacks a key."""
         name = self._settings.secret_ref
-        secret = await self._client.get(_SECRETS, name, SYSTEM_NAMESPACE)
+        secret = await self._client.get(SECRETS, name, SYSTEM_NAMESPACE)
         where = f"commitments.keystone.secretRef: the Secret {SYSTEM_NAMESPACE}/{name}"
         if secret is None:
             raise InputError(f"{where} does not exist")
         if missing := [key for key in _KEYS if not secret.data.get(key)]:
             raise InputError(f"{where} lacks {', '.join(missing)}")
-        return {
-            key: base64.b64decode(secret.data[key]).decode(errors="replace").rstrip("\n") for key in _KEYS
-        }
+        return {key: secret.data[key].decode(errors="replace").rstrip("\n") for key in _KEYS}
 
     async def check(self, token: str) -> None:
         """Raises AccessError unless the token is valid and carries one of the configured roles."""

@@ -10,6 +10,7 @@ from moorage.api.nodes import NODES, Node
 from moorage.api.pods import PODS, Pod
 from moorage.kube.client import STRATEGIC
 from moorage.kube.errors import ConflictError, NotFoundError, RefusedError, StatusError
+from moorage.kube.eviction import evict
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.maintenance import state
 from moorage.maintenance.drain import drain_of
@@ -250,17 +251,12 @@ class NodeController:
         if meta.uid in evicted:
             return True
         refusals = self._refusals.setdefault(node.key, {})
-        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": meta.name}}
-        body["deleteOptions"] = {"preconditions": {"uid": meta.uid}}
         try:
-            with contextlib.suppress(NotFoundError, ConflictError):
-                await self._client.call(
-                    "POST", PODS.path(meta.namespace, meta.name, "eviction"), body, patient=False
-                )
+            refusal = "" if await evict(self._client, pod) else "a PodDisruptionBudget refuses its eviction"
         except StatusError as error:
-            refusals[pod.key] = (
-                "a PodDisruptionBudget refuses its eviction" if error.code == 429 else str(error)
-            )
+            refusal = str(error)
+        if refusal:
+            refusals[pod.key] = refusal
             return False
         evicted.add(meta.uid)
         refusals.pop(pod.key, None)

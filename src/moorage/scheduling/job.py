@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
+from moorage.api.config_data import SECRETS
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.api.quotas import QUOTAS, Quota
@@ -21,7 +22,7 @@ from moorage.scheduling.manifests import FENCE, WEBHOOK, scheduling_manifests
 from moorage.scheduling.scheduler import Scheduler
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.scheduling.webhook import Webhook
-from moorage.scheduling.webhook_identity import CONFIGURATIONS, SECRETS
+from moorage.scheduling.webhook_identity import CONFIGURATIONS
 
 
 class Scheduling(Job):

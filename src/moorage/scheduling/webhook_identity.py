@@ -16,6 +16,7 @@ import structlog
 from cryptography import x509
 
 from moorage.api.certificates import KeyPair, issue
+from moorage.api.config_data import SECRETS
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object, Wire
 from moorage.errors import MoorageError
 from moorage.kube.client import STRATEGIC
@@ -31,10 +32,6 @@ _LOOK_SECONDS = 3
 _CERTIFICATE, _KEY, _PREVIOUS = "ca.crt", "ca.key", "previous-ca.crt"
 
 
-class Secret(Object):
-    data: dict[str, bytes] = {}
-
-
 class _ClientConfig(Wire):
     ca_bundle: bytes = b""
 
@@ -48,7 +45,6 @@ class Configuration(Object):
     webhooks: tuple[_Hook, ...] = ()
 
 
-SECRETS = Kind("v1", "Secret", "secrets", Secret, namespaced=True)
 CONFIGURATIONS = Kind(
     f"{ADMISSION}/v1", "MutatingWebhookConfiguration", "mutatingwebhookconfigurations", Configuration
 )

@@ -15,13 +15,13 @@ from datetime import UTC, datetime
 import structlog
 
 from moorage.api.certificates import issue
+from moorage.api.config_data import CONFIG_MAPS
 from moorage.api.node_claims import NodeClaim
 from moorage.burst.books import Books
 from moorage.burst.keepsakes import kept_logs, until_silent
 from moorage.burst.kubelet.exchange import Exchange, HttpError
 from moorage.burst.kubelet.remote_command import PROTOCOL, run_command
 from moorage.burst.kubelet.spdy import Connection, SpdyError
-from moorage.burst.pod_spec import CONFIG_MAPS
 from moorage.burst.provider import CloudError
 from moorage.burst.settings import BurstSettings
 from moorage.burst.virtual_node import Address

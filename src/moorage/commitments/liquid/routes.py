@@ -9,9 +9,10 @@ import structlog
 from aiohttp import web
 
 from moorage.api.commitments import CHANGES, COMMITMENTS
+from moorage.api.config_data import CONFIG_MAPS, ConfigMap
 from moorage.api.flavors import PROJECT_QUOTAS, ProjectQuotaSpec
 from moorage.api.hypervisors import ZONE
-from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Kind, Object, ObjectMeta
+from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, ObjectMeta
 from moorage.commitments.batches import Batches, pace, settle_on
 from moorage.commitments.door import Door
 from moorage.commitments.draft import RejectionError
@@ -31,13 +32,6 @@ log = structlog.get_logger()
 PREFIX = "/commitments/v1"
 VERSION_MAP = "moorage-liquid"
 """The ConfigMap that keeps the catalogue's version, so that it outlives a leader."""
-
-
-class _ConfigMap(Object):
-    data: dict[str, str] = {}
-
-
-_CONFIG_MAPS = Kind("v1", "ConfigMap", "configmaps", _ConfigMap, namespaced=True)
 
 
 class Liquid:
@@ -74,7 +68,7 @@ class Liquid:
         digest = hashlib.sha256(msgspec.json.encode(describe(catalogue))).hexdigest()
         async with self._versioning:
             if self._known[0] != digest:
-                stored = await client.get(_CONFIG_MAPS, VERSION_MAP, SYSTEM_NAMESPACE)
+                stored = await client.get(CONFIG_MAPS, VERSION_MAP, SYSTEM_NAMESPACE)
                 data = stored.data if stored else {}
                 version = int(data["version"]) if data.get("version", "").isdecimal() else -1
                 if data.get("digest") != digest or version < 0:
@@ -85,7 +79,7 @@ class Liquid:
                         else ObjectMeta(name=VERSION_MAP, namespace=SYSTEM_NAMESPACE)
                     )
                     write = client.replace if stored else client.create
-                    await write(_CONFIG_MAPS, _ConfigMap(meta, {"digest": digest, "version": str(version)}))
+                    await write(CONFIG_MAPS, ConfigMap(meta, {"digest": digest, "version": str(version)}))
                 self._known = (digest, version)
             return self._known[1]
 
