@@ -15,6 +15,7 @@ from moorage.api.rollouts import (
     Linear,
     MaintenanceWindow,
 )
+from moorage.errors import InputError
 from moorage.maintenance import edits, state
 from moorage.maintenance.batches import Compartment, ceiling_of, compartments_of
 from moorage.maintenance.convert import checked
@@ -22,7 +23,7 @@ from moorage.maintenance.drain import drain_of
 from moorage.maintenance.packages import config_hash, version_order
 from moorage.maintenance.planner import Fleet, plan_all
 from moorage.maintenance.results import Seen, record
-from moorage.maintenance.rollout import Rollout
+from moorage.maintenance.rollout import Rollout, check_rollout
 from moorage.maintenance.settings import MaintenanceSettings
 from moorage.maintenance.stage_jobs import Agent, StageJob, data_manifest, job_manifest, job_name
 from moorage.maintenance.stages import Wait, begin, begin_interrupt, needs_of, startable
@@ -359,3 +360,12 @@ def test_convert_rewrites_a_skyhook_and_refuses_a_field_that_it_would_lose(moora
     (tmp_path / "s.json").write_text(json.dumps(source))
     code, _, err = moorage("convert", tmp_path / "s.json")
     assert (code, "spec.packages.aa.interupt" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "saying"),
+    [({"aa": package("latest")}, "such as 1.2.0"), ({"a": package()}, "2 to 43 lower-case letters")],
+)
+def test_a_bad_name_or_version_is_refused_in_words(fields, saying):
+    with pytest.raises(InputError, match=saying):
+        check_rollout(made(fields).stored)

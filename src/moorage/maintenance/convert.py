@@ -8,7 +8,7 @@ import msgspec
 from moorage.api.conversion import Converter, rewritten
 from moorage.api.crd import Manifest
 from moorage.api.meta import GROUP, Kind, T
-from moorage.api.rollouts import POLICIES, ROLLOUTS
+from moorage.api.rollouts import POLICIES, ROLLOUTS, SEMVER
 from moorage.errors import InputError
 from moorage.maintenance.rollout import check_rollout
 from moorage.maintenance.state import UPSTREAM_PREFIXES
@@ -20,7 +20,8 @@ def checked(manifest: Manifest, kind: Kind[T]) -> T:
             {"metadata": manifest.get("metadata"), "spec": manifest.get("spec") or {}}, kind.struct
         )
     except msgspec.ValidationError as error:
-        raise InputError(str(error).replace("`$.", "`")) from error
+        plain = str(error).replace(f"`str` matching regex {SEMVER!r}", "a semantic version such as 1.2.0")
+        raise InputError(plain.replace("`$.", "`")) from error
     for path in _unknown(manifest.get("spec") or {}, getattr(item, "spec"), "spec"):  # noqa: B009
         raise InputError(f"{path} is not a field of a {kind.name}")
     return item

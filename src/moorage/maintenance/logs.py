@@ -3,10 +3,16 @@
 from collections.abc import AsyncIterator
 
 from moorage.api.meta import SYSTEM_NAMESPACE
+from moorage.api.nodes import NODES, SIMULATED
 from moorage.api.pods import PODS, Pod
+from moorage.errors import MoorageError
 from moorage.kube.client import Client
 from moorage.kube.errors import StatusError
 from moorage.maintenance.stage_jobs import PACKAGE_LABEL, ROLLOUT_LABEL, STAGE_JOBS, STAGE_LABEL
+
+
+class NoLogError(MoorageError):
+    """A node did not give its log. The other nodes may."""
 
 
 async def latest_pods(client: Client, rollout: str, package: str | None, stage: str | None) -> list[Pod]:
@@ -39,6 +45,12 @@ async def pod_lines(client: Client, pod: Pod, *, follow: bool, tail: int | None)
         except StatusError as error:
             if error.code in (401, 403):
                 raise
+            why, name = str(error).partition(": ")[2], pod.spec.node_name
+            if error.code != 400:
+                node = await client.get(NODES, name)
+                if node and node.metadata.labels.get(SIMULATED) == "true":
+                    why = "it is simulated, so no container has run there"
+                raise NoLogError(f"no log can be read from node {name}: {why}") from error
             # It has not started, so neither have those after it.
-            yield f"{prefix}no output: {str(error).partition(': ')[2]}"
+            yield f"{prefix}no output: {why}"
             return

@@ -107,8 +107,12 @@ def check_packages(specs: Mapping[str, PackageSpec]) -> None:
 
 
 def _check(name: str, spec: PackageSpec, specs: Mapping[str, PackageSpec]) -> None:
-    if not re.fullmatch(PACKAGE_NAME, name) or spec.name not in ("", name):
-        raise InputError(f"name must match {PACKAGE_NAME} and equal the package's key")
+    if not re.fullmatch(PACKAGE_NAME, name):
+        raise InputError(
+            "name must be 2 to 43 lower-case letters, digits and dashes, with a letter at each end"
+        )
+    if spec.name not in ("", name):
+        raise InputError("name must equal the package's key, or be left out")
     if "@" in spec.image:
         raise InputError("image has a digest. Put that in containerSHA.")
     if (tag := _split_tag(spec.image)[1]) not in ("", spec.version):

@@ -64,6 +64,8 @@ def preview(site: Site, stored: NodeRollout) -> Preview:
     complete = sum(
         standing.selected and standing.status is Status.COMPLETE for standing in standings.values()
     )
+    if not any(standing.selected for standing in standings.values()):
+        notes.append("spec.nodeSelectors matches no node.")
     batches: dict[tuple[str, int], BatchPreview] = {}
     while True:
         (plan,) = plan_all({rollout: standings}, fleet)

@@ -1,17 +1,23 @@
 """What `moorage rollout status` shows."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from moorage.api.nodes import NODES, Node
-from moorage.api.rollouts import ROLLOUTS, NodeRollout, Status
+from moorage.api.rollouts import RESET_BATCHES, ROLLOUTS, NodeRollout, Status
+from moorage.errors import MoorageError
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer
 from moorage.maintenance.rollout import Rollout
 from moorage.maintenance.settings import MaintenanceSettings
-from moorage.maintenance.standing import standing_of
+from moorage.maintenance.standing import Standing, standing_of
+
+_ENDS = (Status.COMPLETE, Status.ERRORING)
+_RECHECK_SECONDS = 5
 
 
 class NodeProgress(msgspec.Struct):
@@ -41,42 +47,67 @@ def _summary(stored: NodeRollout) -> Progress:
 async def progress(client: Client, name: str | None) -> list[Progress]:
     """Of all rollouts, or of one with its nodes."""
     stored = [rollout for rollout in await client.list(ROLLOUTS) if name in (None, rollout.key)]
-    found = [_summary(rollout) for rollout in stored]
-    if name and stored:
-        rollout = Rollout(stored[0], None, MaintenanceSettings().taint)
-        found[0].nodes = [_node(rollout, node) for node in await client.list(NODES) if rollout.selects(node)]
-    return found
+    nodes = await client.list(NODES) if stored else []
+    found = [progress_of(rollout, nodes) for rollout in stored]
+    return found if name else [replace(one, nodes=[]) for one in found]
 
 
-def _node(rollout: Rollout, node: Node) -> NodeProgress:
-    standing = standing_of(rollout, node)
+def progress_of(stored: NodeRollout, nodes: Iterable[Node]) -> Progress:
+    """A rerun, a reset or a new node changes no generation, so an end is believed only if the nodes agree."""
+    rollout, summary = Rollout(stored, None, MaintenanceSettings().taint), _summary(stored)
+    standings = {node.key: standing_of(rollout, node) for node in nodes if rollout.selects(node)}
+    rows = [_node(name, standing) for name, standing in standings.items()]
+    if summary.status in _ENDS and not _borne_out(stored, standings.values()):
+        message = "the controller has not seen the latest change to it or its nodes"
+        return Progress(stored.key, Status.UNKNOWN, "", summary.packages, message, rows)
+    return replace(summary, nodes=rows)
+
+
+def _borne_out(stored: NodeRollout, standings: Iterable[Standing]) -> bool:
+    status = stored.status
+    if status.status is Status.COMPLETE:
+        return all(standing.status is Status.COMPLETE for standing in standings)
+    if any(compartment.batch_state.should_stop for compartment in status.compartment_statuses.values()):
+        return stored.metadata.annotations.get(RESET_BATCHES, "") == status.last_reset
+    return any(standing.failure for standing in standings)
+
+
+def _node(name: str, standing: Standing) -> NodeProgress:
     stages = [
         f"{e.name}:{e.version} {e.stage} {e.state}" for e in standing.entries.values() if not e.superseded
     ]
     problem = standing.failure or (standing.obstacle.message if standing.obstacle else "")
     # The policy is not loaded here, which would make every waiting node look blocked.
     status = Status.WAITING if standing.status is Status.BLOCKED and not problem else standing.status
-    return NodeProgress(node.key, status, standing.turn.batch if standing.turn else 0, stages, problem)
+    return NodeProgress(name, status, standing.turn.batch if standing.turn else 0, stages, problem)
 
 
-async def follow(client: Client, name: str | None, tell: Callable[[str], None]) -> None:
-    """Tell each change, and return once no rollout is getting on by itself."""
+async def follow(client: Client, name: str | None, tell: Callable[[str], None]) -> list[Progress]:
+    """Tell each change, and return the progress once every rollout is complete or erroring."""
     informer = Informer(client, ROLLOUTS, params={"fieldSelector": f"metadata.name={name}"} if name else None)
     changed, told = asyncio.Event(), dict[str, str]()
     informer.subscribe(lambda *_: changed.set())
     await informer.load()
+    going = any(rollout.metadata.deletion_timestamp for rollout in informer.items.values())
     watching = asyncio.create_task(informer.run())
     try:
         while True:
             changed.clear()
             summaries = list(map(_summary, informer.items.values()))
+            if seems_over := all(summary.status in _ENDS for summary in summaries):
+                summaries = await progress(client, name)
+            if name and not summaries and not going:
+                raise MoorageError(f"rollout {name} was deleted before it was complete")
             for summary in summaries:
-                line = f"{summary.name}: {summary.status} {summary.complete_nodes} {summary.message}".rstrip()
+                parts = (summary.status, summary.complete_nodes, summary.message)
+                line = f"{summary.name}: {' '.join(filter(None, parts))}"
                 if told.get(summary.name) != line:
                     tell(line)
                     told[summary.name] = line
-            if all(summary.status in (Status.COMPLETE, Status.ERRORING) for summary in summaries):
-                return
-            await changed.wait()
+            if seems_over and all(summary.status in _ENDS for summary in summaries):
+                return summaries
+            # The nodes may come to agree without any change to the rollout.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), _RECHECK_SECONDS if seems_over else None)
     finally:
         watching.cancel()

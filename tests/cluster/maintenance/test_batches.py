@@ -168,6 +168,8 @@ async def failed_batches_stop_the_rollout_until_it_is_reset(yard):
     code, _, err = await yard.moorage("rollout", "status", "stop", "--watch")
     await yard.status("stop", "erroring", saying="--batches-only")
     assert (code, "erroring 0/3" in err, len(yard.runs("stop"))) == (1, True, 1)
+    code, out, err = await yard.moorage("rollout", "logs", "stop")
+    assert (code, out, "it is simulated" in err) == (1, "", True)
 
     broken.clear()
     assert (await yard.moorage("rollout", "reset", "stop"))[0] == 2

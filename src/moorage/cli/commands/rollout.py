@@ -152,9 +152,7 @@ def status(
     async def look(client: "Client") -> "list[Progress]":
         if name:
             await _rollout(client, name)
-        if watch:
-            await follow(client, name, tell)
-        return await progress(client, name)
+        return await (follow(client, name, tell) if watch else progress(client, name))
 
     found = with_cluster(kubeconfig, context, look)
     if output is Format.JSON:
@@ -346,7 +344,7 @@ def logs(
     context: Context = None,
 ) -> None:
     """Print the output of each package's latest run on each node."""
-    from moorage.maintenance.logs import latest_pods, pod_lines
+    from moorage.maintenance.logs import NoLogError, latest_pods, pod_lines
 
     async def show(client: "Client") -> None:
         await _rollout(client, name)
@@ -355,14 +353,22 @@ def logs(
             raise MoorageError("no such run is kept. Each node has its own copy under /var/log/skyhook.")
         chosen = _chosen(sorted({pod.spec.node_name for pod in pods}), node)
 
+        unread = []
+
         async def print_pod(index: int) -> None:
-            async for line in pod_lines(client, pods[index], follow=follow, tail=tail):
-                say(line)
-                sys.stdout.flush()
+            try:
+                async for line in pod_lines(client, pods[index], follow=follow, tail=tail):
+                    say(line)
+                    sys.stdout.flush()
+            except NoLogError as error:
+                unread.append(str(error))
 
         wanted = [index for index, pod in enumerate(pods) if pod.spec.node_name in chosen]
         for together in [wanted] if follow else [[index] for index in wanted]:
             await asyncio.gather(*map(print_pod, together))
+        if unread:
+            more = f" ({len(unread) - 1} more could not be read)" if len(unread) > 1 else ""
+            raise MoorageError(unread[0] + more)
 
     with_cluster(kubeconfig, context, show)
 
