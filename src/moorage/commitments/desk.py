@@ -130,7 +130,8 @@ async def _send(
         reply = await client.call(method, path, body, params={"dryRun": "All"} if dry else None)
     except RefusedError as error:
         if error.code in (400, 422):
-            raise InputError(str(error).partition("is invalid: ")[2] or str(error)) from error
+            why = str(error).partition("is invalid: ")[2] or str(error)
+            raise InputError(why.replace('Invalid value: "object": ', "")) from error
         if isinstance(error, ConflictError) and stored is None:
             raise InputError(f"NAME: there is a commitment {name} already") from error
         if isinstance(error, ConflictError) and (latest := await fetch(client, name)).spec == (
@@ -169,8 +170,16 @@ async def ask(
     client: Client, name: str, spec: CommitmentSpec, stored: Commitment | None, seconds: float
 ) -> View:
     """Store a spec and wait for the answer. A spec that is rejected is taken back."""
+    if stored and stored.spec == spec and stored.verdict and stored.verdict.reason == Reason.REJECTED:
+        # Storing an equal spec makes no new generation, so the old answer would pass for today's.
+        if stored.status.accepted_spec is None:
+            raise MoorageError(
+                f"{name} was rejected with this very spec, and is not tried again. "
+                f"To ask anew, run `moorage commit cancel {name}` and create it again."
+            )
+        stored = await _send(client, name, stored.status.accepted_spec, stored, dry=False)
     commitment, deadline = await _send(client, name, spec, stored, dry=False), time.monotonic() + seconds
-    while undecided(commitment):
+    while undecided(commitment) or commitment.verdict is None:
         if time.monotonic() > deadline:
             raise MoorageError(
                 f"no controller answered in {seconds:g} s. The request stands. See: moorage commit list"

@@ -8,8 +8,12 @@ from moorage.api.pods import Pod
 from moorage.commitments.estate import Estate
 from moorage.errors import InputError
 from moorage.ledger.claims import Claim, Tenure
+from moorage.placement.engine import Placement
 from moorage.placement.owners import draw
 from moorage.placement.pods import pod_request, slot_name
+from moorage.placement.requests import Request
+
+_SHOWN_SLOTS = 3
 
 
 def _when(instant: float) -> str:
@@ -45,20 +49,36 @@ def _waiting(estate: Estate, pod: Pod) -> Iterator[str]:
         if ledger.teams.find(pod.metadata.namespace) is None:
             yield f"It can draw on no slot: {error}"
         return
+    if draw(estate.engine, ledger, request):
+        return
     slots = [claim for claim in ledger.claims_of(team) if claim.berth and claim.window.end > estate.now]
-    if room := draw(estate.engine, ledger, request):
-        leaving = ", ".join(sorted(str(victim.owner) for victim in room.victims))
-        where = f"{_named(estate, room.placement.parent or '')} on {room.placement.host.name}"
-        yield f"It goes into {where}" + (f" once {leaving} has left." if leaving else ".")
-    elif any(slot.window.covers(estate.now) for slot in slots):
+    if any(slot.window.covers(estate.now) for slot in slots):
         yield f"The slots of team {team} are full, or do not suit it."
     if later := [slot for slot in slots if slot.window.start > estate.now]:
         first = min(later, key=lambda slot: slot.window.start)
         yield f"Its team's {_named(estate, first.id)} starts at {_when(first.window.start)}."
-    others = [c for c in ledger.claims.values() if c.berth and c.team != team and c.window.end > estate.now]
-    if others and not room and not request.evictable:
-        held = sum(claim.amounts.card_count for claim in others)
-        yield (
-            f"Slots hold {held} cards for other teams. A pod may use those "
-            "that have not started if its activeDeadlineSeconds ends first, or if it is preemptible."
-        )
+    yield from _kept_out(estate, team, request)
+
+
+def _kept_out(estate: Estate, team: str, request: Request) -> Iterator[str]:
+    """Says something only if other teams' slots are all that is in the pod's way."""
+    ledger, now = estate.ledger, estate.now
+    others = [c for c in ledger.claims.values() if c.berth and c.team != team and c.window.end > now]
+    if not others or isinstance(estate.engine.place(ledger, request), Placement):
+        return
+    without = ledger.transaction()
+    for slot in others:
+        without.release(slot.id)
+    if not isinstance(placement := estate.engine.place(without, request), Placement):
+        return
+    there = sorted((c for c in others if c.host == placement.host.name), key=lambda c: (c.window.start, c.id))
+    yield f"It would fit on {placement.host.name}, but for other teams' slots there."
+    for slot in there[:_SHOWN_SLOTS]:
+        if slot.window.start > now:
+            terms = (
+                f"starts at {_when(slot.window.start)}. Until then it takes preemptible pods, "
+                "and those whose activeDeadlineSeconds and grace period end first"
+            )
+        else:
+            terms = "lends idle cards to preemptible pods only" if slot.lent else "is not lent"
+        yield f"The {_named(estate, slot.id)} {terms}."

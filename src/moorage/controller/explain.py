@@ -9,7 +9,8 @@ from moorage.errors import InputError
 from moorage.ledger.amounts import LOOSE_CARDS
 from moorage.placement.engine import Refusal
 from moorage.placement.explain import RefusedGroup, explain_refusals
-from moorage.placement.pods import pod_request
+from moorage.placement.owners import draw
+from moorage.placement.pods import pod_request, slot_name
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.reports import WaitReason
@@ -40,6 +41,8 @@ def explain_pod(runtime: Runtime, jobs: list[Job], pod: Pod) -> Explanation:
 
 def _placed(runtime: Runtime, pod: Pod) -> Explanation:
     node, claim = pod.spec.node_name, runtime.ledger.claim(pod.metadata.uid)
+    if claim is None and not pod.ended:
+        return Explanation(pod.key, "Placed", f"It is on {node}, and holds nothing of the fleet.", node)
     if claim is None:
         return Explanation(
             pod.key, "Ended", f"It ran on {node}, has {pod.status.phase}, and holds nothing.", node
@@ -83,14 +86,22 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
         request = pod_request(pod, settings.gpu_defaults)
     except InputError as error:
         return Explanation(pod.key, "Invalid", str(error))
+    if room := draw(runtime.engine, runtime.ledger, request):
+        where = f"its team's slot {slot_name(room.placement.parent or '')} on {room.placement.host.name}"
+        if leaving := sorted(str(victim.owner) for victim in room.victims):
+            summary = f"It goes into {where}, once that is cleared of {', '.join(leaving)}."
+            return Explanation(pod.key, "Waiting", summary)
+        return Explanation(pod.key, "Waiting", f"It fits now, in {where}.", notes=[_why_still_pending(pod)])
     outcome = runtime.engine.place(runtime.ledger, request)
     refused = explain_refusals(runtime.engine, runtime.ledger, request)
     if isinstance(outcome, Refusal):
         return Explanation(pod.key, "Waiting", f"{outcome}.", refused=refused)
+    summary = f"It fits now, on {outcome.host.name}."
+    return Explanation(pod.key, "Waiting", summary, notes=[_why_still_pending(pod)], refused=refused)
+
+
+def _why_still_pending(pod: Pod) -> str:
     condition = find_condition(pod.status.conditions, "PodScheduled")
-    note = "If it stays Pending, check that the controller is running."
     if condition and condition.reason not in ("", WaitReason.UNSCHEDULABLE):
-        note = f"The scheduler last said {condition.reason}: {condition.message}"
-    return Explanation(
-        pod.key, "Waiting", f"It fits now, on {outcome.host.name}.", notes=[note], refused=refused
-    )
+        return f"The scheduler last said {condition.reason}: {condition.message}"
+    return "If it stays Pending, check that the controller is running."

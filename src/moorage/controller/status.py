@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from moorage.api.meta import find_condition
+from moorage.api.nodes import NODES
 from moorage.api.pods import Pod
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import LOOSE_CARDS, NO_SHARE
@@ -54,8 +55,9 @@ def fleet_status(runtime: Runtime) -> FleetStatus:
         runtime.settings.section("scheduling", SchedulingSettings).scheduler_names,
         runtime.ledger.now,
     )
+    nodes = (account for account in runtime.ledger.accounts() if account.host.kind == NODES.name)
     return FleetStatus(
-        [_node(account, now) for account in sorted(runtime.ledger.accounts(), key=lambda a: a.host.name)],
+        [_node(account, now) for account in sorted(nodes, key=lambda a: a.host.name)],
         [
             _waiting(pod)
             for _, pod in sorted(runtime.pods.items.items())

@@ -50,14 +50,18 @@ async def test_a_pod_that_does_not_fit_the_fleet_runs_in_the_cloud_and_still_loo
     assert await controller.metric("moorage_burst_hourly_usd", pool="cloud") == 0.49
     assert await controller.metric("moorage_burst_claim_cost_usd", pod="remote") > 0
 
-    tail, limited, refused, listed, status, audit = await asyncio.gather(
+    tail, limited, refused, listed, status, audit, why, mistyped = await asyncio.gather(
         burst.kubectl("logs", "remote", "--tail=1"),
         burst.kubectl("logs", "-f", "remote", "--limit-bytes=9"),
         burst.kubectl("exec", "remote", "--", "true"),
         cluster.moorage("burst", "list", "-o", "json"),
         cluster.moorage("status", "-o", "json"),
         cluster.moorage("audit"),
+        cluster.moorage("explain", "remote"),
+        cluster.moorage("burst", "list", "--pool=clod"),
     )
+    assert why[1].startswith("default/remote: Placed. It is on moorage-cloud")
+    assert mistyped[0] == 1 and "Use one of: cloud" in mistyped[2]
     assert (tail, limited) == ((0, "two\n", ""), (0, "simulated", ""))
     assert refused[0] == 1 and "runpod has no exec" in refused[2]
     assert [(row["pod"], row["provider"], row["accelerator"]) for row in json.loads(listed[1])] == [

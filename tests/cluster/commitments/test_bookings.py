@@ -9,7 +9,7 @@ from aiohttp import web
 from moorage.api import hami
 from moorage.api.commitments import COMMITMENTS
 from moorage.api.meta import find_condition
-from moorage.api.pods import BORROWER, PODS, SLOT
+from moorage.api.pods import BORROWER, LEAVE_BY, PODS, SLOT
 from moorage.kube.errors import RefusedError
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
@@ -86,6 +86,16 @@ async def test_borrowers_use_a_slot_until_it_starts_and_a_budget_cannot_keep_the
     await cluster.start_controller("commitments.reclaimLeadSeconds=1", "commitments.reclaimGraceSeconds=5")
     await cluster.create(commitment("x", 2, "vision", start=time.time() + HOUR, lend=True))
     await desk.says("x", "Accepted")
+    await cluster.create(pod("too-long", cards=1, activeDeadlineSeconds=HOUR))
+    await cluster.create(pod("in-time", cards=1, activeDeadlineSeconds=600))
+    await cluster.waiting("too-long")
+    start = (await desk.slots())["x-0"].spec.start_time
+    assert int((await cluster.bound("in-time")).metadata.annotations[LEAVE_BY]) == start.timestamp()
+    why = (await cluster.moorage("explain", "too-long"))[1]
+    assert "would fit on a, but for" in why and "slot x-0 of commitment x starts at" in why
+    await cluster.delete(pod("too-long"))
+    await cluster.delete(pod("in-time"))
+
     borrowing = {"cards": 1, "terminationGracePeriodSeconds": 3600}
     await cluster.create(pod("endless", cards=1))
     await cluster.waiting("endless")
@@ -118,13 +128,29 @@ async def test_borrowers_use_a_slot_until_it_starts_and_a_budget_cannot_keep_the
     turn = time.time() + 3
     await cluster.patch(commitment("x", 2), {"spec": {"end": stamp(turn)}})
     await desk.says("x", "Accepted")
-    await cluster.create(commitment("y", 2, "default", start=turn))
+    await cluster.create(commitment("y", 2, "default", start=turn, lend=True))
     await terminating(cluster, "owner", "vision")
     assert time.time() >= int(turn)
     await cluster.delete(pod("owner", namespace="vision"))
     assert (await cluster.bound("endless")).metadata.annotations[SLOT] == "y-0"
     await desk.says("x", "Expired")
     assert list(await desk.slots()) == ["y-0"]
+
+    # A lent card is taken back when an owner's pod arrives.
+    await cluster.create(pod("guest", namespace="vision", cards=1, labels=PREEMPTIBLE))
+    await cluster.bound("guest", "vision")
+    await cluster.create(pod("second", cards=1))
+    await terminating(cluster, "guest", "vision")
+    why, moved = await asyncio.gather(
+        cluster.moorage("explain", "second"), cluster.moorage("commit", "move", "y", "--team=vision")
+    )
+    assert why[1] == (
+        "default/second: Waiting. It goes into its team's slot y-0 on a, "
+        "once that is cleared of vision/guest.\n"
+    )
+    assert moved[0] == 2 and "default/endless" in moved[2] and "--yes" in moved[2]
+    await cluster.delete(pod("guest", namespace="vision"))
+    assert (await cluster.bound("second")).metadata.annotations[SLOT] == "y-0"
 
 
 async def test_a_failed_bind_leaks_no_slot_even_across_a_restart(cluster, desk, proxy):
@@ -262,6 +288,14 @@ async def test_the_command_line_books_resizes_and_cancels(cluster, desk):
     await desk.gone(custom("Reservation", "x-0"))
     assert [found.key for found in await cluster.client.list(COMMITMENTS)] == ["part"]
 
+    # Asking for what a manifest was refused gets today's answer.
+    await cluster.patch(commitment("part", 4), {"spec": {"gpus": {"count": 17}}})
+    await desk.says("part", "Rejected")
+    await cluster.create(node("c", 1, model="NVIDIA H100"))
+    assert "part: Accepted. 17 H100" in await commit("resize", "part", "--gpus=17")
+    assert "17 H100 for other" in await commit("move", "part", "--team=other")
+    assert {slot.spec.team for slot in (await desk.slots("part")).values()} == {"other"}
+
 
 async def test_windows_share_a_node_and_a_pod_is_charged_to_the_slot_whose_card_it_gets(cluster, desk):
     def window(name, start, end):
@@ -278,6 +312,7 @@ async def test_windows_share_a_node_and_a_pod_is_charged_to_the_slot_whose_card_
     await cluster.create(window("third", 3.5, 5))
     refused = await desk.says("third", "Rejected")
     assert refused.status.alternatives.earliest_start.timestamp() == int(midnight + 4 * HOUR)
+    assert "is not tried again" in (await cluster.moorage("commit", "resize", "third", "--gpus=8"))[2]
 
     for name in ("first", "second"):
         await cluster.create(commitment(name, 1, "default", nodeSelector={"for": "now"}))

@@ -27,6 +27,7 @@ async def test_an_answer_holds_room_until_the_vm_arrives_and_it_is_then_charged_
     async def ask(*arguments, **options):
         return await desk.call(controller, "POST", ROUTE, question(*arguments, **options))
 
+    assert (await cluster.moorage("status"))[1].startswith("Nodes: 0.")
     assert (await desk.call(controller, "POST", ROUTE, b"{"))[0] == 400
     assert (await desk.call(controller, "GET", ROUTE))[0] == 405
     assert (await desk.call(controller, "POST", ROUTE, question("vm", ["h1"]), X_Auth_Token=""))[0] == 401

@@ -1,13 +1,12 @@
 """`moorage burst`. The controller publishes what it sees in the pools, so no cloud key is needed here."""
 
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moorage.cli.options import Context, Format, Kubeconfig, Output, with_cluster
+from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, Yes, confirm, with_cluster
 from moorage.cli.output import print_json, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
@@ -17,8 +16,6 @@ if TYPE_CHECKING:
 
 PoolFilter = Annotated[str | None, typer.Option("--pool", help="Only this NodePool.")]
 Pool = Annotated[str | None, typer.Argument(metavar="[POOL]", help="Default: every NodePool.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 
 async def _pools(client: "Client", name: str | None) -> "list[NodePool]":
@@ -58,7 +55,10 @@ def offers(
             for condition in one.status.conditions:
                 if condition.message:
                     tell(f"note: NodePool {one.key}: {condition.message}")
+    types = sorted({offer.accelerator_type for _, offer in found})
     found = [pair for pair in found if not gpu or folded(pair[1].accelerator_type) == folded(gpu)]
+    if gpu and types and not found:
+        tell(f"note: no offer is for {quoted(gpu)}. The types are: {', '.join(types)}.")
     found.sort(key=lambda pair: pair[1].hourly_usd)
     if output is Format.JSON:
         print_json(
@@ -112,6 +112,9 @@ def claims(
                 | {"hourlyUSD": status.hourly_usd, "costUSD": round(status.cost_at(time.time()), 4)}
                 | {"instanceID": status.instance_id, "claim": claim.key}
             )
+    if pool and not rows:
+        # A mistyped name must not read as a pool that rents nothing.
+        with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
     rows.sort(key=lambda row: str(row["pod"]))
     if output is Format.JSON:
         print_json(rows)
@@ -176,10 +179,7 @@ def _switch(
                 c.spec.pool_ref in names and not (c.status.attempt or c.status.ending) for c in stored
             )
             tell(f"Pods that wait, and may be rented at once: {waiting}.")
-            if not (dry_run or yes):
-                if not sys.stdin.isatty():
-                    raise InputError("resuming can spend money. Give --yes to do it without being asked.")
-                typer.confirm("Resume?", abort=True, err=True)
+            confirm("Resume, which can spend money?", yes=yes or dry_run)
         for pool in pools:
             if not dry_run:
                 await client.patch(NODE_POOLS, pool, {"spec": {"paused": paused}})

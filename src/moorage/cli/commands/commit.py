@@ -1,7 +1,6 @@
 """`moorage commit`."""
 
 import itertools
-import sys
 from collections.abc import Callable
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
@@ -9,7 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from moorage.cli.options import Config, Context, Format, Kubeconfig, Output, Overrides, with_cluster
+from moorage.cli.options import (
+    Config,
+    Context,
+    DryRun,
+    Format,
+    Kubeconfig,
+    Output,
+    Overrides,
+    Yes,
+    confirm,
+    with_cluster,
+)
 from moorage.cli.output import print_json, print_table, say, tell
 from moorage.cli.times import parse_span, parse_time, show_time, zone_named
 from moorage.errors import InputError, MoorageError, quoted
@@ -31,9 +41,7 @@ Start = Annotated[
 End = Annotated[str | None, typer.Option("--end", help="As --start, or open. +3d counts from now.")]
 Length = Annotated[str | None, typer.Option("--for", help="How long from the start, such as 4d.")]
 Zone = Annotated[str | None, typer.Option("--tz", help="For times with no offset. Default: this machine's.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and store nothing.")]
 Timeout = Annotated[float, typer.Option("--timeout", min=0, help="Seconds to wait for the controller.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 
 _MOST_STEPS = 200
 
@@ -49,6 +57,7 @@ class _Call(NamedTuple):
     zone: tzinfo | None
     dry_run: bool
     timeout: float
+    yes: bool = False
 
 
 def _now() -> datetime:
@@ -91,13 +100,14 @@ def _submit(
 ) -> None:
     """`change` gives the spec of `name` from that of `source`, or from an empty one."""
     from moorage.api.commitments import CommitmentSpec, Reason
-    from moorage.cli.commitment_output import print_view
+    from moorage.cli.commitment_output import amount, print_view
     from moorage.commitments import desk
 
     async def submit(client: "Client") -> "View":
         based_on = await desk.fetch(client, source) if source else None
         stored = based_on if source == name else None
-        spec = change(based_on.status.accepted_spec or based_on.spec if based_on else CommitmentSpec())
+        old = based_on.status.accepted_spec or based_on.spec if based_on else CommitmentSpec()
+        spec = change(old)
         estate = await _estate(client, call.config, call.overrides)
         await desk.check(client, estate, name, spec, stored)
         namespaces = estate.engine.around.namespace_labels
@@ -107,6 +117,9 @@ def _submit(
             and spec.team.rpartition("/")[2] not in namespaces
         ):
             tell(f"warning: there is no Team or namespace {spec.team} yet, so no pod can use this")
+        if based_on and spec.owner != old.owner and (users := based_on.status.assigned_instances):
+            tell(f"These run in {source}, and may be evicted from what {spec.owner} gets: {', '.join(users)}")
+            confirm(f"Give {amount(spec)} to {spec.owner}?", yes=call.yes or call.dry_run)
         if call.dry_run:
             return desk.rehearse(estate, name, spec)
         return await desk.ask(client, name, spec, stored, call.timeout)
@@ -207,6 +220,7 @@ def move(
     name: Name,
     team: Team,
     dry_run: DryRun = False,
+    yes: Yes = False,
     timeout: Timeout = 60,
     tz: Zone = None,
     kubeconfig: Kubeconfig = None,
@@ -216,7 +230,7 @@ def move(
     overrides: Overrides = None,
 ) -> None:
     """Give a commitment, with its cards, to another team. The old team's pods in it become borrowers."""
-    call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout)
+    call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout, yes)
     _submit(call, name, lambda old: _replace(old, team=team), name)
 
 
@@ -226,6 +240,7 @@ def split(
     gpus: Count,
     team: Annotated[str | None, typer.Option("--team", help="Default: the same team.")] = None,
     dry_run: DryRun = False,
+    yes: Yes = False,
     timeout: Timeout = 60,
     tz: Zone = None,
     kubeconfig: Kubeconfig = None,
@@ -235,7 +250,7 @@ def split(
     overrides: Overrides = None,
 ) -> None:
     """Take some of a commitment's cards, idle ones first, for a new one."""
-    call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout)
+    call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout, yes)
     if new == name:
         raise InputError(f"NEW: there is a commitment {quoted(new)} already")
     fields = {"split_from": name, "commitment_uuid": ""}
@@ -259,11 +274,8 @@ def cancel(
     async def delete(client: "Client") -> "View":
         commitment = await desk.fetch(client, name)
         view = await desk.with_slots(client, commitment)
-        if not (dry_run or yes):
-            if not sys.stdin.isatty():
-                raise InputError("there is no terminal to ask at. Add --yes.")
-            typer.confirm(f"Give back {amount(view.spec)} of {view.spec.owner}?", abort=True, err=True)
         if not dry_run:
+            confirm(f"Give back {amount(view.accepted_spec or view.spec)} of {view.spec.owner}?", yes=yes)
             await client.delete(COMMITMENTS, commitment)
         cancelled: View = _replace(view, state="Cancelled", dry_run=dry_run)
         return cancelled
@@ -272,7 +284,7 @@ def cancel(
     if output is Format.JSON:
         print_json(view)
         return
-    say(f"{name}: {'would be ' if dry_run else ''}Cancelled. {amount(view.spec)} in {len(view.slots)} slots.")
+    say(f"{name}: {'would be ' if dry_run else ''}Cancelled. Slots given back: {len(view.slots)}.")
     if view.users:
         say(f"These keep running, and those placed in it become borrowers: {', '.join(view.users)}")
 
