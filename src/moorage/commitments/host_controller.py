@@ -70,7 +70,8 @@ class HostController:
         ledger = self._ledger
         ledger.advance(self._runtime.clock())
         settle(ledger, host)
-        if (account := ledger.account(host)) is None:
+        # Lifting a fence is a change to the host, which brings it here again.
+        if (account := ledger.account(host)) is None or self._store.fenced(host):
             return None
         for claim in account.claims.values():
             if claim.tenure is Tenure.MOVABLE:

@@ -60,6 +60,8 @@ class SlotController:
         self._homeless.discard(name)
         if stored is None or store.unsettled(name):
             return None
+        if store.fenced(stored.spec.target_host):
+            return Requeue(self._runtime.clock() + _GATHER_SECONDS)
         estate.ledger.advance(self._runtime.clock())
         with structlog.contextvars.bound_contextvars(request_id=request_id_of(stored)):
             if upkeep(estate, stored).writes or (

@@ -2,6 +2,7 @@
 
 A slot is, in order of precedence, what this process has decided and not yet seen stored, what a pending
 CommitmentChange says, or what its Reservation says. So room is held from the decision on, without a gap.
+Room is not given up that early: until the write is known to have landed, a fence keeps new pods off its node.
 """
 
 import asyncio
@@ -27,8 +28,10 @@ from moorage.kube.backoff import backoff_seconds
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError, ThrottledError
 from moorage.kube.informer import Informer
 from moorage.kube.reconciler import write_status
-from moorage.ledger.claims import Claim
+from moorage.ledger.amounts import Amounts
+from moorage.ledger.claims import Claim, Closure
 from moorage.placement.berths import settle
+from moorage.placement.pods import slot_id
 from moorage.runtime.runtime import Runtime
 
 T = TypeVar("T", bound=Object)
@@ -36,6 +39,7 @@ R = TypeVar("R")
 log = structlog.get_logger()
 
 _WATCH_PATIENCE_SECONDS = 5
+_FENCE = Closure("a change to its slots is being stored")
 
 
 def slots_in(entries: Iterable[Entry]) -> dict[str, ReservationSpec | None]:
@@ -79,6 +83,11 @@ class Store:
         """Whether the Reservation is yet to be written."""
         return slot in self._ahead or slot in self._pending
 
+    def fenced(self, host: str) -> bool:
+        """Whether a slot there is changed by a write that may yet fail."""
+        account = self.estate.ledger.account(host)
+        return account is not None and any(claim.closure is _FENCE for claim in account.claims.values())
+
     def _refresh(self, names: Iterable[str]) -> None:
         for name in names:
             stored = self.reservations.get(name)
@@ -116,6 +125,15 @@ class Store:
     @contextlib.contextmanager
     def assuming(self, slots: Mapping[str, ReservationSpec | None]) -> Iterator[None]:
         """Hold these from now on. Leave the block only once it is known what is stored."""
+        ledger = self.estate.ledger
+        before = (ledger.claim(slot_id(name)) for name in slots if slots[name] != self.estate.slots.get(name))
+        fences = [
+            Claim(f"fence/{slot.id}", slot.owner, slot.host, Amounts(), running=False, closure=_FENCE)
+            for slot in before
+            if slot and slot.berth
+        ]
+        for fence in fences:
+            ledger.put(fence)
         self._ahead |= slots
         self._refresh(slots)
         try:
@@ -124,6 +142,8 @@ class Store:
             for name in slots:
                 del self._ahead[name]
             self._refresh(slots)
+            for fence in fences:
+                ledger.release(fence.id)
             for name in slots:
                 for listener in self.estate.listeners:
                     listener(name)

@@ -10,8 +10,9 @@ from aiohttp import web
 
 from moorage.api.commitments import CHANGES, COMMITMENTS
 from moorage.api.meta import moment
+from moorage.api.pods import PODS
 from moorage.api.reservations import REQUEST_ID
-from tests.support.builders import node
+from tests.support.builders import node, pod
 from tests.support.cluster import eventually
 from tests.support.promises import (
     ZONE,
@@ -206,6 +207,31 @@ async def test_a_batch_is_whole_or_absent_after_kill_9_at_each_of_its_writes(clu
         if acknowledged:
             break
     assert allowed >= 8
+
+    # Until a batch is stored, a crash would bring back what it gives up, so no pod may have that.
+    sent, let_through = asyncio.Event(), asyncio.Event()
+
+    async def stall(request, _):
+        if request.method == "POST" and request.path.endswith("/commitmentchanges"):
+            sent.set()
+            await let_through.wait()
+
+    proxy.intercept = stall
+    release = change_request(version, GPUS, p1=resource_change(item(holder, 1, "confirmed", None), before=1))
+    answer = asyncio.create_task(desk.liquid(controller, CHANGE, release))
+    await sent.wait()
+    await cluster.create(pod("eager", cards=1))
+
+    async def decided():
+        found = await cluster.client.get(PODS, "eager", "default")
+        return found if found.status.conditions else None
+
+    try:
+        assert not (await eventually(decided)).spec.node_name
+    finally:
+        let_through.set()
+    assert await answer == (200, {})
+    await cluster.bound("eager")
 
 
 @pytest.fixture
