@@ -1,5 +1,7 @@
 import asyncio
 
+import uvloop
+
 from moorage.errors import MoorageError
 from moorage.kube.backoff import backoff_seconds
 from moorage.kube.reconciler import Reconciler
@@ -45,3 +47,13 @@ def test_backoff_doubles_up_to_its_limit():
     assert 0.75 <= backoff_seconds(1, first=1) <= 1
     assert 6 <= backoff_seconds(4, first=1) <= 8
     assert backoff_seconds(10**6, first=1, longest=30) <= 30
+
+
+def test_a_key_that_is_due_at_once_can_be_asked_for_again_under_uvloop():
+    async def twice():
+        queue = WorkQueue()
+        queue.add_after("a", 0)
+        queue.add_after("a", 3600)
+        return await queue.take()
+
+    assert uvloop.run(twice()) == "a"

@@ -10,7 +10,9 @@ class WorkQueue:
         self._ready: asyncio.Queue[str] = asyncio.Queue()
         self._wanted: set[str] = set()
         self._busy: set[str] = set()
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[str, asyncio.Handle] = {}
+        # For a delay under a millisecond, uvloop gives a handle that cannot say when it is due.
+        self._due: dict[str, float] = {}
         self._failures: dict[str, int] = {}
 
     def __len__(self) -> int:
@@ -19,6 +21,7 @@ class WorkQueue:
     def add(self, key: str) -> None:
         if timer := self._timers.pop(key, None):
             timer.cancel()
+            del self._due[key]
         if key not in self._wanted:
             self._wanted.add(key)
             if key not in self._busy:
@@ -27,11 +30,12 @@ class WorkQueue:
     def add_after(self, key: str, seconds: float) -> None:
         """Add `key` then, unless it is added sooner."""
         loop = asyncio.get_running_loop()
-        timer = self._timers.get(key)
-        if timer is None or timer.when() > loop.time() + seconds:
+        timer, due = self._timers.get(key), loop.time() + seconds
+        if timer is None or self._due[key] > due:
             if timer:
                 timer.cancel()
             self._timers[key] = loop.call_later(max(seconds, 0), self.add, key)
+            self._due[key] = due
 
     async def take(self) -> str:
         key = await self._ready.get()
