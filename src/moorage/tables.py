@@ -48,7 +48,7 @@ class Row:
         text = self.text(column)
         plain = text.replace(",", ".") if self.decimal_comma and "." not in text else text
         if not _NUMBER.fullmatch(plain):
-            raise self.error(column, f"{quoted(text)} is not a number. Write plain digits, such as 1234.5.")
+            raise self.error(column, f"{quoted(text)} is not a number. Write it in plain digits.")
         return Decimal(plain)
 
     def integer(self, column: str, least: int = 0, most: int = 2**40) -> int:

@@ -53,6 +53,7 @@ def unhealthy(manifest):
         ([node("a"), holder("h", 0, 1)], {"mib": 1, "cores": 100}, Reason.EXCLUSIVE_CONFLICT),
         ([node("a"), holder("h", 0, 1, 100)], {"mib": 1}, Reason.CARD_COMPUTE_UNITS_EXHAUSTED),
         ([node("a", allocatable={hami.GPU: "0"})], {"mib": 1}, Reason.CARDS_UNAVAILABLE),
+        ([node("a", annotations={hami.REGISTRATION: "?"})], {"mib": 1}, Reason.CARDS_UNAVAILABLE),
         ([stock_node("a")], {"mib": 1}, Reason.WHOLE_CARDS_ONLY),
         ([node("a"), pod("theirs", cards=1, on="a")], {"mib": 1}, Reason.CARD_TIME_SLICING_EXHAUSTED),
         ([node("a", cpu=1)], {"mib": 1, "cpu": "1001m"}, Reason.INSUFFICIENT_CPU),

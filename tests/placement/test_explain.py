@@ -11,8 +11,8 @@ def test_nodes_are_grouped_by_all_that_is_wrong_with_them(fleet):
 
     assert [(group.nodes, group.closest, [o.fix for o in group.obstacles]) for group in groups] == [
         (["small-1", "small-2"], "small-2", ["ask for nvidia.com/gpumem: 12000 or less"]),
-        (["cpu-only"], "cpu-only", ["use a node with cards"]),
         (["spot"], "spot", ["add a toleration for spot:NoSchedule", "ask for cpu: 2 or less"]),
+        (["cpu-only"], "cpu-only", ["use a node with cards"]),
     ]
 
 

@@ -106,6 +106,12 @@ def _summary(
         )
     if failures:
         return Status.ERRORING, "Erroring", failures
+    stored = rollout.stored.status.compartment_statuses
+    if counts[Status.WAITING] and any(
+        plan.states[name] != stored[name].batch_state for name in stored.keys() & plan.states
+    ):
+        # A batch has just been scored, and the next is filled once that is stored.
+        return Status.IN_PROGRESS, "InProgress", ""
     if counts[Status.WAITING]:
         return Status.WAITING, "Waiting", f"it waits for {plan.waits_for}" if plan.waits_for else ""
     return (

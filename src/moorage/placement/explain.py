@@ -13,6 +13,8 @@ from moorage.placement.requests import Request
 from moorage.placement.room import cards_for, shortages
 from moorage.placement.scene import Scene, Screen
 
+_ABOUT_THE_NODE = (Reason.NODE_INSUFFICIENT_DEVICE, Reason.CARDS_UNAVAILABLE, Reason.NODE_CLOSED)
+
 
 class Obstacle(msgspec.Struct):
     reason: Reason
@@ -43,7 +45,12 @@ def explain_refusals(engine: Engine, book: Book, request: Request) -> list[Refus
     for hosts in groups.values():
         closest = max(sorted(hosts), key=lambda name: _nearness(scene, name, hosts[name]))
         explained.append(RefusedGroup(sorted(hosts), closest, [Obstacle(*o) for o in hosts[closest]]))
-    return sorted(explained, key=lambda group: (len(group.obstacles), -len(group.nodes), group.closest))
+    return sorted(explained, key=_easiest_first)
+
+
+def _easiest_first(group: RefusedGroup) -> tuple[int, int, int, str]:
+    wrong_node = sum(obstacle.reason in _ABOUT_THE_NODE for obstacle in group.obstacles)
+    return wrong_node, len(group.obstacles), -len(group.nodes), group.closest
 
 
 def _objections(engine: Engine, scene: Scene, steps: list[Screen], account: Account) -> Iterator[Objection]:

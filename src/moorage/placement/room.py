@@ -57,7 +57,10 @@ def room_screens(scene: Scene) -> Iterator[Screen]:
         yield Screen(berths.idle_cards(scene) >= 0, Reason.OUTSIDE_PARENT, lambda _: None)
 
     def reasons(refused: Mask) -> dict[Reason, int]:
-        counts = np.bincount(verdicts[refused], minlength=kernel.CODES).tolist()
+        # A node whose registration cannot be read has no cards for the kernel to find fault with.
+        faulty = scene.hosts_where("card fault", lambda a: bool(a.host.card_fault)) & bool(request.asks)
+        codes = np.where(faulty, kernel.UNAVAILABLE, verdicts)[refused]
+        counts = np.bincount(codes, minlength=kernel.CODES).tolist()
         return {reason: counts[code] for code, reason in _VERDICTS.items()}
 
     if scene.around.quotas.objection(scene):

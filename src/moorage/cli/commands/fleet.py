@@ -114,7 +114,8 @@ def _print_explanation(explanation: "Explanation") -> None:
         say()
         say(f"{group.closest} (likewise {', '.join(others[:3])}{more})" if others else group.closest)
         for obstacle in group.obstacles:
-            say(f"  {obstacle.reason}: {obstacle.problem}")
+            named = obstacle.reason in obstacle.problem
+            say(f"  {obstacle.problem}" if named else f"  {obstacle.reason}: {obstacle.problem}")
             say(f"    to fit: {obstacle.fix}")
 
 
