@@ -1,7 +1,9 @@
+import contextlib
 import json
 
 from moorage.api import hami
 from moorage.api.pods import PODS
+from moorage.kube.errors import ForbiddenError
 from tests.support.builders import container, node, pod, stock_node
 from tests.support.cluster import eventually
 
@@ -67,7 +69,14 @@ async def test_a_terminating_pod_keeps_its_card_until_it_is_gone(cluster):
 async def test_higher_priority_goes_first(cluster):
     urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
     await cluster.apply(urgent | {"value": 1000})
-    await cluster.create(node("a"), pod("early", cards=1), pod("late", cards=1, priorityClassName="urgent"))
+    await cluster.create(node("a"), pod("early", cards=1))
+
+    async def admitted():
+        # Admission learns of the class by a watch.
+        with contextlib.suppress(ForbiddenError):
+            return await cluster.create(pod("late", cards=1, priorityClassName="urgent"))
+
+    await eventually(admitted)
     await cluster.start_controller()
 
     await cluster.bound("late")
