@@ -1,4 +1,4 @@
-# One image for the controller and the agent: docker build --tag moorage:0.1.0 .
+# One image for the controller, the agent and the gateway: docker build --tag moorage:0.1.0 .
 ARG HAMI_VERSION=v2.10.0
 FROM projecthami/hami:${HAMI_VERSION} AS hami
 
@@ -9,6 +9,9 @@ RUN python -m venv /opt/moorage
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY src /source/src
 RUN /opt/moorage/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS}"
+# Helm, from conda-forge, renders functions' charts.
+RUN /opt/moorage/bin/python -c "import shutil; from moorage.sandbox.binaries import conda_programs; \
+shutil.copy(conda_programs('helm', ['kubernetes-helm'], 'Helm') / 'helm', '/opt/moorage/bin')"
 
 FROM python:3.12-slim
 ARG HAMI_VERSION

@@ -88,6 +88,26 @@ commitments:
     useLargestFlavor: false
   keystone: null
   enabled: true
+functions:
+  gateways: 2
+  gatewayResources:
+    requests:
+      cpu: 250m
+      memory: 768Mi
+  leaseSeconds: 10
+  shutdownSeconds: 300
+  drainSeconds: 3600
+  bodyMib: 16
+  resultMib: 5
+  queuedMib: 256
+  storedMib: 256
+  queuedCalls: 10000
+  storedCalls: 100000
+  resultSeconds: 60
+  helm: helm
+  chartSources: []
+  region: local
+  enabled: true
 maintenance:
   maxNodes: 0
   maxGpus: 0

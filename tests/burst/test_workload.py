@@ -6,9 +6,10 @@ import pytest
 from moorage.api import handover
 from moorage.api.config_data import ConfigMap, Secret
 from moorage.api.meta import ObjectMeta
+from moorage.api.routing import PUBLISH_PORTS, WITHOUT
 from moorage.burst.environment import Sources, complete, expand, redact
 from moorage.burst.pod_spec import FullPod
-from moorage.burst.workload import PUBLISH_PORTS, WITHOUT, Port, Readiness, read_workload
+from moorage.burst.workload import Port, Readiness, read_workload
 from moorage.errors import InputError
 from tests.support.builders import container
 from tests.support.burst import burst_pod

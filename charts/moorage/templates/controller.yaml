@@ -193,6 +193,63 @@ rules:
     resources: ["subjectaccessreviews"]
     verbs: ["create"]
   {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["functions"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["functionversions"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["instancerequests"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["tasks"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["functionversions"]
+    verbs: ["create", "update", "patch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["instancerequests", "miniservices"]
+    verbs: ["get", "create", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["functions/status", "functionversions/status", "instancerequests/status", "tasks/status"]
+    verbs: ["update", "patch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["users"]
+    verbs: ["impersonate"]
+    resourceNames: ["moorage:chart-installer"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["rbac.authorization.k8s.io"]
+    resources: ["rolebindings"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["rbac.authorization.k8s.io"]
+    resources: ["clusterroles"]
+    verbs: ["bind"]
+    resourceNames: ["moorage-chart-installer"]
+  {{- end }}
   {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
     resources: ["noderollouts", "deploymentpolicies"]
@@ -292,6 +349,23 @@ rules:
   - apiGroups: [""]
     resources: ["secrets"]
     verbs: ["get"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["coordination.k8s.io"]
+    resources: ["leases"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["get", "list", "watch"]
+    resourceNames: ["moorage-functions"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["configmaps"]
+    verbs: ["patch"]
+    resourceNames: ["moorage-functions"]
   {{- end }}
   {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
   - apiGroups: ["batch"]

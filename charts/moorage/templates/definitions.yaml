@@ -2427,6 +2427,1068 @@ spec:
 apiVersion: "apiextensions.k8s.io/v1"
 kind: "CustomResourceDefinition"
 metadata:
+  name: "functions.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "Function"
+    plural: "functions"
+    singular: "function"
+    shortNames: ["fn"]
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              description: "With neither image nor chart, it only groups the versions that are made for it."
+              type: "object"
+              properties:
+                image:
+                  type: "string"
+                  maxLength: 1024
+                  pattern: "^[!-~]+$"
+                command:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 32768
+                  maxItems: 256
+                args:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 32768
+                  maxItems: 256
+                env:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        x-kubernetes-validations:
+                          - rule: "!self.startsWith('NVCF_') && !self.startsWith('NVCT_')"
+                            message: "NVCF_ and NVCT_ are reserved"
+                        type: "string"
+                        maxLength: 253
+                        pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                      value:
+                        type: "string"
+                        maxLength: 32768
+                    required: ["name"]
+                  maxItems: 256
+                resources:
+                  type: "object"
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                  maxProperties: 32
+                runAsUser:
+                  type: "integer"
+                  minimum: 1
+                  maximum: 2147483647
+                secretName:
+                  description: "A Secret to mount at /var/secrets."
+                  type: "string"
+                  maxLength: 253
+                  pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                inference:
+                  type: "object"
+                  properties:
+                    port:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 65535
+                      default: 8000
+                    path:
+                      type: "string"
+                      maxLength: 1024
+                      pattern: "^/[!-~]*$"
+                      default: "/"
+                  required: []
+                health:
+                  type: "object"
+                  properties:
+                    path:
+                      type: "string"
+                      maxLength: 1024
+                      pattern: "^/[!-~]*$"
+                    port:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 65535
+                    timeout:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "10s"
+                  required: ["path"]
+                chart:
+                  type: "object"
+                  properties:
+                    url:
+                      type: "string"
+                      maxLength: 1024
+                      pattern: "^(https?|oci)://[!-~]+$"
+                    serviceName:
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    values:
+                      type: "object"
+                      x-kubernetes-preserve-unknown-fields: true
+                  required: ["url", "serviceName"]
+                burst:
+                  type: "object"
+                  properties:
+                    pool:
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    publicEndpoint:
+                      description: "A cloud instance can be called by anyone who learns its address."
+                      x-kubernetes-validations:
+                        - rule: "self"
+                          message: "a function bursts only with publicEndpoint: true"
+                      type: "boolean"
+                  required: ["pool", "publicEndpoint"]
+                scale:
+                  type: "object"
+                  properties:
+                    min:
+                      type: "integer"
+                      minimum: 0
+                      maximum: 1000
+                    max:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 1000
+                      default: 1
+                    concurrency:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 16384
+                      default: 1
+                    idleTimeout:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "5m"
+                    scaleDownDelay:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "30s"
+                    gpu:
+                      description: "The model of card, such as H100. Default: any."
+                      type: "string"
+                      maxLength: 63
+                      pattern: "^[A-Za-z0-9][-A-Za-z0-9_. ]*$"
+                    instanceType:
+                      type: "string"
+                      maxLength: 128
+                      pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                    values:
+                      description: "Helm values, over the chart's."
+                      type: "object"
+                      x-kubernetes-preserve-unknown-fields: true
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "!has(self.min) || self.min <= self.max"
+                      message: "min may not exceed max"
+                rateLimit:
+                  type: "object"
+                  properties:
+                    rateLimit:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                    perUserRate:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                    perNcaIdRate:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                        maxLength: 64
+                        pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      maxProperties: 32
+                    exemptedNcaIds:
+                      type: "array"
+                      items:
+                        type: "string"
+                      maxItems: 32
+                    syncCheck:
+                      type: "boolean"
+                  required: []
+                traffic:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      version:
+                        description: "A FunctionVersion's name or id, or latest."
+                        type: "string"
+                        maxLength: 253
+                        pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      weight:
+                        type: "integer"
+                        minimum: 0
+                        maximum: 1000000
+                    required: ["version", "weight"]
+                  maxItems: 32
+              required: []
+              x-kubernetes-validations:
+                - rule: "!has(self.chart) || !(has(self.image) || has(self.command) || has(self.args) || has(self.env) || has(self.resources) || has(self.runAsUser) || has(self.secretName))"
+                  message: "chart excludes image, command, args, env, resources, runAsUser and secretName"
+                - rule: "!has(self.burst) || !(has(self.chart) || has(self.secretName))"
+                  message: "a function that bursts can have no secrets and no chart"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                functionId:
+                  type: "string"
+                latestVersion:
+                  type: "string"
+                phase:
+                  enum: ["ACTIVE", "DEGRADED", "DEGRADING", "DEPLOYING", "ERROR", "INACTIVE"]
+                  type: "string"
+                readyInstances:
+                  type: "integer"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: []
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Status"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Ready"
+          type: "integer"
+          jsonPath: ".status.readyInstances"
+        - name: "Id"
+          type: "string"
+          jsonPath: ".status.functionId"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "functionversions.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "FunctionVersion"
+    plural: "functionversions"
+    singular: "functionversion"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                functionId:
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "a version cannot be changed; make a new one"
+                  type: "string"
+                  maxLength: 36
+                name:
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "a version cannot be changed; make a new one"
+                  type: "string"
+                  maxLength: 253
+                  pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                template:
+                  type: "object"
+                  properties:
+                    image:
+                      type: "string"
+                      maxLength: 1024
+                      pattern: "^[!-~]+$"
+                    command:
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 32768
+                      maxItems: 256
+                    args:
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 32768
+                      maxItems: 256
+                    env:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            x-kubernetes-validations:
+                              - rule: "!self.startsWith('NVCF_') && !self.startsWith('NVCT_')"
+                                message: "NVCF_ and NVCT_ are reserved"
+                            type: "string"
+                            maxLength: 253
+                            pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                          value:
+                            type: "string"
+                            maxLength: 32768
+                        required: ["name"]
+                      maxItems: 256
+                    resources:
+                      type: "object"
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                      maxProperties: 32
+                    runAsUser:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 2147483647
+                    secretName:
+                      description: "A Secret to mount at /var/secrets."
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    inference:
+                      type: "object"
+                      properties:
+                        port:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 65535
+                          default: 8000
+                        path:
+                          type: "string"
+                          maxLength: 1024
+                          pattern: "^/[!-~]*$"
+                          default: "/"
+                      required: []
+                    health:
+                      type: "object"
+                      properties:
+                        path:
+                          type: "string"
+                          maxLength: 1024
+                          pattern: "^/[!-~]*$"
+                        port:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 65535
+                        timeout:
+                          type: "string"
+                          maxLength: 64
+                          pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                          default: "10s"
+                      required: ["path"]
+                    chart:
+                      type: "object"
+                      properties:
+                        url:
+                          type: "string"
+                          maxLength: 1024
+                          pattern: "^(https?|oci)://[!-~]+$"
+                        serviceName:
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                        values:
+                          type: "object"
+                          x-kubernetes-preserve-unknown-fields: true
+                      required: ["url", "serviceName"]
+                    burst:
+                      type: "object"
+                      properties:
+                        pool:
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                        publicEndpoint:
+                          description: "A cloud instance can be called by anyone who learns its address."
+                          x-kubernetes-validations:
+                            - rule: "self"
+                              message: "a function bursts only with publicEndpoint: true"
+                          type: "boolean"
+                      required: ["pool", "publicEndpoint"]
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "a version cannot be changed; make a new one"
+                    - rule: "has(self.image) || has(self.chart)"
+                      message: "give an image or a chart"
+                    - rule: "!has(self.chart) || !(has(self.image) || has(self.command) || has(self.args) || has(self.env) || has(self.resources) || has(self.runAsUser) || has(self.secretName))"
+                      message: "chart excludes image, command, args, env, resources, runAsUser and secretName"
+                    - rule: "!has(self.burst) || !(has(self.chart) || has(self.secretName))"
+                      message: "a function that bursts can have no secrets and no chart"
+                description:
+                  type: "string"
+                  maxLength: 256
+                functionType:
+                  type: "string"
+                  default: "DEFAULT"
+                apiBodyFormat:
+                  type: "string"
+                  default: "CUSTOM"
+                tags:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 128
+                    pattern: "^[-A-Za-z0-9_:=]+$"
+                  maxItems: 64
+                rateLimit:
+                  type: "object"
+                  properties:
+                    rateLimit:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                    perUserRate:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                    perNcaIdRate:
+                      type: "object"
+                      additionalProperties:
+                        type: "string"
+                        maxLength: 64
+                        pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      maxProperties: 32
+                    exemptedNcaIds:
+                      type: "array"
+                      items:
+                        type: "string"
+                      maxItems: 32
+                    syncCheck:
+                      type: "boolean"
+                  required: []
+                secretNames:
+                  type: "array"
+                  items:
+                    type: "string"
+                deployment:
+                  type: "object"
+                  properties:
+                    id:
+                      type: "string"
+                    scales:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          min:
+                            type: "integer"
+                            minimum: 0
+                            maximum: 1000
+                          max:
+                            type: "integer"
+                            minimum: 1
+                            maximum: 1000
+                            default: 1
+                          concurrency:
+                            type: "integer"
+                            minimum: 1
+                            maximum: 16384
+                            default: 1
+                          idleTimeout:
+                            type: "string"
+                            maxLength: 64
+                            pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                            default: "5m"
+                          scaleDownDelay:
+                            type: "string"
+                            maxLength: 64
+                            pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                            default: "30s"
+                          gpu:
+                            description: "The model of card, such as H100. Default: any."
+                            type: "string"
+                            maxLength: 63
+                            pattern: "^[A-Za-z0-9][-A-Za-z0-9_. ]*$"
+                          instanceType:
+                            type: "string"
+                            maxLength: 128
+                            pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                          values:
+                            description: "Helm values, over the chart's."
+                            type: "object"
+                            x-kubernetes-preserve-unknown-fields: true
+                        required: []
+                        x-kubernetes-validations:
+                          - rule: "!has(self.min) || self.min <= self.max"
+                            message: "min may not exceed max"
+                      maxItems: 8
+                      minItems: 1
+                    createdAt:
+                      type: "string"
+                    updatedAt:
+                      type: "string"
+                    ending:
+                      description: "It takes no new call, and goes when its calls end."
+                      type: "boolean"
+                  required: ["id", "scales", "createdAt", "updatedAt"]
+                killed:
+                  type: "object"
+                  properties:
+                    at:
+                      type: "string"
+                    reason:
+                      type: "string"
+                      maxLength: 1024
+                  required: ["at"]
+              required: ["functionId", "name", "template"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                phase:
+                  enum: ["ACTIVE", "DEGRADED", "DEGRADING", "DEPLOYING", "ERROR", "INACTIVE"]
+                  type: "string"
+                deploymentId:
+                  type: "string"
+                instances:
+                  type: "integer"
+                readyInstances:
+                  type: "integer"
+                failure:
+                  type: "object"
+                  properties:
+                    at:
+                      type: "string"
+                    requestId:
+                      type: "string"
+                    message:
+                      type: "string"
+                    inARow:
+                      type: "integer"
+                      default: 1
+                  required: ["at", "requestId", "message"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Function"
+          type: "string"
+          jsonPath: ".spec.name"
+        - name: "Status"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Ready"
+          type: "integer"
+          jsonPath: ".status.readyInstances"
+        - name: "Id"
+          type: "string"
+          jsonPath: ".metadata.uid"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "apikeys.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "ApiKey"
+    plural: "apikeys"
+    singular: "apikey"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                sha256:
+                  type: "string"
+                  maxLength: 64
+                  pattern: "^[0-9a-f]{64}$"
+                scopes:
+                  type: "array"
+                  items:
+                    enum: ["cancel_task", "delete_function", "delete_task", "deploy_function", "invoke_function", "launch_task", "list_events", "list_functions", "list_functions_details", "list_results", "list_tasks", "queue_details", "register_function", "task_details", "update_function", "update_secrets"]
+                    type: "string"
+                  maxItems: 32
+                  minItems: 1
+                expiresAt:
+                  type: "string"
+                  format: "date-time"
+                functions:
+                  description: "Ids. Default: all."
+                  type: "array"
+                  items:
+                    type: "string"
+                  maxItems: 256
+              required: ["sha256", "scopes", "expiresAt"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Scopes"
+          type: "string"
+          jsonPath: ".spec.scopes"
+        - name: "Expires"
+          type: "string"
+          jsonPath: ".spec.expiresAt"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "tasks.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "Task"
+    plural: "tasks"
+    singular: "task"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                work:
+                  type: "object"
+                  properties:
+                    image:
+                      type: "string"
+                      maxLength: 1024
+                      pattern: "^[!-~]+$"
+                    command:
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 32768
+                      maxItems: 256
+                    args:
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 32768
+                      maxItems: 256
+                    env:
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            x-kubernetes-validations:
+                              - rule: "!self.startsWith('NVCF_') && !self.startsWith('NVCT_')"
+                                message: "NVCF_ and NVCT_ are reserved"
+                            type: "string"
+                            maxLength: 253
+                            pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                          value:
+                            type: "string"
+                            maxLength: 32768
+                        required: ["name"]
+                      maxItems: 256
+                    resources:
+                      type: "object"
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                      maxProperties: 32
+                    runAsUser:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 2147483647
+                    secretName:
+                      description: "A Secret to mount at /var/secrets."
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    name:
+                      type: "string"
+                      maxLength: 128
+                      pattern: "^[A-Za-z0-9][-A-Za-z0-9_]*$"
+                    gpu:
+                      type: "string"
+                      maxLength: 63
+                      pattern: "^[A-Za-z0-9][-A-Za-z0-9_. ]*$"
+                    instanceType:
+                      type: "string"
+                      maxLength: 128
+                      pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                    maxRuntime:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                    maxQueued:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "72h"
+                    gracePeriod:
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
+                      default: "1h"
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "self == oldSelf"
+                      message: "a task cannot be changed"
+                    - rule: "has(self.image)"
+                      message: "give an image"
+                canceled:
+                  type: "boolean"
+              required: ["work"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                phase:
+                  enum: ["CANCELED", "COMPLETED", "ERRORED", "EXCEEDED_MAX_QUEUED_DURATION", "EXCEEDED_MAX_RUNTIME_DURATION", "LAUNCHED", "QUEUED", "RUNNING"]
+                  type: "string"
+                exitCode:
+                  type: "integer"
+                result:
+                  type: "string"
+                events:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      at:
+                        type: "string"
+                      message:
+                        type: "string"
+                    required: ["at", "message"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Status"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Exit"
+          type: "integer"
+          jsonPath: ".status.exitCode"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "instancerequests.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "InstanceRequest"
+    plural: "instancerequests"
+    singular: "instancerequest"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              description: "It has no rule that could come to refuse the removal of a stored record's finalizer."
+              type: "object"
+              properties:
+                functionId:
+                  type: "string"
+                functionVersionId:
+                  type: "string"
+                taskId:
+                  type: "string"
+                ncaId:
+                  type: "string"
+                action:
+                  type: "string"
+                  default: "RequestICMSInstances"
+                deploymentId:
+                  type: "string"
+                scaleIndex:
+                  type: "integer"
+                draining:
+                  type: "boolean"
+              required: []
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                requestStatus:
+                  type: "string"
+                instances:
+                  x-kubernetes-preserve-unknown-fields: true
+                lastReconcileError:
+                  type: "string"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Status"
+          type: "string"
+          jsonPath: ".status.requestStatus"
+        - name: "Draining"
+          type: "boolean"
+          jsonPath: ".spec.draining"
+        - name: "Version"
+          type: "string"
+          jsonPath: ".spec.functionVersionId"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "miniservices.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "MiniService"
+    plural: "miniservices"
+    singular: "miniservice"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: "Owns a chart's objects, so Kubernetes itself removes them when it is deleted."
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                chart:
+                  type: "string"
+              required: []
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Chart"
+          type: "string"
+          jsonPath: ".spec.chart"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
   name: "noderollouts.moorage.dev"
   annotations:
     helm.sh/resource-policy: "keep"

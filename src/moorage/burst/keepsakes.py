@@ -10,9 +10,9 @@ from moorage.api.config_data import SECRETS, Secret
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta, OwnerReference
 from moorage.api.node_claims import NODE_CLAIMS, Attempt, NodeClaim
 from moorage.api.pods import PODS, Pod
+from moorage.api.routing import PUBLISH_PORTS
 from moorage.burst.clouds import Cloud
 from moorage.burst.provider import CloudError, Fault
-from moorage.burst.workload import PUBLISH_PORTS
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, RefusedError
 from moorage.runtime.runtime import Runtime

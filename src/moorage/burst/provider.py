@@ -13,9 +13,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from moorage.api.pools import Egress, Scope, Tier
+from moorage.api.routing import WITHOUT
 from moorage.burst.catalog import CPU, Price
 from moorage.burst.identity import Installation
-from moorage.burst.workload import WITHOUT, Workload
+from moorage.burst.workload import Workload
 from moorage.errors import InputError, MoorageError
 from moorage.runtime.settings import Section
 

@@ -7,15 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from moorage.api import hami, quantity
-from moorage.api.routing import NEBULA, NEBULA_ENABLED
+from moorage.api.routing import NEBULA, NEBULA_ENABLED, PUBLISH_PORTS, WITHOUT
 from moorage.burst.pod_spec import FullContainer, FullPod
 from moorage.errors import InputError, quoted
 
 ACCELERATOR_LABELS = ("moorage.dev/accelerator-type", f"{NEBULA}/accelerator-type")
-PUBLISH_PORTS = "moorage.dev/publish-ports"
-"""Annotation: ports to open to the internet, such as `8000/http,22/tcp`."""
-WITHOUT = "moorage.dev/burst-without"
-"""Annotation: fields that the pod can do without in a cloud."""
 
 _WAIVABLE = (
     *("volumes", "securityContext", "lifecycle", "hostAliases", "dnsConfig"),

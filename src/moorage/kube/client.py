@@ -59,9 +59,11 @@ class Client:
         content_type: str = JSON,
         seconds: float | None = 30,
         patient: bool = True,
+        as_user: str = "",
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response. `patient` waits out a 429 as its Retry-After asks, a few times over."""
         data = None if body is None else msgspec.json.encode(body)
+        headers = {"Content-Type": content_type} | ({"Impersonate-User": as_user} if as_user else {})
         throttles, reloaded = 0, False
         while True:
             credentials = await self._fresh_credentials()
@@ -71,7 +73,7 @@ class Client:
                     credentials.server + path,
                     data=data,
                     params=params,
-                    headers={"Content-Type": content_type, **credentials.headers},
+                    headers=headers | credentials.headers,
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,
                     proxy=credentials.proxy,

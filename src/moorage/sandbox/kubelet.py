@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage.api import hami
+from moorage.api.instances import INSTANCE, SERVES_ON
 from moorage.api.meta import moment
 from moorage.api.nodes import NODES, SIMULATED, Node
 from moorage.api.pods import PODS, Pod
@@ -25,6 +26,7 @@ from moorage.kube.informer import Informer
 from moorage.kube.lease import micro_time
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.maintenance.stage_jobs import INTERRUPT_LABEL, STAGE_LABEL
+from moorage.sandbox.echo import EchoServers, pod_address
 
 RUN_SECONDS = "moorage.dev/simulate-run-seconds"
 EXIT_CODE = "moorage.dev/simulate-exit-code"
@@ -45,6 +47,7 @@ class SimulatedKubelet:
         self._pod_work.follow(self.pods)
         self.nodes.subscribe(self._on_node)
         self._deleted_at: dict[str, float] = {}
+        self.echo = EchoServers()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -74,6 +77,7 @@ class SimulatedKubelet:
 
     async def _reconcile_pod(self, key: str) -> Requeue | None:
         pod, now = self.pods.get(key), time.time()
+        await self.echo.match(key, pod if pod and pod.spec.node_name in self.nodes.items else None)
         if pod is None or not pod.terminating:
             self._deleted_at.pop(key, None)
         if pod is None or pod.spec.node_name not in self.nodes.items:
@@ -94,6 +98,7 @@ class SimulatedKubelet:
 
     async def _finish_in_time(self, pod: Pod, began: float, now: float) -> Requeue | None:
         of_a_job = any(owner.kind == "Job" for owner in pod.metadata.owner_references)
+        of_a_job |= INSTANCE in pod.metadata.labels and pod.spec.restart_policy == "Never"
         usual = 1 if STAGE_LABEL in pod.metadata.labels else 2 if of_a_job else math.inf
         done = began + _number(pod, RUN_SECONDS, usual)
         deadline = began + (pod.spec.active_deadline_seconds or math.inf)
@@ -166,6 +171,7 @@ def pod_status(pod: Pod, now: float, exit_code: int | None = None) -> dict[str, 
     return {
         "phase": "Running" if running else "Failed" if exit_code else "Succeeded",
         "startTime": began,
+        **({"podIP": pod_address(pod)} if SERVES_ON in pod.metadata.annotations else {}),
         "conditions": [
             {"type": kind, "status": str(running or kind == "Initialized"), "lastTransitionTime": moment(now)}
             for kind in ("Initialized", "ContainersReady", "Ready")

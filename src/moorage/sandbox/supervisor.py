@@ -23,6 +23,7 @@ from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.controller import install
 from moorage.errors import MoorageError
+from moorage.functions import job as functions
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import ConflictError
@@ -67,11 +68,16 @@ class Sandbox:
             self._progress("Installing Moorage, and starting its controller")
             webhook = f"127.0.0.1:{self.port('webhook')}"
             # The controller runs as a process here, so its Deployment has no pods.
-            settings = ["install.replicas=0", f"scheduling.webhook.url=https://{webhook}/webhook"]
+            settings = [
+                "install.replicas=0",
+                "functions.gateways=0",
+                f"scheduling.webhook.url=https://{webhook}/webhook",
+            ]
             await apply_all(client, install.manifests(Settings(overrides=settings)))
             self.run_module("kubelet", "moorage.sandbox.kubelet", plane.kubeconfig)
             settings += await self._start_cloud(client)
             await self._start_controller(client, [*settings, f"scheduling.webhook.listen={webhook}"])
+            await self._start_gateway(client)
             await until("its webhook", lambda: admission_is_on(client))
             await until("kube-controller-manager", lambda: _has_account(client, "default"))
             if not empty and not self.state.populated:
@@ -106,6 +112,15 @@ class Sandbox:
         )
         self.endpoints["controller"] = f"http://{address}"
         await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")
+
+    async def _start_gateway(self, client: Client) -> None:
+        address = f"127.0.0.1:{self.port('gateway')}"
+        kubeconfig = await account_kubeconfig(client, self.plane, functions.ACCOUNT)
+        gateway = self.run_module(
+            "gateway", "moorage", "gateway", f"--kubeconfig={kubeconfig}", f"--listen={address}"
+        )
+        self.endpoints["gateway"] = f"http://{address}"
+        await asyncio.to_thread(gateway.wait_until_serving, f"http://{address}/readyz")
 
     async def supervise(self) -> None:
         plane = self.plane
@@ -188,7 +203,11 @@ async def _populate(client: Client) -> None:
         return refused + sum(pod.status.phase == "Running" for pod in pods) >= expected
 
     names = {node["metadata"]["name"] for node in example_fleet()}
-    expected = sum(manifest["spec"].get("replicas", 1) for manifest in examples[len(namespaces) :])
+    expected = sum(
+        manifest["spec"].get("replicas", 1)
+        for manifest in examples
+        if manifest["kind"] not in ("Namespace", "Function")
+    )
     await until("its nodes and namespaces", open_for_pods)
     await apply_all(client, examples[len(namespaces) :])
     await until("its example workloads", decided)

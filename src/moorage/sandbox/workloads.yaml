@@ -69,3 +69,13 @@ spec:
     image: example/trainer:1
     resources:
       limits: {nvidia.com/gpu: 1, nvidia.com/gpumem: 100000}
+---
+# It holds no card until it is called. On a simulated node, every function answers with what it was sent.
+apiVersion: moorage.dev/v1alpha1
+kind: Function
+metadata: {name: echo, namespace: serving}
+spec:
+  image: example/echo:1
+  inference: {port: 18765, path: /echo}
+  resources: {nvidia.com/gpu: 1, nvidia.com/gpumem: 2000}
+  scale: {min: 0, max: 10, concurrency: 2, idleTimeout: 1m}

@@ -18,12 +18,20 @@ async def test_the_installs_own_pods_run_on_a_real_node_and_hand_over_a_share(la
     (node,) = await lab.add_nodes("gpu", labels={NODE_LABEL: "true"}, lent=LENT)
     await add_own_image(node, StubNvml(tmp_path / "nvml", a10s(2)))
 
-    await lab.apply(*own_manifests(lab.plane, "install.resources={}", "agent.resources={}"))
+    await lab.apply(
+        *own_manifests(
+            lab.plane,
+            "install.resources={}",
+            "agent.resources={}",
+            "functions.gateways=1",
+            "functions.gatewayResources={}",
+        )
+    )
 
     async def ready_pods():
         pods = await lab.client.list(PODS, SYSTEM_NAMESPACE)
         states = [find_condition(p.status.conditions, "Ready") for p in pods]
-        return pods if len(pods) >= 3 and all(state and state.status == "True" for state in states) else None
+        return pods if len(pods) >= 4 and all(state and state.status == "True" for state in states) else None
 
     pods = await eventually(ready_pods, 150)
     await eventually(lambda: admission_is_on(lab.client))

@@ -53,6 +53,11 @@ def test_up_shows_the_shares_ctrl_c_leaves_nothing_and_the_next_up_finds_the_sam
         for manifest in (bare, job | {"spec": {"template": {"spec": template["spec"]}}}):
             shell(folder, "kubectl apply -f -", json.dumps(manifest))
         shell(folder, "kubectl wait --for=condition=Complete job/job --timeout=90s")
+        endpoints = json.loads((folder / "endpoints.json").read_text())
+        headers = f"-H 'Authorization: Bearer {endpoints['token']}' -H 'function-id: serving/echo'"
+        assert (
+            shell(folder, f"curl -s --noproxy '*' {endpoints['gateway']}/echo {headers} -d hello") == "hello"
+        )
         shell(folder, "kubectl delete -n research pod/trainer --timeout=25s && moorage audit")
     finally:
         subprocess.run([*MOORAGE, "down", "--dir", folder], check=True)

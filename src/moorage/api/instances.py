@@ -1,0 +1,187 @@
+"""The record of a running instance, the owner of a chart's objects, and instances' pods."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import msgspec
+
+from moorage.api.crd import Column, CustomKind
+from moorage.api.functions import API, PlainStatus
+from moorage.api.meta import GROUP, Condition, Kind, Object, OwnerReference, Wire, find_condition
+from moorage.errors import MoorageError, quoted
+
+FINALIZER = f"{GROUP}/instance"
+INSTANCE = f"{GROUP}/instance"
+"""Label on every pod of an instance: the name of its workload."""
+SERVES_ON = f"{GROUP}/serves-on"
+"""Annotation on the pods that take a function's calls: the port."""
+TERMINATED = "terminated"
+
+
+class WorkloadType(StrEnum):
+    POD = "Pod"
+    MINI_SERVICE = "MiniService"
+
+
+class RequestStatus(StrEnum):
+    PENDING = "RequestPending"
+    IN_PROGRESS = "RequestInProgress"
+    COMPLETED = "RequestCompleted"
+    FAILED = "RequestFailed"
+
+
+class RequestSpec(Wire):
+    """It has no rule that could come to refuse the removal of a stored record's finalizer."""
+
+    function_id: str = ""
+    function_version_id: str = ""
+    task_id: str = ""
+    nca_id: str = ""
+    action: str = "RequestICMSInstances"
+    deployment_id: str = ""
+    scale_index: int = 0
+    draining: bool = False
+
+
+class RecordStatus(Wire):
+    observed_generation: int = 0
+    conditions: tuple[Condition, ...] = ()
+    request_status: str = ""
+    instances: Any = None
+    """Untyped, so that a damaged record is still listed, and is refused by name."""
+    last_reconcile_error: str = ""
+
+
+class Instance(NamedTuple):
+    name: str
+    type: WorkloadType
+    status: str
+    reported: str
+
+
+class MalformedRecordError(MoorageError):
+    pass
+
+
+class InstanceRequest(Object):
+    spec: RequestSpec
+    status: RecordStatus = msgspec.field(default_factory=RecordStatus)
+
+    @property
+    def deleted(self) -> bool:
+        return self.metadata.deletion_timestamp is not None
+
+    @property
+    def failed(self) -> bool:
+        return self.status.request_status in (RequestStatus.FAILED, "RequestFailureAcknowledged")
+
+    def instances(self) -> list[Instance]:
+        """The one reader of `status.instances`. It raises rather than skip or guess."""
+        listed, found = self.status.instances, []
+        if listed is not None and not isinstance(listed, dict):
+            raise MalformedRecordError(f"status.instances is a {type(listed).__name__}, not a map")
+        for name, entry in (listed or {}).items():
+            if not isinstance(entry, dict):
+                raise MalformedRecordError(f"instance {quoted(name)} is a {type(entry).__name__}, not a map")
+            if not name or name[0] == "." or name.strip("abcdefghijklmnopqrstuvwxyz0123456789-."):
+                raise MalformedRecordError(f"instance {quoted(name)} does not have a workload's name")
+            kind = entry.get("instanceType") or entry.get("type")
+            if kind not in list(WorkloadType):
+                raise MalformedRecordError(
+                    f"instance {quoted(name)} has the unknown type {quoted(str(kind))}"
+                )
+            state, reported = entry.get("status", ""), entry.get("lastReportedStatus", "")
+            found.append(Instance(name, WorkloadType(str(kind)), str(state), str(reported)))
+        return found
+
+    @property
+    def problem(self) -> str:
+        try:
+            self.instances()
+        except MalformedRecordError as error:
+            return str(error)
+        return ""
+
+    @property
+    def phase(self) -> str:
+        """The first that matches wins."""
+        if self.failed or self.problem:
+            return "FAILED"
+        states = {state for instance in self.instances() for state in (instance.status, instance.reported)}
+        ending = self.deleted or self.spec.draining or self.spec.action == "TerminateInstances"
+        if ending or states & {"shutting-down", TERMINATED}:
+            return "DRAINING"
+        done = self.status.request_status in (RequestStatus.COMPLETED, "RequestCompletionAcknowledged")
+        return "ACTIVE" if done else "DEPLOYING"
+
+
+class MiniServiceSpec(Wire):
+    chart: str = ""
+
+
+class MiniService(Object):
+    """Owns a chart's objects, so Kubernetes itself removes them when it is deleted."""
+
+    spec: MiniServiceSpec
+    status: PlainStatus = msgspec.field(default_factory=PlainStatus)
+
+
+class StateDetail(Wire):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+
+
+class ContainerState(Wire):
+    waiting: StateDetail | None = None
+    terminated: StateDetail | None = None
+
+
+class ContainerReport(Wire):
+    restart_count: int = 0
+    state: ContainerState = msgspec.field(default_factory=ContainerState)
+
+
+class PodReport(Wire):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    start_time: datetime | None = None
+    pod_ip: str = msgspec.field(name="podIP", default="")
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerReport, ...] = ()
+    init_container_statuses: tuple[ContainerReport, ...] = ()
+
+
+class InstancePod(Object):
+    status: PodReport = msgspec.field(default_factory=PodReport)
+
+    @property
+    def instance_key(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.labels.get(INSTANCE, '')}"
+
+    @property
+    def ready(self) -> bool:
+        ready = find_condition(self.status.conditions, "Ready")
+        return bool(ready and ready.status == "True") and self.metadata.deletion_timestamp is None
+
+
+def owned_by(kind: Kind[Any], owner: Object) -> OwnerReference:
+    return OwnerReference(kind.api_version, kind.name, owner.metadata.name, owner.metadata.uid)
+
+
+RECORDS = Kind(API, "InstanceRequest", "instancerequests", InstanceRequest, namespaced=True)
+MINI_SERVICES = Kind(API, "MiniService", "miniservices", MiniService, namespaced=True)
+INSTANCE_PODS = Kind("v1", "Pod", "pods", InstancePod, namespaced=True)
+DEFINITIONS = (
+    CustomKind(
+        RECORDS,
+        (
+            Column("Status", ".status.requestStatus"),
+            Column("Draining", ".spec.draining", "boolean"),
+            Column("Version", ".spec.functionVersionId"),
+        ),
+    ),
+    CustomKind(MINI_SERVICES, (Column("Chart", ".spec.chart"),)),
+)

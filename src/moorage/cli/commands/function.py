@@ -1,0 +1,290 @@
+"""`moorage function`."""
+
+import asyncio
+import re
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moorage.cli.function_keys import checked_name, keys
+from moorage.cli.function_stops import (
+    Context,
+    FunctionName,
+    Json,
+    Timeout,
+    VersionName,
+    Within,
+    drain_or_undrain,
+    kill,
+    kill_all,
+)
+from moorage.cli.options import Format, Kubeconfig, Namespace, Output, with_cluster
+from moorage.cli.output import print_json, print_table, say, tell
+from moorage.errors import InputError, MoorageError, quoted
+
+if TYPE_CHECKING:
+    from moorage.api.functions import FunctionVersion
+    from moorage.functions.kill import Victims
+    from moorage.functions.operations import Row
+    from moorage.kube.client import Client
+
+_PHASES = ("ACTIVE", "DEPLOYING", "DRAINING", "FAILED", "IDLE", "INACTIVE")
+_UUID = "[-0-9a-f]{36}"
+Pairs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
+
+
+def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    for text in given or ():
+        if "=" not in text:
+            raise InputError(f"{flag} {quoted(text)} is not NAME=VALUE")
+    return dict(text.split("=", 1) for text in given or ())
+
+
+def _show(version: "FunctionVersion", as_json: bool) -> None:
+    meta, function_id = version.metadata, version.spec.function_id
+    if as_json:
+        print_json(
+            {
+                "functionId": function_id,
+                "functionVersionId": meta.uid,
+                "name": meta.name,
+                "status": version.phase,
+            }
+        )
+    else:
+        say(f"{version.key} function={function_id} version={meta.uid} [{version.phase}]")
+
+
+def _table(rows: list["Row"]) -> None:
+    print_table(
+        ("FUNCTION ID", "VERSION ID", "NAMESPACE", "PHASE", "INSTANCES", "STATUS", "NAME"),
+        (
+            (
+                r.function_id or "-",
+                r.function_version_id or "-",
+                r.namespace,
+                r.phase,
+                r.instance_count,
+                r.status or r.request_status,
+                r.name,
+            )
+            for r in rows
+        ),
+    )
+
+
+async def _found(client: "Client", namespace: str, function: str, version: str) -> "Victims":
+    from moorage.functions.kill import find
+
+    found = await find(client, namespace, function or "-", version)
+    if not (found.records or any(one.deployment for one in found.versions)):
+        killed = [one.spec.killed for one in found.versions if one.spec.killed]
+        note = (
+            f": it was killed at {killed[0].at} ({killed[0].reason or 'no reason given'})" if killed else ""
+        )
+        raise MoorageError(f"no scheduled function found for {quoted(function)}{note}")
+    return found
+
+
+def create(
+    name: str,
+    image: Annotated[str | None, typer.Option(help="A container that serves HTTP.")] = None,
+    port: int = 8000,
+    path: Annotated[str, typer.Option(help="Where the polling form sends calls.")] = "/",
+    health_path: Annotated[str | None, typer.Option(help="Default: ready once the port accepts.")] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(help="An argument of the container. May be repeated.")
+    ] = None,
+    env: Pairs = None,
+    limit: Pairs = None,
+    secret: Annotated[str | None, typer.Option(help="A Secret to mount at /var/secrets.")] = None,
+    chart: Annotated[
+        str | None, typer.Option(metavar="URL", help="A Helm chart, in place of an image.")
+    ] = None,
+    service: Annotated[str, typer.Option(help="The chart's Service that takes the calls.")] = "",
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """Make a function, or a new version of one. Nothing runs until it is deployed."""
+    from moorage.api.functions import Chart, Health, Inference, Template, Variable
+    from moorage.functions.operations import create_version
+
+    if bool(image) == bool(chart) or bool(chart) != bool(service):
+        raise InputError("give --image, or --chart with --service")
+    template = Template(
+        image=image,
+        args=tuple(arg or ()),
+        env=tuple(Variable(*pair) for pair in _pairs(env, "--env").items()),
+        resources=dict(_pairs(limit, "--limit")),
+        secret_name=secret,
+        inference=Inference(port, path),
+        health=Health(health_path) if health_path else None,
+        chart=Chart(chart, service) if chart else None,
+    )
+    checked_name(name)
+    made = with_cluster(
+        kubeconfig,
+        context,
+        lambda client: create_version(client, namespace or client.namespace, name, template),
+    )
+    _show(made, json or output is Format.JSON)
+
+
+def deploy(
+    function: FunctionName,
+    version: VersionName = "",
+    least: Annotated[int | None, typer.Option("--min", min=0, max=1000, help="Instances.")] = None,
+    most: Annotated[int | None, typer.Option("--max", min=1, max=1000, help="Instances.")] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, max=16384, help="Calls on each instance.")] = None,
+    idle_timeout: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Before it goes to zero.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(help="The model of card.")] = None,
+    timeout: Timeout = "10m",
+    namespace: Within = "",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """Deploy a version (default: the newest), change its bounds, or bring it back after a kill."""
+    from moorage.api.durations import seconds
+    from moorage.functions import operations
+
+    given = {"min": least, "max": most, "concurrency": concurrency, "idle_timeout": idle_timeout, "gpu": gpu}
+    changes, wait = {name: value for name, value in given.items() if value is not None}, seconds(timeout)
+
+    async def run(client: "Client") -> "FunctionVersion":
+        deployed = await operations.deploy(client, namespace, function or "-", version, changes)
+        return await operations.wait_until_active(client, deployed, wait) if wait else deployed
+
+    _show(with_cluster(kubeconfig, context, run), json or output is Format.JSON)
+
+
+def invoke(
+    function: FunctionName,
+    gateway: Annotated[str, typer.Option(envvar="MOORAGE_GATEWAY", metavar="URL", help="The gateway.")],
+    key: Annotated[
+        str, typer.Option(envvar="MOORAGE_API_KEY", help="An API key, or an administrator's token.")
+    ],
+    version: VersionName = "",
+    data: Annotated[str, typer.Option("--data", "-d", help="The body, or - for stdin.")] = "{}",
+    stream: Annotated[bool, typer.Option("--stream", help="Print the reply as it comes.")] = False,
+    timeout: Timeout = "1h",
+    namespace: Within = "",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Call a function and print its reply. With ids in place of names it needs no kubeconfig."""
+    from moorage.api.durations import seconds
+    from moorage.functions import operations
+
+    if not re.fullmatch(_UUID, function) or not re.fullmatch(f"({_UUID})?", version):
+        found = with_cluster(kubeconfig, context, lambda client: _found(client, namespace, function, version))
+        for one in found.versions[:1]:
+            function, version = one.spec.function_id, version and one.metadata.uid
+    body = sys.stdin.buffer.read() if data == "-" else data.encode(errors="surrogateescape")
+
+    async def call() -> None:
+        async for chunk in operations.invoke(
+            gateway, key, function, version, body, stream=stream, seconds=seconds(timeout)
+        ):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+
+    asyncio.run(call())
+
+
+def list_functions(
+    phase: Annotated[str, typer.Option(help=f"One of {', '.join(_PHASES)}.")] = "",
+    namespace: Within = "",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """List versions, with their instances."""
+    from moorage.functions.kill import find
+    from moorage.functions.operations import rows
+
+    if phase and phase.upper() not in _PHASES:
+        raise InputError(f"there is no phase {quoted(phase)}. Use one of: {', '.join(_PHASES)}.")
+    found = rows(with_cluster(kubeconfig, context, lambda client: find(client, namespace)))
+    found = [row for row in found if phase.upper() in ("", row.phase)]
+    if json or output is Format.JSON:
+        print_json(found)
+    else:
+        _table(found)
+        say(f"Total: {len(found)}")
+
+
+def get(
+    function: FunctionName,
+    version: VersionName = "",
+    namespace: Within = "",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """Show a deployed function's instances and errors."""
+    from moorage.functions.operations import rows
+
+    found = rows(
+        with_cluster(kubeconfig, context, lambda client: _found(client, namespace, function, version))
+    )
+    if json or output is Format.JSON:
+        print_json(found)
+        return
+    _table(found)
+    if instances := [list(one.values()) for row in found for one in row.instances]:
+        say()
+        print_table(("INSTANCE", "TYPE", "STATUS", "REPORTED"), instances)
+    for error in (error for row in found for error in row.errors):
+        say(f"Error: {error}")
+
+
+def logs(
+    function: FunctionName,
+    version: VersionName = "",
+    tail: Annotated[int, typer.Option(min=0, max=100_000, help="Lines from each container.")] = 200,
+    namespace: Within = "",
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Print what a function's instances have logged."""
+    from moorage.functions import operations
+
+    async def run(client: "Client") -> None:
+        found = await _found(client, namespace, function, version)
+        if not found.records:
+            tell("The function has no instance now.")
+        async for pod, line in operations.logs(client, found, tail):
+            say(f"[{pod}] {line}")
+
+    with_cluster(kubeconfig, context, run)
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Deploy, call and stop GPU functions.")
+    for name, command in (
+        ("create", create),
+        ("deploy", deploy),
+        ("invoke", invoke),
+        ("list", list_functions),
+        ("get", get),
+        ("logs", logs),
+        ("kill", kill),
+        ("kill-all", kill_all),
+    ):
+        group.command(name)(command)
+    group.command("drain", help="Refuse new calls, finish the accepted ones, and go to zero.")(
+        drain_or_undrain
+    )
+    group.command("undrain", help="Serve again after a drain.")(drain_or_undrain)
+    group.add_typer(keys, name="key")
+    app.add_typer(group, name="function")

@@ -1,0 +1,219 @@
+"""`moorage function kill`, `kill-all`, `drain` and `undrain`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from moorage.cli.options import DryRun, Format, Kubeconfig, Output, Yes, with_cluster
+from moorage.cli.output import plain, print_json, say, tell
+from moorage.errors import InputError, MoorageError, quoted
+
+if TYPE_CHECKING:
+    from moorage.functions.kill import ClusterIdentity, Outcome, Victims
+    from moorage.kube.client import Client
+
+Context = Annotated[
+    str | None, typer.Option("--context", "--compute-plane-context", help="Default: the current one.")
+]
+Json = Annotated[bool, typer.Option("--json", help="The same as -o json.")]
+Within = Annotated[str, typer.Option("--namespace", "-n", help="Default: all namespaces.")]
+FunctionName = Annotated[str, typer.Argument(metavar="FUNCTION", help="Its id or its name.")]
+VersionName = Annotated[
+    str, typer.Argument(metavar="[VERSION]", help="Its id or its name.", show_default=False)
+]
+Timeout = Annotated[str, typer.Option(metavar="DURATION", help="How long to wait.")]
+Expected = Annotated[
+    str | None, typer.Option("--expect-cluster-id", help="Fail unless the cluster has this id or name.")
+]
+Reason = Annotated[str, typer.Option(help="Kept on the killed versions.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Strip others' finalizers too, once the workload is gone.")
+]
+NoWait = Annotated[bool, typer.Option("--force", help="Do not wait for the controller.")]
+
+
+def _ask(question: str) -> str:
+    """The end of input is an empty answer."""
+    print(plain(question), end=" ", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip()
+
+
+def _agreed(question: str) -> bool:
+    if not (agreed := _ask(f"{question} [y/N]").lower() in ("y", "yes")):
+        tell("Cancelled. Nothing was changed.")
+    return agreed
+
+
+def _line(outcome: "Outcome") -> str:
+    ids = f"function={outcome.function_id or '-'} version={outcome.function_version_id or '-'}"
+    return f"{outcome.namespace}/{outcome.name} {ids}"
+
+
+def _kill(
+    kubeconfig: Path | None,
+    context: str | None,
+    wanted: tuple[str, str, str],
+    *,
+    expected: str | None,
+    typed: str | None,
+    reason: str,
+    timeout: str,
+    yes: bool,
+    force: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    from moorage.api.durations import seconds
+    from moorage.functions.kill import Kill, cluster_identity, find, outcome_of
+
+    wait, everything = seconds(timeout), not wanted[1]
+
+    async def look(client: "Client") -> "tuple[ClusterIdentity, Victims]":
+        return await cluster_identity(client, expected), await find(client, *wanted)
+
+    cluster, victims = with_cluster(kubeconfig, context, look)
+    label = cluster.name or cluster.id
+    shown = [*map(outcome_of, victims.records), *map(outcome_of, victims.idle)]
+    if not shown and not everything:
+        raise MoorageError(f"no scheduled function found for {quoted(wanted[1])}")
+    if shown and not dry_run:
+        if everything and not label:
+            raise MoorageError(
+                "the cluster has no name or id to confirm: the namespace kube-system cannot be read"
+            )
+        for outcome in shown if everything or not yes else ():
+            tell(_line(outcome))
+        if everything and yes and typed != label:
+            raise MoorageError(f"kill-all --yes also needs --confirm {label}")
+        if everything and not yes and _ask(f"Type {label} to kill these {len(shown)}:") != label:
+            tell("Cancelled. Nothing was changed.")
+            return
+        if not everything and not yes and not _agreed(f"Kill these {len(shown)}?"):
+            return
+    outcomes = with_cluster(
+        kubeconfig,
+        context,
+        lambda client: Kill(client, reason=reason, force=force, dry_run=dry_run, seconds=wait).run(victims),
+    )
+    failed, terminating = sum(bool(o.error) for o in outcomes), sum(o.terminating for o in outcomes)
+    if as_json:
+        head = {
+            "clusterId": cluster.id,
+            "clusterName": cluster.name,
+            "requestsNamespace": wanted[0],
+            "reason": reason,
+        }
+        print_json(
+            head
+            | {
+                "dryRun": dry_run,
+                "failedCount": failed,
+                "terminatingCount": terminating,
+                "affected": outcomes,
+            }
+        )
+    else:
+        accounts = {(r.metadata.namespace, r.metadata.name): r.spec.nca_id for r in victims.records}
+        for outcome in outcomes:
+            state = "would delete" if dry_run else "terminating" if outcome.terminating else "deleted"
+            if outcome.error:
+                account = accounts.get((outcome.namespace, outcome.name)) or "unknown"
+                state = f"FAILED: {outcome.error}; cluster {label or 'unknown'}, account {account}"
+            say(f"{_line(outcome)} [{state}]")
+        if not outcomes:
+            tell("Nothing is running.")
+    if failed or terminating:
+        raise MoorageError(f"of {len(outcomes)}, {failed} failed and {terminating} are still terminating")
+
+
+def kill(
+    function: FunctionName,
+    version: VersionName = "",
+    namespace: Within = "",
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    force: Force = False,
+    timeout: Timeout = "60s",
+    expected: Expected = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """Stop a function now, with or without the controller. It stays down until it is deployed again."""
+    if not function:
+        raise InputError("name a function. To kill every one, use kill-all.")
+    flags = {"yes": yes, "force": force, "dry_run": dry_run, "as_json": json or output is Format.JSON}
+    _kill(
+        kubeconfig,
+        context,
+        (namespace, function, version),
+        expected=expected,
+        typed=None,
+        reason=reason,
+        timeout=timeout,
+        **flags,
+    )
+
+
+def kill_all(
+    namespace: Within = "",
+    reason: Reason = "",
+    confirm: Annotated[
+        str | None, typer.Option(metavar="CLUSTER", help="With --yes: the cluster's name.")
+    ] = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    force: Force = False,
+    timeout: Timeout = "60s",
+    expected: Expected = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """List every function and running task, and kill those that were listed."""
+    flags = {"yes": yes, "force": force, "dry_run": dry_run, "as_json": json or output is Format.JSON}
+    _kill(
+        kubeconfig,
+        context,
+        (namespace, "", ""),
+        expected=expected,
+        typed=confirm,
+        reason=reason,
+        timeout=timeout,
+        **flags,
+    )
+
+
+def drain_or_undrain(
+    call: typer.Context,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    force: NoWait = False,
+    timeout: Timeout = "5m",
+    expected: Expected = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    from moorage.api.durations import seconds
+    from moorage.functions.kill import cluster_identity
+    from moorage.functions.mode import Mode, set_mode
+
+    draining, wait = call.info_name == "drain", 0 if force else seconds(timeout)
+    mode = Mode.DRAINING if draining else Mode.SERVING
+    cluster = with_cluster(kubeconfig, context, lambda client: cluster_identity(client, expected))
+    action = "Drain all functions" if draining else "Serve functions again"
+    if dry_run or yes or _agreed(f"{action} on the cluster {cluster.name or cluster.id}?"):
+        done = with_cluster(
+            kubeconfig, context, lambda client: set_mode(client, mode, dry_run=dry_run, wait_seconds=wait)
+        )
+        if json or output is Format.JSON:
+            print_json(done)
+        else:
+            say(done.message)

@@ -1,0 +1,1 @@
+"""GPU functions: versions, instances, the autoscaler and the gateway."""

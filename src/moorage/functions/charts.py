@@ -1,0 +1,247 @@
+"""Helm charts: rendered by helm, checked here, and created by an account that can do little else.
+
+Exactly what was checked is what gets created. A second rendering could differ, since templates can be random.
+"""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from moorage.api import hami
+from moorage.api.crd import Manifest
+from moorage.api.functions import Chart
+from moorage.api.instances import INSTANCE, MINI_SERVICES, SERVES_ON, MiniService, owned_by
+from moorage.api.meta import Kind, Object
+from moorage.api.pods import SCHEDULER_NAME
+from moorage.api.routing import BURST, NEBULA_ENABLED
+from moorage.errors import InputError, MoorageError, quoted
+from moorage.functions.settings import FunctionSettings
+from moorage.kube.client import Client
+from moorage.kube.errors import ConflictError, ForbiddenError
+
+INSTALLER = "moorage:chart-installer"
+INSTALLER_ROLE = "moorage-chart-installer"
+RBAC = "rbac.authorization.k8s.io"
+READABLE = ("configmaps", "pods", "services")
+"""All that a chart's own Roles may grant, and only to read."""
+ALLOWED = {
+    name: Kind(api_version, name, f"{name.lower()}s", Object, namespaced=True)
+    for api_version, names in (
+        ("v1", "ServiceAccount Secret ConfigMap PersistentVolumeClaim Service"),
+        (f"{RBAC}/v1", "Role RoleBinding"),
+        ("v1", "Pod"),
+        ("apps/v1", "Deployment ReplicaSet StatefulSet"),
+        ("batch/v1", "Job CronJob"),
+    )
+    for name in names.split()
+}
+"""In the order of creation."""
+
+_MOST_OBJECTS, _MOST_BYTES, _RENDER_SECONDS = 300, 4 * 2**20, 60
+_VOLUMES = {"name", "configMap", "secret", "projected", "persistentVolumeClaim", "emptyDir"}
+_HOST_FIELDS = ("hostNetwork", "hostPID", "hostIPC", "nodeName", "priorityClassName")
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            return super().compose_node(parent, index)
+        node = super().compose_node(parent, index)
+        # Aliases let a small text stand for an enormous value, so each node knows its size expanded.
+        assert node is not None
+        below = [] if isinstance(node, yaml.ScalarNode) else node.value
+        parts = [part for item in below for part in (item if isinstance(item, tuple) else (item,))]
+        size = 1 + sum(getattr(part, "size", _MOST_BYTES) for part in parts)
+        vars(node)["size"] = size + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        if vars(node)["size"] > _MOST_BYTES:
+            raise InputError("the chart's aliases expand past 4 MiB")
+        return node
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+async def render(
+    settings: FunctionSettings, chart: Chart, values: Mapping[str, Any], release: str, namespace: str
+) -> list[Manifest]:
+    """Raises InputError for a chart that is at fault."""
+    prefixes = tuple(source.rstrip("/") + "/" for source in settings.chart_sources)
+    if not chart.url.startswith(prefixes) or ".." in chart.url or "%" in chart.url:
+        raise InputError(f"the chart {quoted(chart.url, 200)} is not under any of functions.chartSources")
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["template", release, chart.url, f"--namespace={namespace}", "--no-hooks", "--skip-tests"]
+        for number, layer in enumerate((chart.values, values)):
+            (file := Path(folder, f"{number}.json")).write_bytes(msgspec.json.encode(layer))
+            command.append(f"--values={file}")
+        kept = {
+            k: v
+            for k, v in os.environ.items()
+            if k.upper().endswith("_PROXY") or k.startswith(("HELM_", "SSL_"))
+        }
+        env = {"PATH": os.environ.get("PATH", ""), "HOME": folder, "KUBECONFIG": os.devnull, **kept}
+        text = await _run(settings.helm, command, env, Path(folder, "errors"))
+    try:
+        return await asyncio.to_thread(lambda: [item for item in yaml.load_all(text, _Loader) if item])
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"the chart's output is not YAML: {' '.join(str(error).split())[:300]}") from error
+
+
+async def _run(helm: str, arguments: list[str], env: Mapping[str, str], errors: Path) -> bytes:
+    pipes = asyncio.subprocess
+    try:
+        with errors.open("wb") as log:
+            child = await asyncio.create_subprocess_exec(
+                helm, *arguments, env=env, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=log
+            )
+    except OSError as error:
+        raise MoorageError(f"cannot run {helm}: {error.strerror}. Set functions.helm.") from error
+    assert child.stdout is not None
+    text = bytearray()
+    try:
+        async with asyncio.timeout(_RENDER_SECONDS):
+            while chunk := await child.stdout.read(2**16):
+                text += chunk
+                if len(text) > _MOST_BYTES:
+                    raise InputError("the chart renders to more than 4 MiB")
+            if await child.wait():
+                raise InputError(f"helm: {' '.join(errors.read_text(errors='replace').split())[:500]}")
+    except TimeoutError:
+        raise InputError(f"helm did not render the chart in {_RENDER_SECONDS} s") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+    return bytes(text)
+
+
+def prepare(
+    objects: list[Manifest], chart: Chart, port: int, release: str, namespace: str, gpu: str | None = None
+) -> list[Manifest]:
+    """Check a rendering, label its pods as the instance's, and mark those behind the Service. Pure."""
+    if len(objects) > _MOST_OBJECTS:
+        raise InputError(f"the chart has {len(objects)} objects, and may have {_MOST_OBJECTS}")
+    try:
+        own = {(item["kind"], item["metadata"]["name"]) for item in objects}
+        for item in objects:
+            for fault in _faults(item, own, namespace):
+                raise InputError(f"the chart's {item['kind']} {quoted(item['metadata']['name'])} {fault}")
+        _mark_pods(objects, chart, port, release, gpu)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"the chart has a malformed object: {error!r}") from error
+    return sorted(objects, key=lambda item: list(ALLOWED).index(item["kind"]))
+
+
+def _pod_of(item: Manifest) -> Manifest | None:
+    if item["kind"] == "Pod":
+        return item
+    spec = item["spec"]["jobTemplate"]["spec"] if item["kind"] == "CronJob" else item.get("spec") or {}
+    return spec.get("template")
+
+
+def _faults(item: Manifest, own: set[tuple[str, str]], namespace: str) -> Iterator[str]:
+    kind, spec = item["kind"], item.get("spec") or {}
+    if kind not in ALLOWED or item["apiVersion"] != ALLOWED[kind].api_version:
+        yield "is of a kind that a function may not have"
+    if (item["metadata"].get("namespace") or namespace) != namespace:
+        yield "is in another namespace"
+    if kind == "Service" and ((spec.get("type") or "ClusterIP") != "ClusterIP" or spec.get("externalIPs")):
+        yield "must be a plain ClusterIP Service"
+    if kind == "Secret" and item.get("type") == "kubernetes.io/service-account-token":
+        yield "asks for an account's token"
+    for granted in item.get("rules") or () if kind == "Role" else ():
+        if set(granted["verbs"]) - {"get", "list", "watch"} or set(granted["resources"]) - set(READABLE):
+            yield f"may only grant reading {', '.join(READABLE)}"
+    if kind == "RoleBinding":
+        for party in (item["roleRef"], *(item.get("subjects") or ())):
+            if (party["kind"], party["name"]) not in own or (
+                party.get("namespace") or namespace
+            ) != namespace:
+                yield "may only bind the chart's own Roles to its own ServiceAccounts"
+    if pod := _pod_of(item):
+        yield from _pod_faults(pod, own)
+
+
+def _pod_faults(pod: Manifest, own: set[tuple[str, str]]) -> Iterator[str]:
+    spec = pod["spec"]
+    yield from (f"may not set {field}" for field in _HOST_FIELDS if spec.get(field))
+    if {BURST, NEBULA_ENABLED} & set((pod.get("metadata") or {}).get("labels") or ()):
+        yield "may not burst"
+    for account in (spec.get("serviceAccountName"), spec.get("serviceAccount")):
+        if account and account != "default" and ("ServiceAccount", account) not in own:
+            yield "may only run as a ServiceAccount of the chart"
+    for volume in spec.get("volumes") or ():
+        yield from (f"may not have a volume of type {source}" for source in volume.keys() - _VOLUMES)
+    for container in (*spec["containers"], *(spec.get("initContainers") or ())):
+        security = container.get("securityContext") or {}
+        if security.get("privileged") or (security.get("capabilities") or {}).get("add"):
+            yield "may not be privileged or add capabilities"
+        if any(port.get("hostPort") for port in container.get("ports") or ()):
+            yield "may not set hostPort"
+
+
+def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, gpu: str | None) -> None:
+    names = (chart.service_name, f"{release}-{chart.service_name}")
+    services = [
+        item["spec"] for item in objects if item["kind"] == "Service" and item["metadata"]["name"] in names
+    ]
+    ports = [entry for spec in services[:1] for entry in spec["ports"] if entry["port"] == port]
+    if not ports or not services[0].get("selector"):
+        raise InputError(f"the chart has no Service {chart.service_name} with a selector and the port {port}")
+    target, serving = ports[0].get("targetPort") or port, False
+    for pod in filter(None, map(_pod_of, objects)):
+        meta = pod["metadata"] = pod.get("metadata") or {}
+        meta["labels"] = (meta.get("labels") or {}) | {INSTANCE: release}
+        notes = meta["annotations"] = (meta.get("annotations") or {}) | (
+            {hami.USE_MODELS: gpu} if gpu else {}
+        )
+        notes.pop(SERVES_ON, None)
+        pod["spec"]["schedulerName"] = SCHEDULER_NAME
+        if services[0]["selector"].items() <= meta["labels"].items():
+            listed = [
+                entry for container in pod["spec"]["containers"] for entry in container.get("ports") or ()
+            ]
+            named = {entry.get("name"): entry["containerPort"] for entry in listed}
+            notes[SERVES_ON], serving = str(named[target] if isinstance(target, str) else target), True
+    if not serving:
+        raise InputError(f"the Service {chart.service_name} selects none of the chart's pods")
+
+
+async def install(client: Client, owner: MiniService, objects: list[Manifest]) -> None:
+    """Can be run again after a crash: what this instance already owns is left as it is."""
+    namespace = owner.metadata.namespace
+    binding = {
+        "metadata": {"name": INSTALLER_ROLE, "namespace": namespace},
+        "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": INSTALLER_ROLE},
+        "subjects": [{"apiGroup": RBAC, "kind": "User", "name": INSTALLER}],
+    }
+    with contextlib.suppress(ConflictError):
+        await client.create(ALLOWED["RoleBinding"], binding)
+    reference = msgspec.to_builtins(owned_by(MINI_SERVICES, owner)) | {"blockOwnerDeletion": True}
+    for item in objects:
+        kind, meta = ALLOWED[item["kind"]], item["metadata"]
+        meta |= {"namespace": namespace, "ownerReferences": [reference], "finalizers": []}
+        try:
+            await _as_installer(client, "POST", kind.path(namespace), item)
+        except ConflictError:
+            stored = await _as_installer(client, "GET", kind.path(namespace, meta["name"]))
+            owners = msgspec.json.decode(stored, type=Object).metadata.owner_references
+            if all(other.uid != owner.metadata.uid for other in owners):
+                raise InputError(
+                    f"{kind.name} {quoted(meta['name'])} exists already. Use .Release.Name in its name."
+                ) from None
+
+
+async def _as_installer(client: Client, method: str, path: str, body: object = None) -> bytes:
+    # A new RoleBinding takes a moment to count.
+    for pause in (0.1, 0.4, 1.5):
+        try:
+            return await client.call(method, path, body, as_user=INSTALLER)
+        except ForbiddenError:
+            await asyncio.sleep(pause)
+    return await client.call(method, path, body, as_user=INSTALLER)

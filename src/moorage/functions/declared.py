@@ -1,0 +1,142 @@
+"""Turns a Function's spec into versions. Each distinct workload is a version, and the newest takes over."""
+
+import hashlib
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from moorage.api.functions import (
+    FUNCTIONS,
+    VERSIONS,
+    Deployment,
+    Function,
+    FunctionStatus,
+    FunctionVersion,
+    Phase,
+    Scale,
+    Template,
+    VersionSpec,
+)
+from moorage.api.instances import owned_by
+from moorage.api.meta import GROUP, Condition, ObjectMeta, moment, with_condition
+from moorage.functions.catalog import Catalog, seen
+from moorage.kube.client import Client
+from moorage.kube.reconciler import Reconciler, write_status
+
+APPLIED = f"{GROUP}/applied-generation"
+"""Annotation on a version made from a spec: the Function's generation that it last took its settings from."""
+LATEST = "latest"
+
+
+def new_deployment(scales: Sequence[Scale]) -> Deployment:
+    now = moment(time.time())
+    return Deployment(str(uuid.uuid4()), tuple(scales), now, now)
+
+
+def version_name(function: Function, template: Template) -> str:
+    text = function.metadata.uid.encode() + msgspec.json.encode(template, order="sorted")
+    return f"{function.metadata.name[:40].rstrip('.-')}-{hashlib.sha256(text).hexdigest()[:8]}"
+
+
+def weight(function: Function, version: FunctionVersion) -> int | None:
+    """None if the Function's traffic does not name the version."""
+    names = [version.metadata.name, version.metadata.uid]
+    if version.metadata.name == function.status.latest_version:
+        names.append(LATEST)
+    shares = [share.weight for share in function.spec.traffic if share.version in names]
+    return sum(shares) if shares else None
+
+
+async def change(client: Client, version: FunctionVersion, **fields: Any) -> FunctionVersion:
+    """Replace fields of a version's spec, if it is still as shown."""
+    spec = msgspec.structs.replace(version.spec, **fields)
+    return await client.replace(VERSIONS, msgspec.structs.replace(version, spec=spec))
+
+
+class Declared:
+    """Keys are function ids."""
+
+    def __init__(self, client: Client, catalog: Catalog) -> None:
+        self._client, self._catalog = client, catalog
+        self.reconciler = Reconciler("function", self._reconcile)
+        self.reconciler.follow(catalog.functions, lambda function: (function.metadata.uid,))
+        self.reconciler.follow(catalog.versions, lambda version: (version.spec.function_id,))
+
+    async def _reconcile(self, function_id: str) -> None:
+        function = self._catalog.function_by_id.one(function_id)
+        if function is None or function.metadata.deletion_timestamp:
+            return
+        template = function.spec.template
+        latest = await self._apply(function, template) if template else None
+        versions, generation = self._catalog.versions_of(function), function.metadata.generation
+        phases = [version.phase for version in versions]
+        order = (Phase.ACTIVE, Phase.DEGRADING, Phase.DEPLOYING, Phase.DEGRADED, Phase.ERROR)
+        phase = next((candidate for candidate in order if candidate in phases), Phase.INACTIVE)
+        known = {LATEST, *(name for v in versions for name in (v.metadata.name, v.metadata.uid))}
+        ready = Condition("Ready", str(phase in order[:2]), phase.title(), "", None, generation)
+        if unknown := [share.version for share in function.spec.traffic if share.version not in known]:
+            ready = Condition(
+                "Ready", "False", "UnknownVersion", f"traffic names {unknown[0]}", None, generation
+            )
+        elif latest and (failure := latest.status.failure):
+            ready.message = failure.message
+        status = FunctionStatus(
+            generation,
+            with_condition(function.status.conditions, ready, time.time()),
+            function_id,
+            latest.metadata.name if latest else "",
+            phase,
+            sum(version.status.ready_instances for version in versions),
+        )
+        function = await write_status(self._client, FUNCTIONS, function, status)
+        for version in versions:
+            deployment = version.deployment
+            if not (latest and APPLIED in version.metadata.annotations and version.key != latest.key):
+                continue
+            if weight(function, version):
+                if not (version.spec.killed or latest.spec.killed) and (
+                    deployment is None or deployment.ending
+                ):
+                    await change(self._client, version, deployment=self._deployed(version, function))
+            elif deployment and not deployment.ending and latest.invocable:
+                await change(
+                    self._client, version, deployment=msgspec.structs.replace(deployment, ending=True)
+                )
+
+    def _deployed(self, version: FunctionVersion, function: Function) -> Deployment:
+        if old := version.spec.deployment:
+            now, scales = moment(time.time()), (function.spec.scale,)
+            return msgspec.structs.replace(old, scales=scales, updated_at=now, ending=False)
+        return new_deployment([function.spec.scale])
+
+    async def _apply(self, function: Function, template: Template) -> FunctionVersion:
+        """Once per generation, so that `deploy` and the routes can change a version between edits."""
+        meta, name = function.metadata, version_name(function, template)
+        applied = {APPLIED: str(meta.generation)}
+        version = self._catalog.versions.get(f"{meta.namespace}/{name}")
+        # An edit is not a deploy: a killed function stays down, whatever a sync tool applies.
+        previous = self._catalog.versions.get(f"{meta.namespace}/{function.status.latest_version}")
+        killed = previous.spec.killed if previous else None
+        if version is None:
+            spec = VersionSpec(meta.uid, meta.name, template, rate_limit=function.spec.rate_limit)
+            spec.deployment = new_deployment([function.spec.scale])
+            spec.killed = killed
+            owners = (owned_by(FUNCTIONS, function),)
+            named = ObjectMeta(name, meta.namespace, annotations=applied, owner_references=owners)
+            version = await self._client.create(VERSIONS, FunctionVersion(named, spec))
+        elif version.metadata.annotations.get(APPLIED) != applied[APPLIED]:
+            noted = msgspec.structs.replace(
+                version.metadata, annotations=version.metadata.annotations | applied
+            )
+            version = await change(
+                self._client,
+                msgspec.structs.replace(version, metadata=noted),
+                deployment=self._deployed(version, function),
+                rate_limit=function.spec.rate_limit,
+                killed=version.spec.killed or killed,
+            )
+        await seen(self._catalog.versions, version)
+        return version

@@ -1,0 +1,1 @@
+"""`moorage gateway`: calls, queues and the management routes."""

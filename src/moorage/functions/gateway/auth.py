@@ -1,0 +1,93 @@
+"""Who calls, and which functions exist as far as they can tell."""
+
+import hmac
+import time
+from typing import NamedTuple
+
+from moorage.api.functions import API_KEYS, Function, FunctionVersion, Scope
+from moorage.api.meta import GROUP
+from moorage.api.teams import TEAMS, Team
+from moorage.errors import quoted
+from moorage.functions import keys
+from moorage.functions.catalog import Catalog
+from moorage.functions.gateway.problems import ProblemError
+from moorage.kube.access import Access, AccessError, Action, bearer_token
+from moorage.kube.client import Client
+from moorage.kube.informer import Informer
+from moorage.ledger.teams import Teams
+
+_ADMINISTER = Action("*", GROUP, "functions")
+_ALL_SCOPES = tuple(Scope)
+
+
+class Caller(NamedTuple):
+    subject: str
+    account: str
+    """A team. Empty for an administrator, who acts as whichever team owns the function."""
+    namespace: str
+    scopes: tuple[Scope, ...]
+    functions: tuple[str, ...] = ()
+
+    def need(self, *any_of: Scope) -> None:
+        for scope in any_of:
+            if scope in self.scopes:
+                return
+        raise ProblemError(403, f"the key lacks the scope {any_of[0]}")
+
+
+class Doorkeeper:
+    def __init__(self, client: Client, catalog: Catalog) -> None:
+        self._catalog, self._access, self._teams = catalog, Access(client), Teams()
+        self.keys, self.teams = Informer(client, API_KEYS), Informer(client, TEAMS)
+        self.teams.subscribe(self._on_team)
+
+    def _on_team(self, old: Team | None, new: Team | None) -> None:
+        if new:
+            self._teams.put(new.key, new.spec.namespaces)
+        elif old:
+            self._teams.remove(old.key)
+
+    def account(self, namespace: str) -> str:
+        return self._teams.find(namespace) or f"namespace/{namespace}"
+
+    async def caller(self, authorization: str) -> Caller:
+        token = bearer_token(authorization)
+        if not token.startswith(keys.PREFIX):
+            try:
+                user = await self._access.check(token, _ADMINISTER)
+            except AccessError as error:
+                raise ProblemError(error.status, str(error)) from None
+            return Caller(user.username, "", "default", _ALL_SCOPES)
+        key = self.keys.get(name := keys.object_key(token))
+        if key is None or key.metadata.deletion_timestamp or name in self.keys.unreadable:
+            raise ProblemError(401, "the key is not valid")
+        if not hmac.compare_digest(keys.digest(token), key.spec.sha256):
+            raise ProblemError(401, "the key is not valid")
+        if key.spec.expires_at.timestamp() <= time.time():
+            raise ProblemError(401, "the key has expired")
+        namespace = key.metadata.namespace
+        return Caller(name, self.account(namespace), namespace, key.spec.scopes, key.spec.functions)
+
+    def owns(self, caller: Caller, namespace: str) -> bool:
+        return (
+            not caller.account or caller.namespace == namespace or caller.account == self.account(namespace)
+        )
+
+    def sees(self, caller: Caller, function: Function) -> bool:
+        meta = function.metadata
+        return self.owns(caller, meta.namespace) and (not caller.functions or meta.uid in caller.functions)
+
+    def function(self, caller: Caller, name: str) -> Function:
+        """By id, or by `namespace/name`. Another team's function is as unknown as one that does not exist."""
+        found = self._catalog.function_by_id.one(name) or self._catalog.functions.get(name)
+        if found is None or not self.owns(caller, found.metadata.namespace):
+            raise ProblemError(404, f"there is no function {quoted(name)}")
+        if caller.functions and found.metadata.uid not in caller.functions:
+            raise ProblemError(403, "the key is not for this function")
+        return found
+
+    def version(self, function: Function, version_id: str) -> FunctionVersion:
+        found = self._catalog.version_by_id.one(version_id)
+        if found is None or self._catalog.function_of(found) is not function:
+            raise ProblemError(404, f"the function has no version {quoted(version_id)}")
+        return found

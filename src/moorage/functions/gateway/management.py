@@ -1,0 +1,278 @@
+"""NVCF's management routes, over Function and FunctionVersion objects. They need no controller."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+from aiohttp.web import BaseRequest
+
+from moorage.api.functions import (
+    FUNCTIONS,
+    VERSIONS,
+    Deployment,
+    Function,
+    FunctionVersion,
+    Scale,
+    Scope,
+    Template,
+)
+from moorage.api.instances import owned_by
+from moorage.api.meta import ObjectMeta, moment
+from moorage.errors import InputError, MoorageError, quoted
+from moorage.functions import charts
+from moorage.functions.catalog import seen
+from moorage.functions.declared import APPLIED, change, new_deployment
+from moorage.functions.gateway import rates, wire
+from moorage.functions.gateway.auth import Caller
+from moorage.functions.gateway.desk import Desk, Route, object_name
+from moorage.functions.gateway.problems import ProblemError
+from moorage.functions.gateway.wire import Json
+from moorage.kube.errors import ConflictError
+
+_LIST = (Scope.LIST, Scope.LIST_DETAILS)
+_CHARTS_AT_ONCE = 2
+
+
+class Management(Desk):
+    def routes(self) -> list[Route]:
+        self._rendering = asyncio.Semaphore(_CHARTS_AT_ONCE)
+        f, v, deploy, calls = "functions/{}", "functions/{}/versions/{}", (Scope.DEPLOY,), self.calls
+        listed = [
+            Route("POST", f"pexec/{f}", calls.pexec),
+            Route("POST", f"pexec/{v}", calls.pexec),
+            Route("GET", "pexec/status/{}", calls.status),
+            Route("GET", f"queues/{f}", self._queues, (Scope.QUEUES,)),
+            Route("GET", f"queues/{v}", self._queues, (Scope.QUEUES,)),
+            Route("GET", "queues/{}/position", calls.position),
+            Route("POST", "functions", self._create, (Scope.REGISTER,)),
+            Route("POST", f"{f}/versions", self._create, (Scope.REGISTER,)),
+            Route("GET", "functions", self._list, _LIST),
+            Route("GET", "functions/ids", self._ids, _LIST),
+            Route("GET", f"{f}/versions", self._list, _LIST),
+            Route("GET", v, self._get, _LIST),
+            Route("PUT", v, self._update, (Scope.UPDATE,)),
+            Route("DELETE", v, self._delete, (Scope.DELETE,)),
+            Route("POST", f"deployments/{v}", self._deploy, deploy),
+            Route("GET", f"deployments/{v}", self._deployment, deploy),
+            Route("DELETE", f"deployments/{v}", self._undeploy, deploy),
+            Route("GET", "deployments/{}", self._deployment_by_id, deploy),
+            Route("PATCH", "deployments/{}/gpu-specifications/{}", self._resize, deploy),
+            Route("PUT", f"secrets/{v}", self._secrets, (Scope.SECRETS,)),
+            Route("PUT", f"ratelimit/{v}", self._rate, (Scope.UPDATE,)),
+            Route("DELETE", f"ratelimit/{v}", self._rate, (Scope.UPDATE,)),
+        ]
+        return [route._replace(path=f"/v2/nvcf/{route.path}") for route in listed]
+
+    def _find(self, caller: Caller, function_id: str, version_id: str) -> FunctionVersion:
+        return self.door.version(self.door.function(caller, function_id), version_id)
+
+    def _visible(self, caller: Caller, function_id: str = "") -> list[FunctionVersion]:
+        functions = (
+            [self.door.function(caller, function_id)]
+            if function_id
+            else self.catalog.functions.items.values()
+        )
+        return [v for f in functions if self.door.sees(caller, f) for v in self.catalog.versions_of(f)]
+
+    def _view(self, version: FunctionVersion) -> Json:
+        account = self.door.account(version.metadata.namespace)
+        return wire.function_view(version, account, self.catalog.records_of(version))
+
+    async def _edit(
+        self, version: FunctionVersion, fields: Callable[[FunctionVersion], dict[str, Any]]
+    ) -> FunctionVersion:
+        """Decides on the stored object, since the controller writes its status meanwhile."""
+        for _ in range(10):
+            fresh = await self.client.get(VERSIONS, version.metadata.name, version.metadata.namespace)
+            if fresh is None or fresh.metadata.uid != version.metadata.uid:
+                raise ProblemError(404, "the version was deleted")
+            try:
+                written = await change(self.client, fresh, **fields(fresh))
+            except ConflictError:
+                continue
+            await seen(self.catalog.versions, written)
+            return written
+        raise ProblemError(409, "the version keeps changing. Try again.")
+
+    async def _check_chart(self, template: Template, namespace: str, values: Iterable[Json]) -> None:
+        if template.chart:
+            async with self._rendering:
+                for layer in values:
+                    objects = await charts.render(self.settings, template.chart, layer, "fn-check", namespace)
+                    charts.prepare(objects, template.chart, template.inference.port, "fn-check", namespace)
+
+    async def _create(self, request: BaseRequest, caller: Caller, function_id: str = "") -> Json:
+        function = self.door.function(caller, function_id) if function_id else None
+        namespace = function.metadata.namespace if function else self.home(request, caller)
+        body = await self.body(request, wire.CreateBody)
+        spec = body.version("")
+        wire.secrets_file(body.secrets)
+        if body.rate_limit:
+            rates.check(body.rate_limit)
+        await self._check_chart(spec.template, namespace, [{}])
+        if function is None:
+            function = await self.client.create(
+                FUNCTIONS, Function(ObjectMeta(object_name(body.name), namespace))
+            )
+        spec.function_id, version = function.metadata.uid, None
+        meta = ObjectMeta(
+            object_name(body.name), namespace, owner_references=(owned_by(FUNCTIONS, function),)
+        )
+        try:
+            version = await self.client.create(VERSIONS, FunctionVersion(meta, spec))
+            if body.secrets:
+                await self.store_secrets(VERSIONS, version, body.secrets)
+        except MoorageError:
+            if version:
+                await self.client.delete(VERSIONS, version)
+            if not function_id:
+                await self.client.delete(FUNCTIONS, function)
+            raise
+        await seen(self.catalog.functions, function)
+        await seen(self.catalog.versions, version)
+        return {"function": self._view(version)}
+
+    async def _list(self, _: BaseRequest, caller: Caller, function_id: str = "") -> Json:
+        return {"functions": [self._view(version) for version in self._visible(caller, function_id)]}
+
+    async def _ids(self, _: BaseRequest, caller: Caller) -> Json:
+        return {"functionIds": sorted({version.spec.function_id for version in self._visible(caller)})}
+
+    async def _get(self, _: BaseRequest, caller: Caller, *ids: str) -> Json:
+        return {"function": self._view(self._find(caller, *ids))}
+
+    async def _update(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
+        version, body = self._find(caller, *ids), await self.body(request, wire.UpdateBody)
+        if body.rate_limit:
+            rates.check(body.rate_limit)
+        fields = {name: value for name, value in msgspec.structs.asdict(body).items() if value is not None}
+        return {"function": self._view(await self._edit(version, lambda _: fields))}
+
+    async def _rate(self, request: BaseRequest, caller: Caller, *ids: str) -> None:
+        version, limit = self._find(caller, *ids), None
+        if request.method == "PUT":
+            rates.check(limit := (await self.body(request, wire.RateUpdateBody)).rate_limit)
+        await self._edit(version, lambda _: {"rate_limit": limit})
+
+    async def _secrets(self, request: BaseRequest, caller: Caller, *ids: str) -> None:
+        version, body = self._find(caller, *ids), await self.body(request, wire.SecretsBody)
+        if version.spec.template.burst or version.spec.template.secret_name:
+            raise InputError("the version bursts or names a Secret of its own, so it takes no secrets here")
+        await self.store_secrets(VERSIONS, version, body.secrets)
+        await self._edit(version, lambda _: {"secret_names": tuple(secret.name for secret in body.secrets)})
+
+    async def _delete(self, _: BaseRequest, caller: Caller, function_id: str, version_id: str) -> None:
+        function = self.door.function(caller, function_id)
+        version = self.door.version(function, version_id)
+        last = len(self.catalog.versions_of(function)) == 1
+        if (
+            not last
+            and APPLIED in version.metadata.annotations
+            and function.status.latest_version == version.metadata.name
+        ):
+            raise InputError(f"the Function {function.key} declares this version. Change its spec first.")
+        if last:
+            await self.client.delete(FUNCTIONS, function)
+        await self.client.delete(VERSIONS, version)
+        for _look in range(200):
+            if self.catalog.version_by_id.one(version_id):
+                await asyncio.sleep(0.01)
+
+    async def _deploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
+        version, body = self._find(caller, *ids), await self.body(request, wire.DeployBody)
+        scales = [_bounded(entry.scale()) for entry in body.deployment_specifications]
+        if not version.spec.template.chart and any(scale.values for scale in scales):
+            raise InputError("configuration is only for a function with a helmChart")
+        await self._check_chart(version.spec.template, version.metadata.namespace, (s.values for s in scales))
+
+        def deployed(fresh: FunctionVersion) -> dict[str, Any]:
+            if fresh.deployment:
+                raise InputError(
+                    "the version is still undeploying"
+                    if fresh.deployment.ending
+                    else "the version is deployed already"
+                )
+            return {"deployment": new_deployment(scales), "killed": None}
+
+        return self._deployment_view(await self._edit(version, deployed))
+
+    def _deployment_view(self, version: FunctionVersion) -> Json:
+        account = self.door.account(version.metadata.namespace)
+        return {"deployment": wire.deployment_view(version, _deployment_of(version), account)}
+
+    async def _deployment(self, _: BaseRequest, caller: Caller, *ids: str) -> Json:
+        return self._deployment_view(self._find(caller, *ids))
+
+    def _deployed_as(self, caller: Caller, deployment_id: str) -> FunctionVersion:
+        for version in self._visible(caller):
+            if version.deployment and version.deployment.id == deployment_id:
+                return version
+        raise ProblemError(404, f"there is no deployment {quoted(deployment_id)}")
+
+    async def _deployment_by_id(self, _: BaseRequest, caller: Caller, deployment_id: str) -> Json:
+        return self._deployment_view(self._deployed_as(caller, deployment_id))
+
+    async def _resize(self, request: BaseRequest, caller: Caller, deployment_id: str, scale_id: str) -> Json:
+        version, body = self._deployed_as(caller, deployment_id), await self.body(request, wire.ResizeBody)
+        if body == wire.ResizeBody():
+            raise InputError("give minInstances, maxInstances or autoscalingConfigurationPolicy")
+
+        def index_in(deployment: Deployment) -> int:
+            for index in range(len(deployment.scales)):
+                if wire.scale_id(deployment, index) == scale_id:
+                    return index
+            raise ProblemError(404, f"the deployment has no GPU specification {quoted(scale_id)}")
+
+        def resized(fresh: FunctionVersion) -> dict[str, Any]:
+            deployment = _deployment_of(fresh)
+            scale = deployment.scales[index_in(deployment)]
+            scale.min = scale.min if body.min_instances is None else body.min_instances
+            scale.max = body.max_instances or scale.max
+            _bounded(scale)
+            deployment.updated_at = moment(time.time())
+            return {"deployment": deployment}
+
+        deployment = _deployment_of(version := await self._edit(version, resized))
+        return {"gpuSpecification": wire.scale_view(version, deployment, index_in(deployment))}
+
+    async def _undeploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
+        graceful = request.query.get("graceful", "false").lower()
+        if graceful not in ("true", "false"):
+            raise InputError("graceful must be true or false")
+
+        def undeployed(fresh: FunctionVersion) -> dict[str, Any]:
+            ending = msgspec.structs.replace(_deployment_of(fresh), ending=True)
+            return {"deployment": ending if graceful == "true" else None}
+
+        return {"function": self._view(await self._edit(self._find(caller, *ids), undeployed))}
+
+    async def _queues(self, _: BaseRequest, caller: Caller, function_id: str, version_id: str = "") -> Json:
+        versions = (
+            [self._find(caller, function_id, version_id)]
+            if version_id
+            else self._visible(caller, function_id)
+        )
+        queues = [
+            {
+                "functionVersionId": version.metadata.uid,
+                "functionName": version.spec.name,
+                "functionStatus": version.phase,
+                "queueDepth": (await self.calls.queue_state(version.metadata.uid))[0],
+            }
+            for version in versions
+        ]
+        return {"functionId": function_id, "queues": queues}
+
+
+def _bounded(scale: Scale) -> Scale:
+    if scale.min > scale.max:
+        raise InputError("minInstances may not exceed maxInstances")
+    return scale
+
+
+def _deployment_of(version: FunctionVersion) -> Deployment:
+    if version.deployment is None:
+        raise ProblemError(404, "the version is not deployed")
+    return version.deployment

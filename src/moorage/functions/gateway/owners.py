@@ -1,0 +1,256 @@
+"""Which replica owns each queue, and what an owner tells the autoscaler.
+
+An owner that cannot reach the API server keeps serving. A replica takes over another's queues only while
+it sees its own renewals come back, so an outage of the API server moves nothing.
+"""
+
+import asyncio
+import contextlib
+import random
+import secrets
+import time
+
+import msgspec
+import structlog
+
+from moorage.api.durations import seconds
+from moorage.api.functions import FunctionVersion
+from moorage.api.instances import SERVES_ON, InstancePod, InstanceRequest
+from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta
+from moorage.api.routing import NEBULA, TAKEN_BY
+from moorage.functions.catalog import GATEWAY, QUEUE, REPLICA, Catalog, Replica, note, seen
+from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.pods import identity
+from moorage.functions.scaling import Load
+from moorage.functions.settings import FunctionSettings
+from moorage.kube.client import Client
+from moorage.kube.errors import ConflictError, KubeError, NotFoundError
+from moorage.kube.lease import LEASES, Lease, LeaseSpec, micro_time
+from moorage.kube.reconciler import Reconciler, Requeue
+
+log = structlog.get_logger()
+_LOOK_SECONDS = 0.5
+
+
+def address(pod: InstancePod, version: FunctionVersion) -> str:
+    """Only a kubelet or the burst job says where a pod is."""
+    notes, host = pod.metadata.annotations, pod.status.pod_ip
+    port = notes.get(SERVES_ON, "")
+    if not pod.ready or not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+        return ""
+    if host:
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    public = notes.get(f"{NEBULA}/endpoint", "") if version.spec.template.burst and TAKEN_BY in notes else ""
+    return public.rstrip("/") if public.startswith("https://") else ""
+
+
+class Owners:
+    def __init__(self, client: Client, catalog: Catalog, settings: FunctionSettings) -> None:
+        self._client, self._catalog, self._settings = client, catalog, settings
+        self.name = secrets.token_hex(4)
+        self.me = Replica(token=secrets.token_hex(16))
+        self.queues: dict[str, Queue] = {}
+        """The queues that this replica owns."""
+        self._given_up: list[Queue] = []
+        self._lease: Lease | None = None
+        self._announcing = asyncio.Lock()
+        self._announced_at = self._in_touch_since = 0.0
+        self.work = Reconciler("queue", self._reconcile, workers=8)
+
+    def follow(self) -> None:
+        catalog = self._catalog
+
+        def on_record(old: InstanceRequest | None, new: InstanceRequest | None) -> None:
+            if (record := new or old) and record.spec.function_version_id in self.queues:
+                self._refresh(record.spec.function_version_id)
+
+        def on_pod(old: InstancePod | None, new: InstancePod | None) -> None:
+            if pod := new or old:
+                on_record(None, catalog.records.get(pod.instance_key))
+
+        def on_lease(old: Lease | None, new: Lease | None) -> None:
+            name = next(lease for lease in (new, old) if lease).metadata.name
+            if name.startswith(QUEUE):
+                self._refresh(name.removeprefix(QUEUE))
+            elif old is None or new is None or old.metadata.annotations != new.metadata.annotations:
+                self._look_at_all()
+
+        catalog.records.subscribe(on_record)
+        catalog.pods.subscribe(on_pod)
+        catalog.leases.subscribe(on_lease)
+        catalog.versions.subscribe(
+            lambda old, new: self._refresh(next(v for v in (new, old) if v).metadata.uid)
+        )
+
+    def owner(self, version_id: str) -> Replica | None:
+        """Another replica that owns the queue."""
+        holder = self._catalog.holder(version_id)
+        return self._catalog.replicas.get(holder) if holder != self.name else None
+
+    def _look_at_all(self) -> None:
+        for version in self._catalog.versions.items.values():
+            self._refresh(version.metadata.uid)
+
+    @property
+    def _handing_over(self) -> bool:
+        others = (name for name, replica in self._catalog.replicas.items() if not replica.leaving)
+        return self.me.leaving and any(name != self.name and self._catalog.alive(name) for name in others)
+
+    def _refresh(self, version_id: str) -> None:
+        """Runs in the watch's handler, so no call is sent on a view older than the caches."""
+        catalog, queue = self._catalog, self.queues.get(version_id)
+        version = catalog.version_by_id.one(version_id)
+        self.work.queue.add(version_id)
+        if (
+            not (version and version.deployment and catalog.holder(version_id) == self.name)
+            or self._handing_over
+        ):
+            if queue:
+                self._given_up.append(self.queues.pop(version_id))
+                queue.dismiss()
+            return
+        if queue is None:
+            queue = self.queues[version_id] = Queue(time.monotonic())
+        scales, kept = version.deployment.scales, []
+        for record in catalog.records_of(version):
+            meta, spec = record.metadata, record.spec
+            if record.deleted or record.failed or not 0 <= spec.scale_index < len(scales):
+                continue
+            berth = queue.berths.setdefault(meta.uid, Berth(meta.name))
+            scale = scales[spec.scale_index]
+            urls = sorted(filter(None, (address(pod, version) for pod in catalog.pods_of.all(record.key))))
+            berth.url = urls[0] if urls and not spec.draining else ""
+            berth.draining_at = meta.generation if spec.draining else 0
+            berth.carried = self._carried(meta.uid)
+            berth.places = scale.concurrency - berth.carried
+            told = identity(version, scale, "", self._settings.region)
+            berth.headers = {
+                name.replace("_", "-"): value for name, value in told.items() if name != "NVCF_NCA_ID"
+            }
+            berth.headers["NVCF-INVOCATION-REGION"] = self._settings.region
+            kept.append(meta.uid)
+        queue.close_all_but(kept)
+        queue.carried = sum(queue.berths[record_id].carried for record_id in kept)
+        queue.dispatch()
+
+    def _carried(self, record_id: str) -> int:
+        own = sum(queue.berths[record_id].busy for queue in self._given_up if record_id in queue.berths)
+        return own + self._catalog.carried(record_id, but=self.name)
+
+    async def _reconcile(self, version_id: str) -> Requeue | None:
+        catalog, now = self._catalog, time.monotonic()
+        version, lease = catalog.version_by_id.one(version_id), catalog.queue_lease(version_id)
+        holder, queue = catalog.holder(version_id), self.queues.get(version_id)
+        deployment = version.deployment if version else None
+        if version is None or deployment is None:
+            if lease and (holder == self.name or not catalog.alive(holder)):
+                await self._client.delete(LEASES, lease)
+        elif queue and lease:
+            idle_after = max(seconds(scale.idle_timeout) for scale in deployment.scales)
+            delay = min(idle_after, max(seconds(scale.scale_down_delay) for scale in deployment.scales))
+            demand = queue.peak(now, 0 if deployment.ending or catalog.draining else delay)
+            berths = queue.berths.values()
+            load = Load(
+                version.metadata.generation,
+                demand,
+                not demand and now >= queue.last_active + idle_after,
+                tuple(sorted(berth.name for berth in berths if berth.busy or berth.carried)),
+                {berth.name: berth.draining_at for berth in berths if berth.draining_at and not berth.busy},
+            )
+            queue.reported = demand
+            if load != note(lease, Load):
+                await self._write(version_id, lease, self.name, load)
+            return Requeue(time.time() + _LOOK_SECONDS) if queue.berths or not load.idle else None
+        elif holder == self.name:
+            # The next owner must know of the calls that still run here before it sends any.
+            await self._announce()
+            await self._write(version_id, lease, "", None)
+        elif not self.me.leaving and (not holder or self._is_dead(holder)):
+            # Spreads the queues over the replicas.
+            await asyncio.sleep(random.random() * 0.05)
+            if catalog.queue_lease(version_id) is lease:
+                await self._write(version_id, lease, self.name, None)
+        return None
+
+    def _is_dead(self, name: str) -> bool:
+        now, span = time.monotonic(), self._settings.lease_seconds
+        in_touch = (
+            now < self._catalog.heard.get(self.name, 0) + span / 2 and now > self._in_touch_since + span
+        )
+        return name not in self._catalog.replicas or (in_touch and not self._catalog.alive(name))
+
+    async def _write(self, version_id: str, old: Lease | None, holder: str, load: Load | None) -> None:
+        lease = _lease(QUEUE + version_id, old, LeaseSpec(holder), load)
+        with contextlib.suppress(NotFoundError):
+            await seen(
+                self._catalog.leases,
+                await (self._client.replace if old else self._client.create)(LEASES, lease),
+            )
+
+    async def _announce(self) -> None:
+        async with self._announcing:
+            self.me.carried = self._running_elsewhere()
+            spec = LeaseSpec(self.name, self._settings.lease_seconds, renew_time=micro_time())
+            write = self._client.replace if self._lease else self._client.create
+            try:
+                self._lease = await write(LEASES, _lease(REPLICA + self.name, self._lease, spec, self.me))
+            except (ConflictError, NotFoundError):
+                self._lease = await self._client.get(LEASES, REPLICA + self.name, SYSTEM_NAMESPACE)
+                raise
+            self._announced_at = time.monotonic()
+
+    def _running_elsewhere(self) -> dict[str, int]:
+        self._given_up = [queue for queue in self._given_up if queue.running]
+        counts: dict[str, int] = {}
+        for record_id, berth in (item for queue in self._given_up for item in queue.berths.items()):
+            if berth.busy:
+                counts[record_id] = counts.get(record_id, 0) + berth.busy
+        return counts
+
+    async def join(self, url: str) -> None:
+        self.me.url = url
+        await self._announce()
+        self.follow()
+
+    async def keep(self) -> None:
+        catalog, span = self._catalog, self._settings.lease_seconds
+        while True:
+            await asyncio.sleep(0.1)
+            now = time.monotonic()
+            if now > catalog.heard.get(self.name, 0) + span / 2:
+                self._in_touch_since = now
+            if now < self._announced_at + span / 5 and self.me.carried == self._running_elsewhere():
+                continue
+            for queue in self.queues.values():
+                queue.meter.forget_before(now)
+            try:
+                async with asyncio.timeout(span):
+                    await self._announce()
+                    for name in [
+                        name for name in catalog.replicas if name != self.name and self._is_dead(name)
+                    ]:
+                        if lease := catalog.leases.get(f"{SYSTEM_NAMESPACE}/{REPLICA}{name}"):
+                            await self._client.delete(LEASES, lease)
+            except (KubeError, TimeoutError) as error:
+                log.warning("lease cannot be renewed", error=str(error) or "no answer in time")
+                await asyncio.sleep(0.5)
+
+    def begin_leaving(self) -> None:
+        self.me.leaving, self._announced_at = True, 0
+        self._look_at_all()
+
+    async def leave(self) -> None:
+        """Call it once `keep` and `work` have stopped. If it fails, the Leases run out by themselves."""
+        with contextlib.suppress(KubeError, TimeoutError):
+            async with asyncio.timeout(5):
+                for lease in await self._client.list(LEASES, SYSTEM_NAMESPACE, {"labelSelector": GATEWAY}):
+                    if lease.spec.holder_identity == self.name:
+                        await self._client.delete(LEASES, lease)
+
+
+def _lease(name: str, old: Lease | None, spec: LeaseSpec, content: msgspec.Struct | None) -> Lease:
+    notes = {GATEWAY: msgspec.json.encode(content).decode()} if content else {}
+    meta = ObjectMeta(name, SYSTEM_NAMESPACE, labels={GATEWAY: "true"}, annotations=notes)
+    if old:
+        meta.uid, meta.resource_version = old.metadata.uid, old.metadata.resource_version
+    return Lease(meta, spec)

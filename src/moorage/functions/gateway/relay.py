@@ -1,0 +1,222 @@
+"""Gets one call to one instance, through the queue's owner, at most once.
+
+A call is routed again only when it is certain that no container has seen it: no connection could be made, or
+the other replica said that it does not own the queue.
+"""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from moorage.api.functions import Function, FunctionVersion, Phase
+from moorage.functions.catalog import Catalog
+from moorage.functions.declared import weight
+from moorage.functions.gateway.auth import Caller, Doorkeeper
+from moorage.functions.gateway.owners import Owners
+from moorage.functions.gateway.problems import ProblemError
+from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.settings import FunctionSettings
+
+R = TypeVar("R")
+Reader = Callable[[aiohttp.ClientResponse], Awaitable[R]]
+
+PEER = "Moorage-Peer"
+"""Between replicas: the receiver's token. In a reply: the problem is the gateway's, not a container's."""
+WAIT = "Moorage-Wait"
+ACCEPTED = "Moorage-Accepted"
+"""Between replicas: the call was admitted and counted before its queue moved."""
+MISDIRECTED = 421
+
+_HOP = ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te")
+_NOT_PASSED = frozenset((*_HOP, "trailer", "transfer-encoding", "upgrade"))
+_NOT_SENT = _NOT_PASSED | {
+    "authorization",
+    "host",
+    "content-length",
+    "expect",
+    "function-id",
+    "function-version-id",
+}
+# Some servers read an underscore as a hyphen.
+_RESERVED = ("nvcf-", "nvcf_", "moorage-", "moorage_")
+_MOST_REFUSALS = 5
+
+
+def passed(headers: Mapping[str, str], *, inward: bool = False) -> CIMultiDict[str]:
+    dropped = _NOT_SENT if inward else _NOT_PASSED
+    if named := headers.get("Connection"):
+        dropped = dropped | {word.strip() for word in named.lower().split(",")}
+    return CIMultiDict(
+        [
+            (name, value)
+            for name, value in headers.items()
+            if (lower := name.lower()) not in dropped and not lower.startswith(_RESERVED)
+        ]
+    )
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    caller: Caller
+    authorization: str
+    function: Function
+    version: FunctionVersion
+    pinned: bool
+    method: str
+    target: str | None
+    """The path and query. None for the version's inference path."""
+    headers: CIMultiDict[str]
+    body: bytes
+    deadline: float
+    forwarded: bool = False
+    accepted: bool = False
+
+
+class Relay:
+    def __init__(
+        self, catalog: Catalog, door: Doorkeeper, owners: Owners, settings: FunctionSettings
+    ) -> None:
+        self._catalog, self._door, self._owners, self._settings = catalog, door, owners, settings
+        self.session = aiohttp.ClientSession(
+            # Shorter than servers keep an idle connection, so that none closes one just as it is used again.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        )
+        # aiohttp would send a GET, PUT or DELETE again when a connection breaks, and has no public switch.
+        self.session._retry_connection = False
+
+    def choose(self, function: Function, pinned: FunctionVersion | None) -> FunctionVersion:
+        if self._catalog.draining:
+            raise ProblemError(503, "the cluster's functions are drained", 30)
+        versions = [pinned] if pinned else self._catalog.versions_of(function)
+        able = [version for version in versions if version.invocable]
+        if function.spec.traffic and not pinned:
+            weights = [weight(function, version) for version in able]
+            if any(weights):
+                return random.choices(able, [share or 0 for share in weights])[0]
+            able = [version for version, share in zip(able, weights, strict=True) if share is None]
+        if able:
+            return able[0] if len(able) == 1 else random.choice(able)
+        states = (
+            ", ".join(sorted({"KILLED" if v.spec.killed else v.phase for v in versions})) or "it has none"
+        )
+        degraded = any(version.phase is Phase.DEGRADED for version in versions)
+        raise ProblemError(400 if degraded else 404, f"no version of the function takes calls: {states}")
+
+    async def send(self, call: Call, read: Reader[R]) -> R:
+        """The instance's place is held until `read` returns."""
+        refusals = 0
+        while True:
+            version_id = call.version.metadata.uid
+            queue = self._owners.queues.get(version_id)
+            if not self._still_takes(call):
+                if call.forwarded:
+                    raise ProblemError(MISDIRECTED, "the version takes no calls")
+                if call.pinned:
+                    raise ProblemError(404, "the version was stopped before the call ran")
+                call.function = self._catalog.functions.get(call.function.key) or call.function
+                call.version = self.choose(call.function, None)
+                continue
+            try:
+                if queue:
+                    if berth := self._admit(call, queue) or await self._wait(call, queue, first=refusals > 0):
+                        return await self._run(call, queue, berth, read)
+                    continue
+                if call.forwarded:
+                    raise ProblemError(MISDIRECTED, "this replica does not own the queue")
+                if owner := self._owners.owner(version_id):
+                    async with await self._forward(call, owner.url, owner.token) as reply:
+                        if reply.status != MISDIRECTED or PEER not in reply.headers:
+                            return await read(reply)
+                        call.accepted |= ACCEPTED in reply.headers
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                refusals += queue is not None
+                if refusals >= _MOST_REFUSALS:
+                    raise ProblemError(500, "the function's container cannot be reached") from None
+            except aiohttp.ClientError as error:
+                detail = f"the call was cut off, and may or may not have run ({type(error).__name__})"
+                raise ProblemError(502, detail) from None
+            if queue is None:
+                await asyncio.sleep(0.05)
+
+    def _still_takes(self, call: Call) -> bool:
+        version = self._catalog.versions.get(call.version.key)
+        if version is None or version.metadata.uid != call.version.metadata.uid:
+            return False
+        call.version = version
+        return version.deployment is not None if call.accepted else version.invocable
+
+    def _admit(self, call: Call, queue: Queue) -> Berth | None:
+        if not call.accepted:
+            if len(queue.waiting) >= self._settings.queued_calls:
+                raise ProblemError(429, f"the queue is full: {len(queue.waiting)} calls wait", 1)
+            limit = call.version.spec.rate_limit
+            if limit and (
+                wait := queue.meter.admit(limit, self._account(call), call.caller.subject, time.monotonic())
+            ):
+                raise ProblemError(429, "the function's rate limit is reached", wait)
+            call.accepted = True
+        return queue.take()
+
+    async def _wait(self, call: Call, queue: Queue, *, first: bool) -> Berth | None:
+        turn = queue.join(call.id, first=first)
+        if queue.demand > queue.reported:
+            self._owners.work.queue.add_after(call.version.metadata.uid, 0.02)
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            queue.leave(call.id, turn)
+            raise
+
+    def _account(self, call: Call) -> str:
+        return call.caller.account or self._door.account(call.version.metadata.namespace)
+
+    async def _run(self, call: Call, queue: Queue, berth: Berth, read: Reader[R]) -> R:
+        try:
+            headers = call.headers.copy()
+            headers.extend(berth.headers)
+            headers["NVCF-REQID"], headers["NVCF-SUB"] = call.id, call.caller.subject
+            headers["NVCF-NCAID"] = self._account(call)
+            headers["NVCF-POLL-SECONDS"] = str(max(math.ceil(call.deadline - time.monotonic()), 0))
+            if not berth.url:
+                raise aiohttp.ConnectionTimeoutError
+            async with await self._request(call, berth.url, headers) as reply:
+                if PEER in reply.headers:
+                    raise ProblemError(502, f"the container's reply has the reserved header {PEER}")
+                return await read(reply)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            queue.rest(berth, 0.5)
+            raise
+        finally:
+            queue.release(berth)
+
+    def _forward(self, call: Call, url: str, token: str) -> Awaitable[aiohttp.ClientResponse]:
+        headers = call.headers.copy()
+        headers["Authorization"], headers[PEER], headers["NVCF-REQID"] = call.authorization, token, call.id
+        headers["function-id"], headers["function-version-id"] = (
+            call.function.metadata.uid,
+            call.version.metadata.uid,
+        )
+        headers[WAIT] = str(max(math.ceil(call.deadline - time.monotonic()), 1))
+        if call.accepted:
+            headers[ACCEPTED] = "true"
+        return self._request(call, url, headers)
+
+    def _request(self, call: Call, base: str, headers: CIMultiDict[str]) -> Awaitable[aiohttp.ClientResponse]:
+        # The target begins with a slash and is not decoded, so nothing in it can change the host.
+        url = URL(base + (call.target or call.version.spec.template.inference.path), encoded=True)
+        return self.session.request(
+            call.method, url, headers=headers, data=call.body or None, allow_redirects=False
+        )

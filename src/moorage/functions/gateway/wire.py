@@ -1,0 +1,339 @@
+"""NVCF's request bodies, and its view of our objects. A field that is not declared is refused by name."""
+
+import re
+import shlex
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from moorage.api import functions as api
+from moorage.api import hami
+from moorage.api.durations import seconds
+from moorage.api.functions import FunctionVersion, Scale, Task, TaskPhase
+from moorage.api.instances import InstanceRequest
+from moorage.errors import InputError, quoted
+from moorage.functions.pods import BACKEND
+
+Json = dict[str, Any]
+_DEFAULT_HEALTH = "/v2/health/ready"
+_NUMBER = r"(\d{1,9}(?:\.\d{1,3})?)"
+_ISO = re.compile(f"P(?=.)(?:{_NUMBER}D)?(?:T(?=.)(?:{_NUMBER}H)?(?:{_NUMBER}M)?(?:{_NUMBER}S)?)?", re.ASCII)
+_INSTANCE_STATES = {"ACTIVE": "ACTIVE", "DEPLOYING": "STARTING", "DRAINING": "RUNNING", "FAILED": "ERRORED"}
+
+
+def duration(iso: str) -> str:
+    if not (match := _ISO.fullmatch(iso)):
+        raise InputError(f"{quoted(iso)} is not an ISO 8601 duration such as PT10S")
+    total = sum(float(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    return f"{min(total, 999_999_999):.3f}".rstrip("0").rstrip(".") + "s"
+
+
+def iso(text: str) -> str:
+    return f"PT{f'{seconds(text):.3f}'.rstrip('0').rstrip('.')}S"
+
+
+class Body(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class RateBody(api.RateLimit, forbid_unknown_fields=True):
+    pass
+
+
+class Entry(Body):
+    key: str
+    value: str
+
+
+class HealthBody(Body):
+    protocol: Literal["HTTP"]
+    uri: api.UrlPath
+    port: api.Port
+    timeout: str
+    expected_status_code: Annotated[int, Meta(ge=200, le=399)]
+
+
+class Secret(Body):
+    name: Annotated[str, Meta(pattern="^[A-Za-z0-9][-A-Za-z0-9_.]{0,47}$")]
+    value: Any
+
+
+Secrets = Annotated[tuple[Secret, ...], Meta(max_length=64)]
+
+
+def secrets_file(secrets: Sequence[Secret]) -> str:
+    if len({secret.name for secret in secrets}) < len(secrets):
+        raise InputError("secrets must have different names")
+    for secret in secrets:
+        text = secret.value if isinstance(secret.value, str) else msgspec.json.encode(secret.value).decode()
+        if secret.value is None or not 1 <= len(text) <= 32768:
+            raise InputError(f"the secret {secret.name} must have 1 to 32768 characters")
+    return msgspec.json.encode({secret.name: secret.value for secret in secrets}).decode()
+
+
+class SecretsBody(Body):
+    secrets: Secrets
+
+
+class ContainerBody(Body, kw_only=True):
+    name: api.DisplayName
+    container_image: str | None = None
+    container_args: api.Text = ""
+    container_environment: tuple[Entry, ...] = ()
+    secrets: Secrets = ()
+
+    def workload(self) -> Json:
+        try:
+            args = tuple(shlex.split(self.container_args))
+        except ValueError as error:
+            raise InputError(f"containerArgs: {error}") from error
+        env = tuple(api.Variable(entry.key, entry.value) for entry in self.container_environment)
+        return {"image": self.container_image, "args": args, "env": env}
+
+
+class CreateBody(ContainerBody, kw_only=True):
+    inference_url: Annotated[str, Meta(min_length=1)]
+    inference_port: api.Port = 8000
+    helm_chart: str | None = None
+    helm_chart_service_name: str | None = None
+    health: HealthBody | None = None
+    health_uri: api.UrlPath | None = None
+    description: Annotated[str, Meta(max_length=256)] = ""
+    tags: api.Tags = ()
+    rate_limit: RateBody | None = None
+    function_type: Literal["DEFAULT"] = "DEFAULT"
+    api_body_format: Literal["CUSTOM", "PREDICT_V2"] = "CUSTOM"
+    limits: dict[str, int | str] = {}
+    """Not in NVCF: the container's resources, such as a share of a card."""
+
+    def version(self, function_id: str) -> api.VersionSpec:
+        if bool(self.container_image) == bool(self.helm_chart):
+            raise InputError("give one of containerImage and helmChart")
+        if bool(self.helm_chart) != bool(self.helm_chart_service_name):
+            raise InputError("helmChart and helmChartServiceName come together")
+        if self.helm_chart and (self.container_args or self.container_environment):
+            raise InputError("helmChart excludes containerArgs and containerEnvironment")
+        if self.inference_url == "/grpc":
+            raise InputError("inferenceUrl: gRPC functions are not supported")
+        health = api.Health(self.health_uri or _DEFAULT_HEALTH, self.inference_port)
+        if self.health:
+            health = api.Health(self.health.uri, self.health.port, duration(self.health.timeout))
+        template = api.Template(
+            **self.workload(),
+            resources=self.limits,
+            inference=api.Inference(self.inference_port, "/" + self.inference_url.removeprefix("/")),
+            health=health,
+            chart=api.Chart(self.helm_chart, self.helm_chart_service_name or "") if self.helm_chart else None,
+        )
+        return api.VersionSpec(
+            function_id,
+            self.name,
+            template,
+            self.description,
+            self.function_type,
+            self.api_body_format,
+            tuple(dict.fromkeys(self.tags)),
+            self.rate_limit,
+            tuple(secret.name for secret in self.secrets),
+        )
+
+
+class UpdateBody(Body):
+    tags: api.Tags | None = None
+    rate_limit: RateBody | None = None
+
+
+class RateUpdateBody(Body):
+    rate_limit: RateBody
+
+
+class GpuBody(Body, kw_only=True):
+    gpu: api.Model
+    instance_type: api.InstanceType
+    backend: Literal["moorage"] | None = None
+
+
+class ScaleBody(GpuBody, kw_only=True):
+    min_instances: api.Count
+    max_instances: Annotated[int, Meta(ge=1, le=1000)]
+    max_request_concurrency: api.Concurrency = 1
+    configuration: Json = {}
+    idle_timeout: str = "PT5M"
+    """Not in NVCF."""
+
+    def scale(self) -> Scale:
+        return Scale(
+            self.min_instances,
+            self.max_instances,
+            self.max_request_concurrency,
+            duration(self.idle_timeout),
+            gpu=self.gpu,
+            instance_type=self.instance_type,
+            values=self.configuration,
+        )
+
+
+class DeployBody(Body):
+    deployment_specifications: Annotated[tuple[ScaleBody, ...], Meta(min_length=1, max_length=8)]
+
+
+class ResizeBody(Body):
+    min_instances: api.Count | None = None
+    max_instances: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    autoscaling_configuration_policy: Literal["PLATFORM_CONFIGURATION"] | None = None
+
+
+class TaskBody(ContainerBody, kw_only=True):
+    gpu_specification: GpuBody
+    max_runtime_duration: str | None = None
+    max_queued_duration: str = "PT72H"
+    termination_grace_period_duration: str = "PT1H"
+    result_handling_strategy: Literal["NONE"] = "NONE"
+
+    def work(self) -> api.TaskWork:
+        return api.TaskWork(
+            **self.workload(),
+            name=self.name,
+            gpu=self.gpu_specification.gpu,
+            instance_type=self.gpu_specification.instance_type,
+            max_runtime=duration(self.max_runtime_duration) if self.max_runtime_duration else None,
+            max_queued=duration(self.max_queued_duration),
+            grace_period=duration(self.termination_grace_period_duration),
+        )
+
+
+def _present(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value not in (None, "", (), [], {})}
+
+
+def _container(work: api.Workload) -> Json:
+    return {
+        "containerImage": work.image,
+        "containerArgs": shlex.join(work.args),
+        "containerEnvironment": [{"key": variable.name, "value": variable.value} for variable in work.env],
+    }
+
+
+def _hardware(version: FunctionVersion, scale: Scale) -> Json:
+    gpu, cards = scale.gpu or "any", version.spec.template.resources.get(hami.GPU, 0)
+    return {
+        "gpu": gpu,
+        "instanceType": scale.instance_type or f"MOORAGE.GPU.{gpu}_{cards}x",
+        "backend": BACKEND,
+    }
+
+
+def function_view(version: FunctionVersion, account: str, records: Iterable[InstanceRequest] = ()) -> Json:
+    spec, template = version.spec, version.spec.template
+    ids = {"functionId": spec.function_id, "functionVersionId": version.metadata.uid, "ncaId": account}
+    scales, health = dict(enumerate(spec.deployment.scales if spec.deployment else ())), template.health
+    instances = [
+        ids
+        | _hardware(version, scales.get(record.spec.scale_index, Scale()))
+        | {
+            "instanceId": record.metadata.name,
+            "instanceStatus": _INSTANCE_STATES[record.phase],
+            "icmsRequestId": record.metadata.uid,
+            "location": record.metadata.namespace,
+            "instanceCreatedAt": record.metadata.creation_timestamp,
+            "instanceUpdatedAt": next(
+                (c.last_transition_time for c in record.status.conditions), record.metadata.creation_timestamp
+            ),
+        }
+        for record in records
+    ]
+    probe = health and {
+        "protocol": "HTTP",
+        "uri": health.path,
+        "port": health.port or template.inference.port,
+        "timeout": iso(health.timeout),
+        "expectedStatusCode": 200,
+    }
+    return _present(
+        {
+            "id": spec.function_id,
+            "versionId": version.metadata.uid,
+            "ncaId": account,
+            "name": spec.name,
+            "status": version.phase,
+            "createdAt": version.metadata.creation_timestamp,
+            "description": spec.description,
+            "functionType": spec.function_type,
+            "apiBodyFormat": spec.api_body_format,
+            "inferenceUrl": template.inference.path,
+            "inferencePort": template.inference.port,
+            **_container(template),
+            "helmChart": template.chart and template.chart.url,
+            "helmChartServiceName": template.chart and template.chart.service_name,
+            "healthUri": health.path if health else "/",
+            "health": probe,
+            "tags": list(dict.fromkeys(spec.tags)),
+            "secrets": spec.secret_names,
+            "rateLimit": spec.rate_limit,
+            "activeInstances": instances,
+        }
+    )
+
+
+def scale_id(deployment: api.Deployment, index: int) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{deployment.id}/{index}"))
+
+
+def scale_view(version: FunctionVersion, deployment: api.Deployment, index: int) -> Json:
+    scale = deployment.scales[index]
+    return _hardware(version, scale) | _present(
+        {
+            "gpuSpecificationId": scale_id(deployment, index),
+            "minInstances": scale.min,
+            "maxInstances": scale.max,
+            "maxRequestConcurrency": scale.concurrency,
+            "configuration": scale.values,
+            "idleTimeout": iso(scale.idle_timeout),
+        }
+    )
+
+
+def deployment_view(version: FunctionVersion, deployment: api.Deployment, account: str) -> Json:
+    view = {
+        "deploymentId": deployment.id,
+        "functionId": version.spec.function_id,
+        "functionVersionId": version.metadata.uid,
+        "functionName": version.spec.name,
+        "ncaId": account,
+        "functionStatus": version.phase,
+        "createdAt": deployment.created_at,
+        "lastUpdatedAt": deployment.updated_at,
+        "deploymentSpecifications": [
+            scale_view(version, deployment, i) for i in range(len(deployment.scales))
+        ],
+    }
+    if (failure := version.status.failure) and version.status.deployment_id == deployment.id:
+        cause = {"icmsRequestId": failure.request_id, "error": failure.message or "failed"}
+        view["healthInfo"] = [_hardware(version, deployment.scales[0]) | cause]
+    return view
+
+
+def task_view(task: Task, account: str) -> Json:
+    work, status = task.spec.work, task.status
+    return _present(
+        {
+            "id": task.metadata.uid,
+            "ncaId": account,
+            "name": work.name or task.metadata.name,
+            "status": status.phase or TaskPhase.QUEUED,
+            "createdAt": task.metadata.creation_timestamp,
+            **_container(work),
+            "gpuSpecification": _present(
+                {"gpu": work.gpu, "instanceType": work.instance_type, "backend": BACKEND}
+            ),
+            "maxRuntimeDuration": work.max_runtime and iso(work.max_runtime),
+            "maxQueuedDuration": iso(work.max_queued),
+            "terminationGracePeriodDuration": iso(work.grace_period),
+            "resultHandlingStrategy": "NONE",
+            "percentComplete": 100 if status.phase is TaskPhase.COMPLETED else None,
+            "exitCode": status.exit_code,
+        }
+    )

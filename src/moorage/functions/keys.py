@@ -1,0 +1,28 @@
+"""API keys. A key names the object that holds its hash, so a copied hash opens nothing."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Sequence
+
+from moorage.api.functions import ApiKey, KeySpec, Scope
+from moorage.api.meta import ObjectMeta, moment
+
+PREFIX = "nvapi-"
+DEFAULT_SCOPES = (Scope.INVOKE, Scope.QUEUES, Scope.LIST, Scope.LIST_DETAILS)
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def object_key(token: str) -> str:
+    return "/".join(token.removeprefix(PREFIX).split("_")[:2])
+
+
+def mint(
+    namespace: str, name: str, scopes: Sequence[Scope], seconds: float, functions: Sequence[str] = ()
+) -> tuple[str, ApiKey]:
+    token = f"{PREFIX}{namespace}_{name}_{secrets.token_hex(32)}"
+    spec = KeySpec(digest(token), tuple(scopes), moment(time.time() + seconds), tuple(functions))
+    return token, ApiKey(ObjectMeta(name, namespace), spec)

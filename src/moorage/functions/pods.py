@@ -1,0 +1,130 @@
+"""The pod of an instance or a task. Pure."""
+
+import math
+from collections.abc import Mapping
+
+import msgspec
+
+from moorage.api import hami
+from moorage.api.crd import Manifest
+from moorage.api.durations import seconds
+from moorage.api.functions import FunctionVersion, Scale, Task, Workload
+from moorage.api.instances import INSTANCE, RECORDS, SERVES_ON, InstanceRequest, owned_by
+from moorage.api.pods import SCHEDULER_NAME
+from moorage.api.routing import BURST, PUBLISH_PORTS, WITHOUT
+
+BACKEND = "moorage"
+RESULT_FILE = "/var/task/result"
+
+
+def managed_secret(owner_name: str) -> str:
+    """The Secret that the management routes write for a version or a task."""
+    return f"moorage-secrets-{owner_name}"
+
+
+def identity(version: FunctionVersion, scale: Scale, account: str, region: str) -> dict[str, str]:
+    """What a container is told about itself."""
+    return {
+        "NVCF_FUNCTION_ID": version.spec.function_id,
+        "NVCF_FUNCTION_VERSION_ID": version.metadata.uid,
+        "NVCF_FUNCTION_NAME": version.spec.name,
+        "NVCF_NCA_ID": account,
+        "NVCF_BACKEND": BACKEND,
+        "NVCF_INSTANCETYPE": scale.instance_type or "",
+        "NVCF_REGION": region,
+        "NVCF_ENV": "prod",
+    }
+
+
+def function_pod(record: InstanceRequest, version: FunctionVersion, scale: Scale, region: str) -> Manifest:
+    template = version.spec.template
+    secret = None if template.burst else template.secret_name or managed_secret(version.metadata.name)
+    env = identity(version, scale, record.spec.nca_id, region)
+    pod = _pod(record, template, env, scale.gpu, scale.instance_type, secret)
+    port, (main,) = template.inference.port, pod["spec"]["containers"]
+    probe: Manifest = {"tcpSocket": {"port": port}}
+    if health := template.health:
+        wait = max(math.ceil(min(seconds(health.timeout), 3600)), 1)
+        probe = {"httpGet": {"path": health.path, "port": health.port or port}, "timeoutSeconds": wait}
+    main |= {"ports": [{"containerPort": port}], "readinessProbe": probe | {"periodSeconds": 1}}
+    pod["metadata"]["annotations"][SERVES_ON] = str(port)
+    if template.burst:
+        pod["metadata"]["labels"][BURST] = template.burst.pool
+        waived = {} if template.run_as_user else {WITHOUT: "securityContext"}
+        pod["metadata"]["annotations"] |= {PUBLISH_PORTS: f"{port}/http", **waived}
+    return pod
+
+
+def task_pod(record: InstanceRequest, task: Task) -> Manifest:
+    work, meta = task.spec.work, task.metadata
+    env = {
+        "NVCT_TASK_ID": meta.uid,
+        "NVCT_TASK_NAME": work.name or meta.name,
+        "NVCT_NCA_ID": record.spec.nca_id,
+        "NVCT_RESULTS_DIR": "/var/task/results",
+        "NVCT_PROGRESS_FILE_PATH": RESULT_FILE,
+    }
+    pod = _pod(record, work, env, work.gpu, work.instance_type, work.secret_name or managed_secret(meta.name))
+    spec = pod["spec"]
+    spec["containers"][0]["terminationMessagePath"] = RESULT_FILE
+    spec["containers"][0]["volumeMounts"].append({"name": "results", "mountPath": env["NVCT_RESULTS_DIR"]})
+    spec["volumes"].append({"name": "results", "emptyDir": {}})
+    spec |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _whole(work.grace_period)}
+    if work.max_runtime:
+        spec["activeDeadlineSeconds"] = max(_whole(work.max_runtime), 1)
+    return pod
+
+
+def _whole(duration: str) -> int:
+    return min(math.ceil(seconds(duration)), 2**31 - 1)
+
+
+def _literal(text: str) -> str:
+    """The kubelet would expand $(NAME), and turn $$ into $."""
+    return text.replace("$", "$$")
+
+
+def _pod(
+    record: InstanceRequest,
+    work: Workload,
+    env: Mapping[str, str],
+    gpu: str | None,
+    instance_type: str | None,
+    secret: str | None,
+) -> Manifest:
+    limits = {name: str(amount) for name, amount in work.resources.items()}
+    if instance_type:
+        limits[hami.GPU] = instance_type.rpartition("_")[2].removesuffix("x")
+    variables = {variable.name: variable.value for variable in work.env} | dict(env)
+    main: Manifest = {
+        "name": "main",
+        "image": work.image,
+        "command": [_literal(word) for word in work.command],
+        "args": [_literal(word) for word in work.args],
+        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+        "resources": {"limits": limits},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+            **({"runAsUser": work.run_as_user, "runAsNonRoot": True} if work.run_as_user else {}),
+        },
+    }
+    spec: Manifest = {
+        "schedulerName": SCHEDULER_NAME,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "containers": [main],
+    }
+    if secret:
+        main["volumeMounts"] = [{"name": "secrets", "mountPath": "/var/secrets", "readOnly": True}]
+        source = {"secretName": secret, "optional": secret != work.secret_name}
+        spec["volumes"] = [{"name": "secrets", "secret": source}]
+    meta = {
+        "name": record.metadata.name,
+        "namespace": record.metadata.namespace,
+        "labels": {INSTANCE: record.metadata.name},
+        "annotations": {hami.USE_MODELS: gpu} if gpu else {},
+        "ownerReferences": [msgspec.to_builtins(owned_by(RECORDS, record))],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}

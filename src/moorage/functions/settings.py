@@ -1,0 +1,31 @@
+"""The settings of the functions job, which the gateway reads too."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from moorage.runtime.settings import JobSection
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class FunctionSettings(JobSection):
+    gateways: Annotated[int, Meta(ge=0, le=100)] = 2
+    gateway_resources: dict[str, Any] = msgspec.field(
+        default_factory=lambda: {"requests": {"cpu": "250m", "memory": "768Mi"}}
+    )
+    lease_seconds: Annotated[int, Meta(ge=2, le=300)] = 10
+    shutdown_seconds: Annotated[int, Meta(ge=1, le=3600)] = 300
+    drain_seconds: Positive = 3600
+    body_mib: Positive = 16
+    result_mib: Positive = 5
+    queued_mib: Positive = 256
+    stored_mib: Positive = 256
+    queued_calls: Positive = 10_000
+    stored_calls: Positive = 100_000
+    result_seconds: Positive = 60
+    helm: str = "helm"
+    chart_sources: list[str] = []
+    """A chart's URL must begin with one of these, since the controller fetches it."""
+    region: Annotated[str, Meta(pattern="^[-A-Za-z0-9_.]+$")] = "local"

@@ -1,0 +1,131 @@
+"""Tasks: one pod, run once, and judged by its exit code. A task has ended only when nothing of it runs."""
+
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from moorage.api.durations import seconds
+from moorage.api.functions import TASKS, Task, TaskEvent, TaskPhase
+from moorage.api.instances import (
+    INSTANCE_PODS,
+    RECORDS,
+    InstancePod,
+    InstanceRequest,
+    RequestSpec,
+    RequestStatus,
+)
+from moorage.api.meta import Condition, moment, with_condition
+from moorage.functions.catalog import Catalog, seen
+from moorage.functions.health import troubles
+from moorage.functions.instances import create_record
+from moorage.kube.client import Client
+from moorage.kube.errors import ConflictError
+from moorage.kube.reconciler import Reconciler, Requeue, write_status
+from moorage.ledger.teams import Teams
+
+_PREFIX = "task-"
+
+
+class Verdict(NamedTuple):
+    phase: TaskPhase
+    detail: str = ""
+    exit_code: int | None = None
+    result: str = ""
+
+
+def judge(pod: InstancePod, now: float) -> Verdict:
+    status = pod.status
+    if status.phase in ("Succeeded", "Failed"):
+        ends = [c.state.terminated for c in status.container_statuses if c.state.terminated]
+        code, result = (ends[0].exit_code, ends[0].message) if ends else (None, "")
+        if status.reason == "DeadlineExceeded":
+            return Verdict(TaskPhase.OUT_OF_TIME, "", code, result)
+        phase = TaskPhase.COMPLETED if status.phase == "Succeeded" else TaskPhase.ERRORED
+        return Verdict(phase, f"exit code {code}" if ends else status.message, code, result)
+    for trouble in troubles(pod, was_ready=False):
+        if trouble.cause == "image-pull-issues" and trouble.at <= now:
+            return Verdict(TaskPhase.ERRORED, trouble.detail)
+    if status.phase == "Running":
+        return Verdict(TaskPhase.RUNNING)
+    return Verdict(TaskPhase.LAUNCHED if status.start_time else TaskPhase.QUEUED)
+
+
+class Tasks:
+    """Keys are task ids."""
+
+    def __init__(self, client: Client, catalog: Catalog, teams: Teams) -> None:
+        self._client, self._catalog, self._teams = client, catalog, teams
+        self.reconciler = work = Reconciler("task", self._reconcile)
+        work.follow(catalog.tasks, lambda task: (task.metadata.uid,))
+        work.follow(catalog.records, lambda record: filter(None, (record.spec.task_id,)))
+        work.follow(catalog.pods, lambda pod: pod.metadata.name.split(_PREFIX, 1)[1:])
+
+    async def _reconcile(self, task_id: str) -> Requeue | None:
+        task, now = self._catalog.task_by_id.one(task_id), time.time()
+        if task is None or task.ended:
+            if task or not self._catalog.tasks.unreadable:
+                for left in list(self._catalog.records.items.values()):
+                    if left.spec.task_id == task_id and not left.deleted:
+                        await self._client.delete(RECORDS, left)
+            return None
+        namespace, name = task.metadata.namespace, _PREFIX + task_id
+        record = await self._client.get(RECORDS, name, namespace)
+        pod = await self._client.get(INSTANCE_PODS, name, namespace)
+        queued = task.status.phase in (None, TaskPhase.QUEUED)
+        created = task.metadata.creation_timestamp or moment(now)
+        give_up = created.timestamp() + seconds(task.spec.work.max_queued)
+        verdict = judge(pod, now) if pod and not pod.metadata.deletion_timestamp else None
+        if verdict and verdict.phase not in (TaskPhase.QUEUED, TaskPhase.LAUNCHED, TaskPhase.RUNNING):
+            await self._report(task, verdict)
+        elif task.spec.canceled or (queued and now >= give_up):
+            if record:
+                await self._client.delete(RECORDS, record)
+            elif not pod:
+                await self._report(
+                    task, Verdict(TaskPhase.CANCELED if task.spec.canceled else TaskPhase.QUEUED_TOO_LONG)
+                )
+        elif verdict:
+            await self._report(task, verdict)
+        elif record is None and task.status.phase is None:
+            await self._start(task, name)
+        elif not pod and (record is None or record.status.request_status not in ("", RequestStatus.PENDING)):
+            await self._report(task, Verdict(TaskPhase.ERRORED, _cause(record)))
+        return (
+            Requeue(min(max(give_up, now + 1), now + 15)) if task.status.phase != TaskPhase.RUNNING else None
+        )
+
+    async def _start(self, task: Task, name: str) -> None:
+        if self._catalog.draining:
+            return
+        meta = task.metadata
+        account = self._teams.find(meta.namespace) or f"namespace/{meta.namespace}"
+        spec = RequestSpec(task_id=meta.uid, nca_id=account, action="RequestICMSInstancesForTask")
+        with suppress(ConflictError):
+            await create_record(self._client, meta.namespace, name, spec)
+        await self._report(task, Verdict(TaskPhase.QUEUED))
+
+    async def _report(self, task: Task, verdict: Verdict) -> None:
+        old, now, generation = task.status, time.time(), task.metadata.generation
+        if verdict.phase == old.phase:
+            return
+        reason = verdict.phase.title().replace("_", "")
+        done = Condition(
+            "Complete", str(verdict.phase is TaskPhase.COMPLETED), reason, verdict.detail, None, generation
+        )
+        event = TaskEvent(moment(now), ": ".join(filter(None, (verdict.phase, verdict.detail))))
+        status = msgspec.structs.replace(
+            old,
+            observed_generation=generation,
+            conditions=with_condition(old.conditions, done, now),
+            phase=verdict.phase,
+            exit_code=verdict.exit_code,
+            result=verdict.result,
+            events=(*old.events, event),
+        )
+        await seen(self._catalog.tasks, await write_status(self._client, TASKS, task, status))
+
+
+def _cause(record: InstanceRequest | None) -> str:
+    return (record.status.last_reconcile_error if record else "") or "its pod was deleted or killed"

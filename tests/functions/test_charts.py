@@ -1,0 +1,81 @@
+"""What a function's chart may hold."""
+
+import pytest
+import yaml
+
+from moorage.api.functions import Chart
+from moorage.api.instances import INSTANCE, SERVES_ON
+from moorage.errors import InputError
+from moorage.functions.charts import ALLOWED, _Loader, prepare, render
+from moorage.functions.settings import FunctionSettings
+
+CHART = Chart("https://charts.test/a/b.tgz", "entry")
+
+
+def item(kind, name="x", **fields):
+    api_version = ALLOWED[kind].api_version if kind in ALLOWED else "v1"
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def pod(main=None, **spec):
+    return item(
+        "Pod", spec={"containers": [main or {}], **spec}, metadata={"name": "p", "labels": {"app": "a"}}
+    )
+
+
+def prepared(*more):
+    service = item(
+        "Service", "entry", spec={"selector": {"app": "a"}, "ports": [{"port": 80, "targetPort": 81}]}
+    )
+    return prepare([*more, service], CHART, 80, "release", "team")
+
+
+def test_its_pods_are_the_instances_and_are_placed_by_moorage():
+    _, made = prepared(pod())
+    assert (made["metadata"]["labels"][INSTANCE], made["metadata"]["annotations"]) == (
+        "release",
+        {SERVES_ON: "81"},
+    )
+    assert made["spec"]["schedulerName"] == "moorage"
+
+
+@pytest.mark.parametrize(
+    ("objects", "cause"),
+    [
+        ([item("ClusterRole")], "kind"),
+        ([item("Secret", metadata={"name": "x", "namespace": "kube-system"})], "another namespace"),
+        ([item("Service", spec={"type": "NodePort"})], "ClusterIP"),
+        ([item("Role", rules=[{"verbs": ["get"], "resources": ["secrets"]}])], "only grant"),
+        ([item("RoleBinding", roleRef={"kind": "ClusterRole", "name": "admin"})], "own Roles"),
+        ([pod(volumes=[{"name": "v", "hostPath": {"path": "/"}}])], "hostPath"),
+        ([pod(hostPID=True)], "hostPID"),
+        ([pod(serviceAccountName="deployer")], "ServiceAccount"),
+        ([pod({"securityContext": {"privileged": True}})], "privileged"),
+        (
+            [item("CronJob", spec={"jobTemplate": {"spec": {"template": pod(hostNetwork=True)}}})],
+            "hostNetwork",
+        ),
+        ([item("ConfigMap")] * 300, "301 objects"),
+        (["text"], "malformed"),
+        ([], "selects none"),
+    ],
+)
+def test_what_it_may_not_hold_is_refused_by_name(objects, cause):
+    with pytest.raises(InputError, match=cause):
+        prepared(*objects)
+
+
+@pytest.mark.parametrize("sources", [[], ["https://charts.tes"], ["https://charts.test/other"]])
+async def test_it_is_fetched_only_from_a_listed_source(sources):
+    with pytest.raises(InputError, match="chartSources"):
+        await render(FunctionSettings(chart_sources=sources, helm="/nonexistent"), CHART, {}, "r", "n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a: &a [*a]", "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))],
+    ids=["endless", "huge"],
+)
+def test_aliases_cannot_blow_it_up(text):
+    with pytest.raises(InputError, match="aliases"):
+        yaml.load(text, _Loader)
