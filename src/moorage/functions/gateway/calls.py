@@ -16,6 +16,7 @@ from yarl import URL
 from moorage.api.functions import Scope
 from moorage.functions.catalog import Catalog
 from moorage.functions.gateway.auth import Caller, Doorkeeper
+from moorage.functions.gateway.links import Reply
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.relay import ACCEPTED, PEER, WAIT, Call, Relay, passed
@@ -77,6 +78,13 @@ class Calls:
     ) -> None:
         self._catalog, self._door, self._owners, self._settings = catalog, door, owners, settings
         self.relay = Relay(catalog, door, owners, settings)
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=5),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+        """For questions to other replicas, which may be asked twice."""
         self.pending: dict[str, Pending] = {}
         self.held_bytes = self.stored_bytes = 0
         self._delivered: dict[str, None] = {}
@@ -171,7 +179,7 @@ class Calls:
         )
 
     async def _pass_on(self, request: web.BaseRequest, call: Call) -> web.StreamResponse:
-        async def read(reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        async def read(reply: Reply) -> web.StreamResponse:
             patience.reschedule(None)
             headers = passed(reply.headers)
             _stamp(headers, call.id, reply.status)
@@ -227,7 +235,7 @@ class Calls:
         return response
 
     async def _work(self, call: Call) -> Result:
-        async def read(reply: aiohttp.ClientResponse) -> Result:
+        async def read(reply: Reply) -> Result:
             body = bytearray()
             while chunk := await reply.content.readany():
                 body += chunk
@@ -357,7 +365,7 @@ class Calls:
         try:
             async with (
                 asyncio.timeout(wait + 10),
-                self.relay.session.get(
+                self.session.get(
                     URL(replica.url).with_path(request.path), headers=headers, allow_redirects=False
                 ) as reply,
             ):
@@ -380,7 +388,7 @@ class Calls:
         try:
             async with (
                 asyncio.timeout(5),
-                self.relay.session.get(url, params=query, headers={PEER: owner.token}) as reply,
+                self.session.get(url, params=query, headers={PEER: owner.token}) as reply,
             ):
                 return msgspec.json.decode(await reply.read(), type=tuple[int, int])
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):

@@ -153,7 +153,7 @@ async def run_gateway(
     """Runs until cancelled, and then drains."""
     async with connect(target) as client, contextlib.AsyncExitStack() as stack:
         gateway = Gateway(client, settings)
-        stack.push_async_callback(gateway.calls.relay.session.close)
+        stack.push_async_callback(gateway.calls.session.close)
         informers: list[Informer[Any]] = [gateway.door.teams, gateway.door.keys, *gateway.catalog.informers]
         for informer in informers:
             await informer.load()

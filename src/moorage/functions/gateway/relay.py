@@ -8,25 +8,24 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import aiohttp
 from multidict import CIMultiDict
-from yarl import URL
 
 from moorage.api.functions import Function, FunctionVersion, Phase
 from moorage.functions.catalog import Catalog
 from moorage.functions.declared import weight
 from moorage.functions.gateway.auth import Caller, Doorkeeper
+from moorage.functions.gateway.links import Links, NotSentError, Reader, Reply
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.queue import Berth, Queue
 from moorage.functions.settings import FunctionSettings
 
 R = TypeVar("R")
-Reader = Callable[[aiohttp.ClientResponse], Awaitable[R]]
 
 PEER = "Moorage-Peer"
 """Between replicas: the receiver's token. In a reply: the problem is the gateway's, not a container's."""
@@ -86,16 +85,7 @@ class Relay:
         self, catalog: Catalog, door: Doorkeeper, owners: Owners, settings: FunctionSettings
     ) -> None:
         self._catalog, self._door, self._owners, self._settings = catalog, door, owners, settings
-        self.session = aiohttp.ClientSession(
-            # Shorter than servers keep an idle connection, so that none closes one just as it is used again.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        )
-        # aiohttp would send a GET, PUT or DELETE again when a connection breaks, and has no public switch.
-        self.session._retry_connection = False
+        self._links = Links()
 
     def choose(self, function: Function, pinned: FunctionVersion | None) -> FunctionVersion:
         if self._catalog.draining:
@@ -136,12 +126,10 @@ class Relay:
                     continue
                 if call.forwarded:
                     raise ProblemError(MISDIRECTED, "this replica does not own the queue")
-                if owner := self._owners.owner(version_id):
-                    async with await self._forward(call, owner.url, owner.token) as reply:
-                        if reply.status != MISDIRECTED or PEER not in reply.headers:
-                            return await read(reply)
-                        call.accepted |= ACCEPTED in reply.headers
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                owner = self._owners.owner(version_id)
+                if owner and (answer := await self._forward(call, owner.url, owner.token, read)):
+                    return answer[0]
+            except NotSentError:
                 refusals += queue is not None
                 if refusals >= _MOST_REFUSALS:
                     raise ProblemError(500, "the function's container cannot be reached") from None
@@ -184,6 +172,11 @@ class Relay:
         return call.caller.account or self._door.account(call.version.metadata.namespace)
 
     async def _run(self, call: Call, queue: Queue, berth: Berth, read: Reader[R]) -> R:
+        def checked(reply: Reply) -> Awaitable[R]:
+            if PEER in reply.headers:
+                raise ProblemError(502, f"the container's reply has the reserved header {PEER}")
+            return read(reply)
+
         try:
             headers = call.headers.copy()
             headers.extend(berth.headers)
@@ -191,18 +184,23 @@ class Relay:
             headers["NVCF-NCAID"] = self._account(call)
             headers["NVCF-POLL-SECONDS"] = str(max(math.ceil(call.deadline - time.monotonic()), 0))
             if not berth.url:
-                raise aiohttp.ConnectionTimeoutError
-            async with await self._request(call, berth.url, headers) as reply:
-                if PEER in reply.headers:
-                    raise ProblemError(502, f"the container's reply has the reserved header {PEER}")
-                return await read(reply)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                raise NotSentError
+            return await self._request(call, berth.url, headers, checked)
+        except NotSentError:
             queue.rest(berth, 0.5)
             raise
         finally:
             queue.release(berth)
 
-    def _forward(self, call: Call, url: str, token: str) -> Awaitable[aiohttp.ClientResponse]:
+    async def _forward(self, call: Call, url: str, token: str, read: Reader[R]) -> tuple[R] | None:
+        """None if the other replica does not own the queue."""
+
+        async def unless_misdirected(reply: Reply) -> tuple[R] | None:
+            if reply.status != MISDIRECTED or PEER not in reply.headers:
+                return (await read(reply),)
+            call.accepted |= ACCEPTED in reply.headers
+            return None
+
         headers = call.headers.copy()
         headers["Authorization"], headers[PEER], headers["NVCF-REQID"] = call.authorization, token, call.id
         headers["function-id"], headers["function-version-id"] = (
@@ -212,11 +210,8 @@ class Relay:
         headers[WAIT] = str(max(math.ceil(call.deadline - time.monotonic()), 1))
         if call.accepted:
             headers[ACCEPTED] = "true"
-        return self._request(call, url, headers)
+        return await self._request(call, url, headers, unless_misdirected)
 
-    def _request(self, call: Call, base: str, headers: CIMultiDict[str]) -> Awaitable[aiohttp.ClientResponse]:
-        # The target begins with a slash and is not decoded, so nothing in it can change the host.
-        url = URL(base + (call.target or call.version.spec.template.inference.path), encoded=True)
-        return self.session.request(
-            call.method, url, headers=headers, data=call.body or None, allow_redirects=False
-        )
+    def _request(self, call: Call, base: str, headers: CIMultiDict[str], read: Reader[R]) -> Awaitable[R]:
+        target = call.target or call.version.spec.template.inference.path
+        return self._links.exchange(base, call.method, target, headers, call.body, read)

@@ -1,0 +1,110 @@
+"""Kept-alive connections to instances and replicas, with aiohttp's parser but not its ClientSession.
+
+A session costs more than the rest of a call, and sends a GET, PUT or DELETE again when a connection breaks.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+R = TypeVar("R")
+
+# Shorter than servers keep an idle connection, so that none closes one just as it is used again.
+_IDLE_SECONDS = 1
+_CONNECT_SECONDS = 5
+
+
+class NotSentError(Exception):
+    """No connection could be made, so nobody has seen the request."""
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    content: aiohttp.StreamReader
+
+
+Reader = Callable[[Reply], Awaitable[R]]
+
+
+class Links:
+    def __init__(self) -> None:
+        self._idle: dict[str, list[tuple[float, ResponseHandler]]] = {}
+        self._sweep: asyncio.TimerHandle | None = None
+
+    async def exchange(
+        self, base: str, method: str, target: str, headers: Mapping[str, str], body: bytes, read: Reader[R]
+    ) -> R:
+        """`base` is a scheme and a host, and alone says where the request goes. The other texts have passed
+        an HTTP parser or a schema's pattern, so none holds a line break."""
+        if (link := self._reuse(base)) is None:
+            link = await _connect(base)
+        transport, reusable = link.transport, False
+        if transport is None:
+            raise NotSentError
+        try:
+            lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+            if body or method not in ("GET", "HEAD"):
+                lines += f"Content-Length: {len(body)}\r\n"
+            head = f"{method} {target} HTTP/1.1\r\nHost: {base.partition('//')[2]}\r\n{lines}\r\n"
+            link.set_response_params(
+                skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
+            )
+            transport.writelines((head.encode(errors="surrogateescape"), body))
+            message, content = await link.read()
+            while message.code < 200:
+                message, content = await link.read()
+            result = await read(Reply(message.code, message.headers, content))
+            reusable = content.at_eof() and not link.should_close and not transport.get_write_buffer_size()
+            return result
+        except (HttpProcessingError, aiohttp.EofStream, ConnectionError) as error:
+            raise aiohttp.ClientPayloadError(str(error)) from error
+        finally:
+            if reusable:
+                self._idle.setdefault(base, []).append((time.monotonic(), link))
+                self._sweep = self._sweep or asyncio.get_running_loop().call_later(
+                    _IDLE_SECONDS, self._close_idle
+                )
+            else:
+                link.abort()
+
+    def _reuse(self, base: str) -> ResponseHandler | None:
+        idle = self._idle.get(base)
+        while idle:
+            since, link = idle.pop()
+            if link.is_connected() and not link.should_close and time.monotonic() < since + _IDLE_SECONDS:
+                return link
+            link.abort()
+        return None
+
+    def _close_idle(self) -> None:
+        oldest = time.monotonic() - _IDLE_SECONDS
+        for base, idle in list(self._idle.items()):
+            while idle and idle[0][0] <= oldest:
+                idle.pop(0)[1].close()
+            if not idle:
+                del self._idle[base]
+        loop = asyncio.get_running_loop()
+        self._sweep = loop.call_later(_IDLE_SECONDS, self._close_idle) if self._idle else None
+
+
+async def _connect(base: str) -> ResponseHandler:
+    loop = asyncio.get_running_loop()
+    try:
+        url = URL(base)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, link = await loop.create_connection(
+                lambda: ResponseHandler(loop),
+                url.raw_host or "",
+                url.port or 0,
+                ssl=url.scheme == "https" or None,
+            )
+    except (OSError, ValueError) as error:
+        raise NotSentError from error
+    return link
