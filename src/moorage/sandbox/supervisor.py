@@ -227,6 +227,9 @@ async def _run_detached(folder: Folder, *, empty: bool) -> None:
         print(f"{_FAILED}{error}", flush=True)
     except asyncio.CancelledError:
         return
+    finally:
+        # A closing loop shuts its wake-up socket before it drops its handlers.
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGTERM)
 
 
 if __name__ == "__main__":
