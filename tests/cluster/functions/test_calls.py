@@ -109,10 +109,11 @@ async def test_both_forms_through_either_replica_with_their_guards_and_limits(se
     leaving = asyncio.create_task(serving.call(fn, "left", {"Hold": "never"}, via=1))
     await eventually(lambda: containers.runs[b"left"])
     big = [asyncio.create_task(serving.call(fn, b"x" * 2**20)) for _ in range(3)]
-    (first,), waiting = await asyncio.wait(big, return_when=asyncio.FIRST_COMPLETED)
-    assert (first.result().status, "MiB" in first.result().json["detail"]) == (429, True)
+    # The running call's bytes count too, so two may be refused, and in the same instant.
+    refused, _ = await asyncio.wait(big, return_when=asyncio.FIRST_COMPLETED)
+    assert {(one.result().status, "MiB" in one.result().json["detail"]) for one in refused} == {(429, True)}
     leaving.cancel()
-    await asyncio.wait(waiting)
+    await asyncio.wait(big)
     await eventually(lambda: b"left" in containers.cancelled)
     began = asyncio.get_running_loop().time()
     assert (await serving.call(fn, "late", BRIEFLY | {"Hold": "never"}, via=1)).status == 504
