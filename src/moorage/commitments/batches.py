@@ -7,7 +7,6 @@ rolls it forward and then deletes it. So a crash leaves all of a batch or none.
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -22,12 +21,12 @@ from moorage.kube.errors import ConflictError, KubeError, NotFoundError
 from moorage.kube.reconciler import write_status
 from moorage.ledger.book import StalePlanError
 from moorage.placement.steps import Steps, finish
+from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
 
 R = TypeVar("R")
 log = structlog.get_logger()
 
-_SLICE_SECONDS = 0.01
 _PAUSING_TRIES = 2
 _WRITES_IN_FLIGHT = 16
 _STATUS_SECONDS = 2
@@ -35,20 +34,6 @@ _STATUS_SECONDS = 2
 
 def new_request_id() -> str:
     return f"req-{secrets.token_hex(12)}"
-
-
-async def pace(steps: Steps[R]) -> R:
-    """Run a plan, and let everything else run every 10 ms."""
-    deadline = time.monotonic() + _SLICE_SECONDS
-    try:
-        while True:
-            next(steps)
-            if time.monotonic() > deadline:
-                await asyncio.sleep(0)
-                deadline = time.monotonic() + _SLICE_SECONDS
-    except StopIteration as stop:
-        result: R = stop.value
-        return result
 
 
 async def settle_on(attempt: Callable[[], Steps[R]]) -> R:

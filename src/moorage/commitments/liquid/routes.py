@@ -13,7 +13,7 @@ from moorage.api.config_data import CONFIG_MAPS, ConfigMap
 from moorage.api.flavors import PROJECT_QUOTAS, ProjectQuotaSpec
 from moorage.api.hypervisors import ZONE
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, ObjectMeta
-from moorage.commitments.batches import Batches, pace, settle_on
+from moorage.commitments.batches import Batches, settle_on
 from moorage.commitments.door import Door
 from moorage.commitments.draft import RejectionError
 from moorage.commitments.liquid import changes, reports
@@ -25,6 +25,7 @@ from moorage.commitments.store import Store
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.kube.access import Action
 from moorage.runtime.http import json_response
+from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
 
 log = structlog.get_logger()
