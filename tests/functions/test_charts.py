@@ -4,9 +4,10 @@ import pytest
 import yaml
 
 from moorage.api.functions import Chart
-from moorage.api.instances import INSTANCE, SERVES_ON
+from moorage.api.instances import INSTANCE, SERVES_ON, UNJUDGED
 from moorage.errors import InputError
 from moorage.functions.charts import ALLOWED, _Loader, prepare, render
+from moorage.functions.pods import Fittings
 from moorage.functions.settings import FunctionSettings
 
 CHART = Chart("https://charts.test/a/b.tgz", "entry")
@@ -27,7 +28,9 @@ def prepared(*more):
     service = item(
         "Service", "entry", spec={"selector": {"app": "a"}, "ports": [{"port": 80, "targetPort": 81}]}
     )
-    return prepare([*more, service], CHART, 80, "release", "team")
+    return prepare(
+        [*more, service], CHART, 80, "release", "team", Fittings(env={"NVCF_ENV": "prod"}, secret="managed")
+    )
 
 
 def test_its_pods_are_the_instances_and_are_placed_by_moorage():
@@ -37,6 +40,23 @@ def test_its_pods_are_the_instances_and_are_placed_by_moorage():
         {SERVES_ON: "81"},
     )
     assert made["spec"]["schedulerName"] == "moorage"
+    (main,), (volume,) = made["spec"]["containers"], made["spec"]["volumes"]
+    assert (volume["secret"]["secretName"], main["volumeMounts"][0]["mountPath"]) == (
+        "managed",
+        "/var/secrets",
+    )
+    assert main["env"] == [{"name": "NVCF_ENV", "value": "prod"}]
+
+
+def workload_config(text):
+    return item("ConfigMap", "nvcf-workload-config", data={"config.yaml": text})
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_it_can_ask_to_be_judged_by_the_pods_that_take_calls_alone(flag):
+    config = workload_config(f"featureFlags: {{StatusByWorkerReadiness: {flag}}}")
+    _, worker, other = prepared(config, pod(), item("Pod", spec={"containers": [{}]}))
+    assert [UNJUDGED in made["metadata"]["annotations"] for made in (worker, other)] == [False, flag]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +77,8 @@ def test_its_pods_are_the_instances_and_are_placed_by_moorage():
         ),
         ([item("ConfigMap")] * 300, "301 objects"),
         (["text"], "malformed"),
+        ([workload_config("featureFlags: {Other: true}")], "Other"),
+        ([workload_config("{")], "nvcf-workload-config"),
         ([], "selects none"),
     ],
 )

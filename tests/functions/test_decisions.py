@@ -17,16 +17,16 @@ from moorage.api.functions import (
 )
 from moorage.api.instances import InstancePod, InstanceRequest, RequestSpec
 from moorage.api.meta import ObjectMeta, moment
-from moorage.api.routing import BURST, NEBULA, TAKEN_BY
+from moorage.api.routing import BURST, ENDPOINT, NEBULA
 from moorage.burst.pod_spec import FullPod
 from moorage.burst.workload import Port, read_workload
 from moorage.functions.declared import new_deployment
-from moorage.functions.gateway.owners import address
 from moorage.functions.gateway.queue import Berth, Queue
 from moorage.functions.gateway.rates import Meter
 from moorage.functions.health import troubles
-from moorage.functions.pods import function_pod
+from moorage.functions.pods import address, function_pod
 from moorage.functions.scaling import Load, Member, Plan, phase, plan, targets
+from moorage.functions.settings import FunctionSettings
 from moorage.functions.tasks import judge
 
 
@@ -144,12 +144,17 @@ def version(**fields):
 
 def test_only_a_function_that_opts_in_bursts_or_is_called_at_a_public_address():
     record, public = InstanceRequest(ObjectMeta("r", "n"), RequestSpec()), version(burst=Burst("cloud", True))
-    pod = function_pod(record, public, Scale(), "local")
-    assert read_workload(msgspec.convert(pod, FullPod)).published == (Port(8000),)
-    assert BURST not in function_pod(record, version(), Scale(), "local")["metadata"]["labels"]
+    pod = function_pod(record, public, Scale(), FunctionSettings())
+    asked = read_workload(msgspec.convert(pod, FullPod))
+    assert (asked.published, asked.readiness) == ((Port(8000),), None)
+    assert BURST not in function_pod(record, version(), Scale(), FunctionSettings())["metadata"]["labels"]
 
-    notes = pod["metadata"]["annotations"] | {f"{NEBULA}/endpoint": "https://cloud.test"}
-    ready = {"conditions": [{"type": "Ready", "status": "True"}]}
-    rented = reported(notes | {TAKEN_BY: "burst"}, **ready)
-    assert address(rented, public) == "https://cloud.test"
-    assert address(rented, version()) == address(reported(notes, **ready), public) == ""
+    def rented(notes):
+        return reported(
+            pod["metadata"]["annotations"] | notes, conditions=[{"type": "Ready", "status": "True"}]
+        )
+
+    assert address(rented({ENDPOINT: "https://cloud.test/"}), public) == "https://cloud.test"
+    assert address(rented({ENDPOINT: "machine.test"}), public) == "http://machine.test:8000"
+    assert address(rented({ENDPOINT: "https://cloud.test"}), version()) == ""
+    assert address(rented({f"{NEBULA}/endpoint": "https://anyone-may-write.test"}), public) == ""

@@ -49,11 +49,14 @@ class Containers:
     def __init__(self):
         self.runs, self.running, self.most = Counter(), Counter(), Counter()
         self.cancelled, self.handler, self._gates = [], None, {}
+        self.health = 200
 
     def gate(self, name):
         return self._gates.setdefault(name, asyncio.Event())
 
     async def handle(self, request):
+        if request.path == "/v2/health/ready":
+            return web.Response(status=self.health)
         where, body = request.host, await request.content.read()
         self.runs[body] += 1
         self.running[where] += 1

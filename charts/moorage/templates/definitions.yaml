@@ -2530,6 +2530,11 @@ spec:
                       maxLength: 64
                       pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
                       default: "10s"
+                    expectedStatus:
+                      description: "Default: any of these."
+                      type: "integer"
+                      minimum: 200
+                      maximum: 399
                   required: ["path"]
                 chart:
                   type: "object"
@@ -2652,6 +2657,8 @@ spec:
                   message: "chart excludes image, command, args, env, resources, runAsUser and secretName"
                 - rule: "!has(self.burst) || !(has(self.chart) || has(self.secretName))"
                   message: "a function that bursts can have no secrets and no chart"
+                - rule: "!has(self.burst) || (has(self.health) && !has(self.health.port))"
+                  message: "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready"
             status:
               type: "object"
               properties:
@@ -2827,6 +2834,11 @@ spec:
                           maxLength: 64
                           pattern: "^(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?)(ms|s|m|h)){1,4})$"
                           default: "10s"
+                        expectedStatus:
+                          description: "Default: any of these."
+                          type: "integer"
+                          minimum: 200
+                          maximum: 399
                       required: ["path"]
                     chart:
                       type: "object"
@@ -2867,6 +2879,8 @@ spec:
                       message: "chart excludes image, command, args, env, resources, runAsUser and secretName"
                     - rule: "!has(self.burst) || !(has(self.chart) || has(self.secretName))"
                       message: "a function that bursts can have no secrets and no chart"
+                    - rule: "!has(self.burst) || (has(self.health) && !has(self.health.port))"
+                      message: "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready"
                 description:
                   type: "string"
                   maxLength: 256
@@ -3362,6 +3376,8 @@ spec:
                 scaleIndex:
                   type: "integer"
                 draining:
+                  type: "boolean"
+                mayBurst:
                   type: "boolean"
               required: []
             status:

@@ -48,6 +48,7 @@ class Health(Wire):
     path: UrlPath
     port: Port | None = None
     timeout: Duration = "10s"
+    expected_status: Annotated[int, Meta(ge=200, le=399, description="Default: any of these.")] | None = None
 
 
 class Variable(Wire):
@@ -92,6 +93,14 @@ class Template(Workload):
     chart: Chart | None = None
     burst: Burst | None = None
 
+    @property
+    def checked(self) -> bool:
+        """Whether the controller must see `health` pass before an instance takes calls.
+
+        A cloud has no kubelet, a chart has probes of its own, and a probe cannot ask for one status.
+        """
+        return bool(self.health and (self.burst or self.chart or self.health.expected_status))
+
 
 class RateLimit(Wire):
     rate_limit: Rate | None = None
@@ -122,6 +131,10 @@ _TEMPLATE_RULES = (
     (
         "!has(self.burst) || !(has(self.chart) || has(self.secretName))",
         "a function that bursts can have no secrets and no chart",
+    ),
+    (
+        "!has(self.burst) || (has(self.health) && !has(self.health.port))",
+        "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready",
     ),
 )
 

@@ -16,6 +16,10 @@ INSTANCE = f"{GROUP}/instance"
 """Label on every pod of an instance: the name of its workload."""
 SERVES_ON = f"{GROUP}/serves-on"
 """Annotation on the pods that take a function's calls: the port."""
+FUNCTION_ID, VERSION_ID = f"{GROUP}/function-id", f"{GROUP}/function-version-id"
+"""Labels on a function's pods, by which a kill finds those whose record is gone."""
+UNJUDGED = f"{GROUP}/unjudged"
+"""Annotation on a chart's pods whose health says nothing of the instance's."""
 TERMINATED = "terminated"
 
 
@@ -42,6 +46,7 @@ class RequestSpec(Wire):
     deployment_id: str = ""
     scale_index: int = 0
     draining: bool = False
+    may_burst: bool = False
 
 
 class RecordStatus(Wire):
@@ -102,6 +107,10 @@ class InstanceRequest(Object):
         except MalformedRecordError as error:
             return str(error)
         return ""
+
+    @property
+    def running(self) -> bool:
+        return not (self.deleted or self.problem) and [one.status for one in self.instances()] == ["running"]
 
     @property
     def phase(self) -> str:

@@ -14,13 +14,15 @@ PUBLISH_PORTS = "moorage.dev/publish-ports"
 """Annotation: ports to open to the internet, such as `8000/http,22/tcp`."""
 WITHOUT = "moorage.dev/burst-without"
 """Annotation: fields that the pod can do without in a cloud."""
+ENDPOINT = "moorage.dev/endpoint"
+"""Annotation: a cloud instance's URL or host. It is guarded, unlike Nebula's, so calls may be sent there."""
 NEBULA = "nebula.inftyai.com"
 NEBULA_ENABLED = f"{NEBULA}/enabled"
 NEBULA_POOL = f"{NEBULA}/nodepool"
 
 OPT_IN_LABELS = ("moorage.dev/schedule", BURST, NEBULA_ENABLED)
 """With one of these, unless its value is "false", the webhook takes over a pod that asks for no card."""
-SCHEDULERS_ALONE = (PLACEMENT, EPOCH, TAKEN_BY, SLOT, BORROWER, LEAVE_BY)
+SCHEDULERS_ALONE = (PLACEMENT, EPOCH, TAKEN_BY, SLOT, BORROWER, LEAVE_BY, ENDPOINT)
 """Moorage's annotations that the guard lets nobody else write. Every one that a Binding sets belongs here."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from moorage.api.meta import GROUP, find_condition, moment
 from moorage.api.node_claims import ClaimStatus, Ending, NodeClaim
 from moorage.api.pods import Pod
-from moorage.api.routing import NEBULA
+from moorage.api.routing import ENDPOINT, NEBULA
 from moorage.burst.handoff import is_the_clouds
 from moorage.burst.transitions import Why
 
@@ -62,8 +62,9 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
         "region": where and (where.region or where.offer.region),
     }
     address = {"podIP": status.endpoint, "podIPs": [{"ip": status.endpoint}, {"$patch": "replace"}]}
+    annotations = {f"{NEBULA}/{key}": value for key, value in notes.items() if value}
     return {
-        "metadata": {"annotations": {f"{NEBULA}/{key}": value for key, value in notes.items() if value}},
+        "metadata": {"annotations": {**annotations, ENDPOINT: status.endpoint or None}},
         "status": {
             "phase": ("Succeeded" if ending.exit_code == 0 else "Failed")
             if ending

@@ -71,7 +71,7 @@ def _kill(
     wait, everything = seconds(timeout), not wanted[1]
 
     async def look(client: "Client") -> "tuple[ClusterIdentity, Victims]":
-        return await cluster_identity(client, expected), await find(client, *wanted)
+        return await cluster_identity(client, expected), await find(client, *wanted, strays=True)
 
     cluster, victims = with_cluster(kubeconfig, context, look)
     label = cluster.name or cluster.id

@@ -14,14 +14,14 @@ from typing import Any
 import msgspec
 import yaml
 
-from moorage.api import hami
 from moorage.api.crd import Manifest
 from moorage.api.functions import Chart
-from moorage.api.instances import INSTANCE, MINI_SERVICES, SERVES_ON, MiniService, owned_by
+from moorage.api.instances import INSTANCE, MINI_SERVICES, SERVES_ON, UNJUDGED, MiniService, owned_by
 from moorage.api.meta import Kind, Object
 from moorage.api.pods import SCHEDULER_NAME
 from moorage.api.routing import BURST, NEBULA_ENABLED
 from moorage.errors import InputError, MoorageError, quoted
+from moorage.functions.pods import SECRETS_MOUNT, Fittings
 from moorage.functions.settings import FunctionSettings
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, ForbiddenError
@@ -46,6 +46,7 @@ ALLOWED = {
 
 _MOST_OBJECTS, _MOST_BYTES, _RENDER_SECONDS = 300, 4 * 2**20, 60
 _VOLUMES = {"name", "configMap", "secret", "projected", "persistentVolumeClaim", "emptyDir"}
+_WORKLOAD_CONFIG = ("ConfigMap", "nvcf-workload-config")
 _HOST_FIELDS = ("hostNetwork", "hostPID", "hostIPC", "nodeName", "priorityClassName")
 
 
@@ -121,7 +122,7 @@ async def _run(helm: str, arguments: list[str], env: Mapping[str, str], errors: 
 
 
 def prepare(
-    objects: list[Manifest], chart: Chart, port: int, release: str, namespace: str, gpu: str | None = None
+    objects: list[Manifest], chart: Chart, port: int, release: str, namespace: str, given: Fittings
 ) -> list[Manifest]:
     """Check a rendering, label its pods as the instance's, and mark those behind the Service. Pure."""
     if len(objects) > _MOST_OBJECTS:
@@ -131,7 +132,12 @@ def prepare(
         for item in objects:
             for fault in _faults(item, own, namespace):
                 raise InputError(f"the chart's {item['kind']} {quoted(item['metadata']['name'])} {fault}")
-        _mark_pods(objects, chart, port, release, gpu)
+        # It is read and not created: its name is fixed, and instances share the namespace.
+        configs = [item for item in objects if (item["kind"], item["metadata"]["name"]) == _WORKLOAD_CONFIG]
+        objects = [item for item in objects if item not in configs]
+        _mark_pods(objects, chart, port, release, by_workers=any(map(_judged_by_workers, configs)))
+        for pod in filter(None, map(_pod_of, objects)):
+            _fit(pod, given)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the chart has a malformed object: {error!r}") from error
     return sorted(objects, key=lambda item: list(ALLOWED).index(item["kind"]))
@@ -185,7 +191,44 @@ def _pod_faults(pod: Manifest, own: set[tuple[str, str]]) -> Iterator[str]:
             yield "may not set hostPort"
 
 
-def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, gpu: str | None) -> None:
+class _Flags(msgspec.Struct, rename="pascal", forbid_unknown_fields=True):
+    status_by_worker_readiness: bool = False
+
+
+class _WorkloadConfig(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    feature_flags: _Flags | None = None
+
+
+def _judged_by_workers(config: Manifest) -> bool:
+    try:
+        written = yaml.load(config["data"]["config.yaml"], _Loader) or {}
+        flags = msgspec.convert(written, _WorkloadConfig).feature_flags
+    except (yaml.YAMLError, RecursionError, ValueError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"the chart's {_WORKLOAD_CONFIG[1]}: {' '.join(str(error).split())[:300]}"
+        ) from error
+    return bool(flags and flags.status_by_worker_readiness)
+
+
+def _fit(pod: Manifest, given: Fittings) -> None:
+    spec = pod["spec"]
+    pod["metadata"]["labels"] |= given.labels
+    pod["metadata"]["annotations"] |= given.annotations
+    if given.secret:
+        volume = {"name": SECRETS_MOUNT["name"], "secret": {"secretName": given.secret, "optional": True}}
+        spec["volumes"] = [*(spec.get("volumes") or ()), volume]
+    for container in (*spec["containers"], *(spec.get("initContainers") or ())):
+        own = [variable for variable in container.get("env") or () if variable["name"] not in given.env]
+        container["env"] = [*({"name": name, "value": value} for name, value in given.env.items()), *own]
+        mounts = container.get("volumeMounts") or ()
+        # A chart that mounts something there itself keeps that.
+        if given.secret and all(
+            mount["mountPath"].rstrip("/") != SECRETS_MOUNT["mountPath"] for mount in mounts
+        ):
+            container["volumeMounts"] = [*mounts, SECRETS_MOUNT]
+
+
+def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, *, by_workers: bool) -> None:
     names = (chart.service_name, f"{release}-{chart.service_name}")
     services = [
         item["spec"] for item in objects if item["kind"] == "Service" and item["metadata"]["name"] in names
@@ -197,10 +240,8 @@ def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, g
     for pod in filter(None, map(_pod_of, objects)):
         meta = pod["metadata"] = pod.get("metadata") or {}
         meta["labels"] = (meta.get("labels") or {}) | {INSTANCE: release}
-        notes = meta["annotations"] = (meta.get("annotations") or {}) | (
-            {hami.USE_MODELS: gpu} if gpu else {}
-        )
-        notes.pop(SERVES_ON, None)
+        written = meta.get("annotations") or {}
+        notes = meta["annotations"] = {k: v for k, v in written.items() if k not in (SERVES_ON, UNJUDGED)}
         pod["spec"]["schedulerName"] = SCHEDULER_NAME
         if services[0]["selector"].items() <= meta["labels"].items():
             listed = [
@@ -208,6 +249,8 @@ def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, g
             ]
             named = {entry.get("name"): entry["containerPort"] for entry in listed}
             notes[SERVES_ON], serving = str(named[target] if isinstance(target, str) else target), True
+        elif by_workers:
+            notes[UNJUDGED] = "true"
     if not serving:
         raise InputError(f"the Service {chart.service_name} selects none of the chart's pods")
 

@@ -13,6 +13,7 @@ from moorage.api.functions import (
     VERSIONS,
     Deployment,
     Function,
+    FunctionSpec,
     FunctionStatus,
     FunctionVersion,
     Phase,
@@ -50,6 +51,17 @@ def weight(function: Function, version: FunctionVersion) -> int | None:
     return sum(shares) if shares else None
 
 
+def _unused(spec: FunctionSpec) -> str:
+    if spec.scale.values and not spec.chart:
+        return "scale.values needs a chart"
+    if spec.template is None:
+        plain = FunctionSpec(traffic=spec.traffic)
+        for field in msgspec.structs.fields(spec):
+            if getattr(spec, field.name) != getattr(plain, field.name):
+                return f"{field.encode_name} needs an image or a chart"
+    return ""
+
+
 async def change(client: Client, version: FunctionVersion, **fields: Any) -> FunctionVersion:
     """Replace fields of a version's spec, if it is still as shown."""
     spec = msgspec.structs.replace(version.spec, **fields)
@@ -81,6 +93,8 @@ class Declared:
             ready = Condition(
                 "Ready", "False", "UnknownVersion", f"traffic names {unknown[0]}", None, generation
             )
+        elif unused := _unused(function.spec):
+            ready = Condition("Ready", "False", "UnusedField", unused, None, generation)
         elif latest and (failure := latest.status.failure):
             ready.message = failure.message
         status = FunctionStatus(

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moorage.api.instances import InstancePod
+from moorage.api.instances import InstancePod, InstanceRequest
 from moorage.api.meta import find_condition
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-NEVER_READY_SECONDS = 7200
+NEVER_READY_SECONDS, _UNREADY_SECONDS = 7200, 1800
 
 
 class Trouble(NamedTuple):
@@ -16,6 +16,14 @@ class Trouble(NamedTuple):
     at: float
     cause: str
     detail: str
+
+
+def unhealthy(record: InstanceRequest, complaint: str, *, was_ready: bool) -> Trouble:
+    """For an instance whose pods are ready, and whose health route has not passed."""
+    ready = find_condition(record.status.conditions, "Ready")
+    since = (ready and ready.last_transition_time) or record.metadata.creation_timestamp
+    patience, cause = (_UNREADY_SECONDS, "degraded-worker") if was_ready else (NEVER_READY_SECONDS, "failed")
+    return Trouble((since.timestamp() if since else 0) + patience, cause, complaint)
 
 
 def troubles(pod: InstancePod, *, was_ready: bool) -> Iterable[Trouble]:
@@ -39,7 +47,7 @@ def troubles(pod: InstancePod, *, was_ready: bool) -> Iterable[Trouble]:
         if container.restart_count >= 3:
             yield Trouble(began + 600, "container-restart-loop", f"{container.restart_count} restarts")
     if was_ready:
-        yield Trouble(since("Ready") + 1800, "degraded-worker", "it is no longer ready")
+        yield Trouble(since("Ready") + _UNREADY_SECONDS, "degraded-worker", "it is no longer ready")
     elif any(not container.state.terminated for container in status.init_container_statuses):
         yield Trouble(began + NEVER_READY_SECONDS, "init-container-stuck", "its init container does not end")
     else:

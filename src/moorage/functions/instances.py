@@ -13,7 +13,9 @@ from moorage.api.instances import (
     RECORDS,
     SERVES_ON,
     TERMINATED,
+    UNJUDGED,
     Instance,
+    InstancePod,
     InstanceRequest,
     MiniService,
     MiniServiceSpec,
@@ -26,8 +28,9 @@ from moorage.api.meta import Condition, ObjectMeta, with_condition
 from moorage.errors import MoorageError
 from moorage.functions import charts
 from moorage.functions.catalog import Catalog, seen
-from moorage.functions.health import NEVER_READY_SECONDS, Trouble, troubles
-from moorage.functions.pods import function_pod, task_pod
+from moorage.functions.checkups import Checkups
+from moorage.functions.health import NEVER_READY_SECONDS, Trouble, troubles, unhealthy
+from moorage.functions.pods import address, fittings, function_pod, task_pod
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.termination import all_gone, evict, mark_terminated, release
 from moorage.kube.client import Client
@@ -45,12 +48,14 @@ class Instances:
     def __init__(self, client: Client, catalog: Catalog, settings: FunctionSettings) -> None:
         self._client, self._catalog, self._settings = client, catalog, settings
         self.reconciler = Reconciler("instance", self._reconcile, workers=16)
+        self._checkups = Checkups(self.reconciler.queue.add)
         self.reconciler.follow(catalog.records)
         self.reconciler.follow(catalog.pods, lambda pod: (pod.instance_key,))
 
     async def _reconcile(self, key: str) -> Requeue | None:
         record = self._catalog.records.get(key)
         if record is None:
+            self._checkups.forget(key)
             await self._remove_orphans(key)
         elif record.problem:
             if record.status.last_reconcile_error != record.problem:
@@ -63,8 +68,8 @@ class Instances:
             return None
         elif record.status.request_status in ("", RequestStatus.PENDING):
             await self._launch(record)
-        elif not record.spec.task_id and self._catalog.version_of(record):
-            return await self._observe(record)
+        elif not record.spec.task_id and (version := self._catalog.version_of(record)):
+            return await self._observe(record, version)
         return None
 
     async def _remove_orphans(self, key: str) -> None:
@@ -91,11 +96,7 @@ class Instances:
             pod = task_pod(record, task)
         elif version and 0 <= spec.scale_index < len(scales):
             chart = version.spec.template.chart
-            pod = (
-                {}
-                if chart
-                else function_pod(record, version, scales[spec.scale_index], self._settings.region)
-            )
+            pod = {} if chart else function_pod(record, version, scales[spec.scale_index], self._settings)
         else:
             return
         # The record names the workload before it exists, so nothing can run unrecorded.
@@ -127,7 +128,8 @@ class Instances:
         name, namespace, template = record.metadata.name, record.metadata.namespace, version.spec.template
         assert template.chart is not None
         objects = await charts.render(self._settings, template.chart, scale.values, name, namespace)
-        objects = charts.prepare(objects, template.chart, template.inference.port, name, namespace, scale.gpu)
+        given = fittings(record, version, scale, self._settings)
+        objects = charts.prepare(objects, template.chart, template.inference.port, name, namespace, given)
         # Rendering takes a while, and a kill may have come meanwhile.
         fresh = await self._client.get(RECORDS, name, namespace)
         if fresh is None or fresh.metadata.resource_version != record.metadata.resource_version:
@@ -138,12 +140,16 @@ class Instances:
         )
         await charts.install(self._client, owner, objects)
 
-    async def _observe(self, record: InstanceRequest) -> Requeue | None:
+    async def _observe(self, record: InstanceRequest, version: FunctionVersion) -> Requeue | None:
         now, pods = time.time(), self._catalog.pods_of.all(record.key)
         was_ready = record.status.request_status == RequestStatus.COMPLETED
         of_chart = any(one.type is WorkloadType.MINI_SERVICE for one in record.instances())
         if of_chart:
-            pods = [pod for pod in pods if pod.status.phase != "Succeeded"]
+            pods = [
+                pod
+                for pod in pods
+                if pod.status.phase != "Succeeded" and UNJUDGED not in pod.metadata.annotations
+            ]
         found = [trouble for pod in pods for trouble in troubles(pod, was_ready=was_ready)]
         if not of_chart and any(pod.metadata.deletion_timestamp for pod in pods):
             found.append(Trouble(0, "shutting-down", "its pod was deleted"))
@@ -154,6 +160,10 @@ class Instances:
                 found.append(
                     Trouble(created.timestamp() + NEVER_READY_SECONDS, "failed", "it has no pod yet")
                 )
+        if found or record.running:
+            self._checkups.forget(record.key)
+        elif complaint := self._complaint(record, version, pods):
+            found.append(unhealthy(record, complaint, was_ready=was_ready))
         first = min(found, default=None)
         if first and first.at <= now:
             await self._report(record, first.cause, RequestStatus.FAILED, f"{first.cause}: {first.detail}")
@@ -164,6 +174,14 @@ class Instances:
                 record, "degraded-worker" if was_ready else "starting", message=first.detail if first else ""
             )
         return Requeue(min(first.at, now + 30)) if first and first.at > now else None
+
+    def _complaint(self, record: InstanceRequest, version: FunctionVersion, pods: list[InstancePod]) -> str:
+        template = version.spec.template
+        if not (template.checked and (health := template.health)):
+            return ""
+        port = None if health.port == template.inference.port else health.port
+        base = min(filter(None, (address(pod, version, port) for pod in pods)), default="")
+        return self._checkups.complaint(record.key, base, health) if base else "it has no address yet"
 
     async def _report(
         self, record: InstanceRequest, state: str, request: RequestStatus | None = None, message: str = ""

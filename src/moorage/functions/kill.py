@@ -12,9 +12,20 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.api.functions import VERSIONS, FunctionVersion, Killed
-from moorage.api.instances import RECORDS, InstanceRequest
-from moorage.api.meta import GROUP, moment
+from moorage.api.instances import (
+    FUNCTION_ID,
+    INSTANCE,
+    INSTANCE_PODS,
+    RECORDS,
+    VERSION_ID,
+    InstanceRequest,
+    RecordStatus,
+    RequestSpec,
+    WorkloadType,
+)
+from moorage.api.meta import GROUP, ObjectMeta, moment
 from moorage.api.nodes import NAMESPACES
+from moorage.api.routing import BURST
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.termination import all_gone, evict, mark_terminated, release
 from moorage.kube.client import Client
@@ -61,9 +72,30 @@ class Outcome(msgspec.Struct, rename="camel"):
     error: str = ""
 
 
-async def find(client: Client, namespace: str = "", function: str = "", version: str = "") -> Victims:
+async def _strays(client: Client, namespace: str, records: list[InstanceRequest]) -> list[InstanceRequest]:
+    """Stand-ins for records that were removed by force while their pods stayed."""
+    recorded, found = {record.key for record in records}, {}
+    for pod in await client.list(INSTANCE_PODS, namespace, {"labelSelector": f"{INSTANCE},{FUNCTION_ID}"}):
+        meta, name = pod.metadata, pod.metadata.labels[INSTANCE]
+        if pod.instance_key not in recorded:
+            kind = WorkloadType.POD if meta.name == name else WorkloadType.MINI_SERVICE
+            found[pod.instance_key] = InstanceRequest(
+                ObjectMeta(name, meta.namespace),
+                RequestSpec(
+                    meta.labels[FUNCTION_ID], meta.labels.get(VERSION_ID, ""), may_burst=BURST in meta.labels
+                ),
+                RecordStatus(instances={name: {"instanceType": kind.value}}),
+            )
+    return list(found.values())
+
+
+async def find(
+    client: Client, namespace: str = "", function: str = "", version: str = "", *, strays: bool = False
+) -> Victims:
     """A function is named by its id or its name, and so is a version."""
     versions, records = await client.list(VERSIONS, namespace), await client.list(RECORDS, namespace)
+    if strays:
+        records += await _strays(client, namespace, records)
     if not function:
         return Victims(versions, records)
     ids = {v.spec.function_id for v in versions if function in (v.spec.function_id, v.spec.name)}

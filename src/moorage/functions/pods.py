@@ -1,7 +1,8 @@
 """The pod of an instance or a task. Pure."""
 
 import math
-from collections.abc import Mapping
+import re
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,12 +10,23 @@ from moorage.api import hami
 from moorage.api.crd import Manifest
 from moorage.api.durations import seconds
 from moorage.api.functions import FunctionVersion, Scale, Task, Workload
-from moorage.api.instances import INSTANCE, RECORDS, SERVES_ON, InstanceRequest, owned_by
+from moorage.api.instances import (
+    FUNCTION_ID,
+    INSTANCE,
+    RECORDS,
+    SERVES_ON,
+    VERSION_ID,
+    InstancePod,
+    InstanceRequest,
+    owned_by,
+)
 from moorage.api.pods import SCHEDULER_NAME
-from moorage.api.routing import BURST, PUBLISH_PORTS, WITHOUT
+from moorage.api.routing import BURST, ENDPOINT, PUBLISH_PORTS, WITHOUT
+from moorage.functions.settings import FunctionSettings
 
 BACKEND = "moorage"
 RESULT_FILE = "/var/task/result"
+SECRETS_MOUNT = {"name": "moorage-secrets", "mountPath": "/var/secrets", "readOnly": True}
 
 
 def managed_secret(owner_name: str) -> str:
@@ -36,11 +48,50 @@ def identity(version: FunctionVersion, scale: Scale, account: str, region: str) 
     }
 
 
-def function_pod(record: InstanceRequest, version: FunctionVersion, scale: Scale, region: str) -> Manifest:
+def address(pod: InstancePod, version: FunctionVersion, port: int | None = None) -> str:
+    """Where a ready pod takes calls. Only a kubelet or the burst job says where a pod is."""
+    notes = pod.metadata.annotations
+    served = notes.get(SERVES_ON, "")
+    if not (pod.ready and re.fullmatch("[1-9][0-9]{0,4}", served) and int(served) < 65536):
+        return ""
+    public = notes.get(ENDPOINT, "") if version.spec.template.burst else ""
+    if "://" in public:
+        return public.rstrip("/") if re.fullmatch("https?://[!-~]+", public) else ""
+    host = pod.status.pod_ip or public
+    return host and f"http://{f'[{host}]' if ':' in host else host}:{port or served}"
+
+
+class Fittings(NamedTuple):
+    """What every pod of an instance gets, a chart's too."""
+
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    env: dict[str, str] = {}
+    secret: str | None = None
+
+
+def fittings(
+    record: InstanceRequest, version: FunctionVersion, scale: Scale, settings: FunctionSettings
+) -> Fittings:
     template = version.spec.template
-    secret = None if template.burst else template.secret_name or managed_secret(version.metadata.name)
-    env = identity(version, scale, record.spec.nca_id, region)
-    pod = _pod(record, template, env, scale.gpu, scale.instance_type, secret)
+    return Fittings(
+        {FUNCTION_ID: version.spec.function_id, VERSION_ID: version.metadata.uid},
+        _model(scale.gpu, scale.instance_type),
+        identity(version, scale, record.spec.nca_id, settings.region),
+        None if template.burst else template.secret_name or managed_secret(version.metadata.name),
+    )
+
+
+def _model(gpu: str | None, instance_type: str | None) -> dict[str, str]:
+    model = gpu or (instance_type or "").partition(".GPU.")[2].rpartition("_")[0]
+    return {hami.USE_MODELS: model} if model else {}
+
+
+def function_pod(
+    record: InstanceRequest, version: FunctionVersion, scale: Scale, settings: FunctionSettings
+) -> Manifest:
+    template = version.spec.template
+    pod = _pod(record, template, scale.instance_type, fittings(record, version, scale, settings))
     port, (main,) = template.inference.port, pod["spec"]["containers"]
     probe: Manifest = {"tcpSocket": {"port": port}}
     if health := template.health:
@@ -50,8 +101,9 @@ def function_pod(record: InstanceRequest, version: FunctionVersion, scale: Scale
     pod["metadata"]["annotations"][SERVES_ON] = str(port)
     if template.burst:
         pod["metadata"]["labels"][BURST] = template.burst.pool
-        waived = {} if template.run_as_user else {WITHOUT: "securityContext"}
-        pod["metadata"]["annotations"] |= {PUBLISH_PORTS: f"{port}/http", **waived}
+        # The controller asks the health route in a kubelet's place.
+        waived = "readinessProbe" if template.run_as_user else "readinessProbe,securityContext"
+        pod["metadata"]["annotations"] |= {PUBLISH_PORTS: f"{port}/http", WITHOUT: waived}
     return pod
 
 
@@ -64,7 +116,10 @@ def task_pod(record: InstanceRequest, task: Task) -> Manifest:
         "NVCT_RESULTS_DIR": "/var/task/results",
         "NVCT_PROGRESS_FILE_PATH": RESULT_FILE,
     }
-    pod = _pod(record, work, env, work.gpu, work.instance_type, work.secret_name or managed_secret(meta.name))
+    secret = work.secret_name or managed_secret(meta.name)
+    pod = _pod(
+        record, work, work.instance_type, Fittings({}, _model(work.gpu, work.instance_type), env, secret)
+    )
     spec = pod["spec"]
     spec["containers"][0]["terminationMessagePath"] = RESULT_FILE
     spec["containers"][0]["volumeMounts"].append({"name": "results", "mountPath": env["NVCT_RESULTS_DIR"]})
@@ -84,18 +139,11 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _pod(
-    record: InstanceRequest,
-    work: Workload,
-    env: Mapping[str, str],
-    gpu: str | None,
-    instance_type: str | None,
-    secret: str | None,
-) -> Manifest:
+def _pod(record: InstanceRequest, work: Workload, instance_type: str | None, given: Fittings) -> Manifest:
     limits = {name: str(amount) for name, amount in work.resources.items()}
     if instance_type:
         limits[hami.GPU] = instance_type.rpartition("_")[2].removesuffix("x")
-    variables = {variable.name: variable.value for variable in work.env} | dict(env)
+    variables = {variable.name: variable.value for variable in work.env} | given.env
     main: Manifest = {
         "name": "main",
         "image": work.image,
@@ -116,15 +164,15 @@ def _pod(
         "enableServiceLinks": False,
         "containers": [main],
     }
-    if secret:
-        main["volumeMounts"] = [{"name": "secrets", "mountPath": "/var/secrets", "readOnly": True}]
-        source = {"secretName": secret, "optional": secret != work.secret_name}
-        spec["volumes"] = [{"name": "secrets", "secret": source}]
+    if given.secret:
+        main["volumeMounts"] = [SECRETS_MOUNT]
+        source = {"secretName": given.secret, "optional": given.secret != work.secret_name}
+        spec["volumes"] = [{"name": SECRETS_MOUNT["name"], "secret": source}]
     meta = {
         "name": record.metadata.name,
         "namespace": record.metadata.namespace,
-        "labels": {INSTANCE: record.metadata.name},
-        "annotations": {hami.USE_MODELS: gpu} if gpu else {},
+        "labels": {INSTANCE: record.metadata.name, **given.labels},
+        "annotations": dict(given.annotations),
         "ownerReferences": [msgspec.to_builtins(owned_by(RECORDS, record))],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}

@@ -15,6 +15,7 @@ from moorage.api.instances import (
     WorkloadType,
 )
 from moorage.api.meta import Kind
+from moorage.api.node_claims import NODE_CLAIMS
 from moorage.kube.client import Client
 from moorage.kube.errors import NotFoundError
 
@@ -46,8 +47,17 @@ async def gone(client: Client, namespace: str, instance: Instance) -> bool:
     return not await client.list(INSTANCE_PODS, namespace, {"labelSelector": f"{INSTANCE}={instance.name}"})
 
 
+async def _still_rented(client: Client, record: InstanceRequest) -> bool:
+    """A pod that is not bound yet goes at once, although a cloud may already have an instance for it."""
+    pods = {f"{record.metadata.namespace}/{one.name}" for one in record.instances()}
+    claims = (claim for claim in await client.list(NODE_CLAIMS) if claim.spec.pod_ref.key in pods)
+    return any(claim.status.attempt or not claim.status.ending for claim in claims)
+
+
 async def all_gone(client: Client, record: InstanceRequest) -> bool:
-    return all([await gone(client, record.metadata.namespace, one) for one in record.instances()])
+    if not all([await gone(client, record.metadata.namespace, one) for one in record.instances()]):
+        return False
+    return not (record.spec.may_burst and await _still_rented(client, record))
 
 
 async def mark_terminated(client: Client, record: InstanceRequest) -> InstanceRequest:

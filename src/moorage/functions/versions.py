@@ -22,10 +22,6 @@ from moorage.ledger.teams import Teams
 _MOST_STARTS = 50
 
 
-def _ready(record: InstanceRequest) -> bool:
-    return not record.deleted and [one.status for one in record.instances()] == ["running"]
-
-
 class Versions:
     """Keys are version ids."""
 
@@ -73,10 +69,10 @@ class Versions:
             if failure is None or failure.request_id != last.metadata.uid:
                 failure = Failure(moment(now), last.metadata.uid, last.status.last_reconcile_error, count + 1)
         elif failure and any(
-            _ready(r) and (r.metadata.creation_timestamp or failure.at) >= failure.at for r in live
+            r.running and (r.metadata.creation_timestamp or failure.at) >= failure.at for r in live
         ):
             failure = None
-        ready = sum(_ready(record) and not record.spec.draining for record in live)
+        ready = sum(record.running and not record.spec.draining for record in live)
         minimum = sum(scale.min for scale in deployment.scales)
         phase = scaling.phase(minimum, ready, before.phase if same else None, failure, now)
         version = await self._report(
@@ -90,7 +86,7 @@ class Versions:
         if deployment.ending and informed and not records and not (load and load.demand):
             await self._client.patch(VERSIONS, version, {"spec": {"deployment": None}}, if_unchanged=True)
             return None
-        members = [Member(r.metadata.name, r.spec.scale_index, _ready(r), r.spec.draining) for r in live]
+        members = [Member(r.metadata.name, r.spec.scale_index, r.running, r.spec.draining) for r in live]
         plan = scaling.plan(deployment, members, load, closing=closing)
         waits = now < scaling.retry_at(failure)
         start = [] if waits or catalog.draining else plan.start[:_MOST_STARTS]
@@ -106,6 +102,7 @@ class Versions:
         assert deployment is not None
         base = RequestSpec(version.spec.function_id, meta.uid, deployment_id=deployment.id)
         base.nca_id = self._teams.find(meta.namespace) or f"namespace/{meta.namespace}"
+        base.may_burst = version.spec.template.burst is not None
         # Short, since a chart builds its own names on it.
         stem = re.sub("[^a-z0-9]+", "-", version.spec.name.lower())[:24].strip("-")
         writes = [
@@ -160,7 +157,7 @@ class Versions:
             phase,
             deployment.id if deployment else "",
             len(records),
-            sum(map(_ready, records)),
+            sum(record.running for record in records),
             failure,
         )
         return await write_status(self._client, VERSIONS, version, status)

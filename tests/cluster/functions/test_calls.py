@@ -141,10 +141,16 @@ async def test_both_forms_through_either_replica_with_their_guards_and_limits(se
     with pytest.raises(aiohttp.ClientPayloadError):
         await serving.call(fn, "half", via=1)
 
-    stored = (await submit(f"size{2**20}", 0, "store")).headers["NVCF-REQID"]
+    # Two results of 600 KiB wait for their polls, and the gateway may store 1 MiB.
+    stored = await asyncio.gather(*(submit(f"size{600 * 1024}", 0, "store") for _ in range(2)))
     containers.gate("store").set()
-    await eventually(lambda: not +containers.running)
-    assert (await serving.request("GET", f"{PEXEC}/status/{stored}")).status in (200, 507)
+
+    async def both_ended():
+        return await serving.gateways[0].metric("moorage_gateway_held_bytes") == 0
+
+    await eventually(both_ended)
+    results = [await serving.request("GET", f"{PEXEC}/status/{one.headers['NVCF-REQID']}") for one in stored]
+    assert sorted((r.status, len(r.body) == 600 * 1024) for r in results) == [(200, True), (507, False)]
 
     await serving.client.delete(API_KEYS, await serving.client.get(API_KEYS, "own", "default"))
 
@@ -265,6 +271,32 @@ async def test_a_cold_start_has_the_whole_window_and_no_shorter_limit(serving):
     await serving.cluster.create(node("late", model="NVIDIA L4"))
     statuses, seconds = zip(*await calls, strict=True)
     assert (statuses, min(seconds[2:]) > 29.9) == ((200, 200, 504, 504), True)
+
+
+async def test_missing_reports_hold_the_count_and_one_call_wakes_what_nobody_remembers(serving):
+    await start(serving, "leaseSeconds=2", gateways=1)
+    fn = await serving.declare(function("quiet", scale={"max": 4, "idleTimeout": "1s"}))
+    held = [asyncio.create_task(serving.call(fn, "held", {"Hold": "go"})) for _ in range(4)]
+    await eventually(lambda: serving.containers.runs[b"held"] == 4)
+    before = {pod.key for pod in await serving.pods()}
+
+    serving.gateways.pop().stop(0)
+    await asyncio.gather(*held, return_exceptions=True)
+    # Past the lease and the idle timeout. The edit makes the autoscaler look.
+    await asyncio.sleep(3.5)
+    await serving.cluster.patch(function("quiet"), {"spec": {"scale": {"max": 5}}})
+    await asyncio.sleep(0.5)
+    assert [record.spec.draining for record in await serving.client.list(RECORDS)] == [False] * 4
+    assert {pod.key for pod in await serving.pods()} == before
+
+    await serving.start_gateway("leaseSeconds=2", "storedCalls=2")
+    await serving.until_empty()
+    assert (await serving.call(fn, "alone")).status == 200
+
+    async def submit():
+        return (await serving.request("POST", f"{PEXEC}/functions/{fn}", BRIEFLY | {"Hold": "never"})).status
+
+    assert sorted(await asyncio.gather(submit(), submit(), submit())) == [202, 202, 429]
 
 
 async def test_a_crashed_gateway_loses_its_calls_loudly_and_the_other_takes_over(serving):

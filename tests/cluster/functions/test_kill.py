@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from moorage.api.functions import API
-from moorage.api.instances import FINALIZER, RECORDS
+from moorage.api.instances import FINALIZER, FUNCTION_ID, INSTANCE, RECORDS
 from moorage.api.meta import GROUP
 from moorage.functions import kill
 from moorage.functions.termination import release
@@ -23,6 +23,7 @@ RIGHTS = {
     "reading": Rule("", ("pods",), ("get", "list")),
     "pods": Rule("", ("pods",), ("delete",)),
     "charts": Rule(GROUP, ("miniservices",), ("get", "delete")),
+    "cloud": Rule(GROUP, ("nodeclaims",), ("list",)),
     "cluster": Rule("", ("namespaces",), ("get",), ("kube-system",)),
 }
 POD = {"instanceType": "Pod", "status": "running"}
@@ -104,6 +105,30 @@ async def test_an_accepted_delete_is_not_success(cluster, run):
     assert (code, json.loads(out)["terminatingCount"], await cluster.get(running)) == (1, 2, running)
     code, out, _ = await run("--timeout=1s", "--force")
     assert (code, out.count("[terminating]"), await names(cluster)) == (1, 1, {"held-pod"})
+
+
+async def test_a_pod_whose_record_was_removed_by_force_is_still_found_and_waited_for(cluster, run):
+    await cluster.create(pod("stray"))
+    meta = {"labels": {INSTANCE: "stray", FUNCTION_ID: "f"}, "finalizers": ["example.com/hold"]}
+    await cluster.patch(pod("stray"), {"metadata": meta})
+
+    code, out, _ = await run("--timeout=0s", "--force")
+    assert (code, "default/stray" in out, "[terminating]" in out) == (1, True, True)
+    await cluster.patch(pod("stray"), {"metadata": {"finalizers": None}})
+    assert await names(cluster, "v1", "Pod") == set()
+
+
+async def test_a_pod_that_goes_while_a_cloud_is_being_asked_for_its_instance_is_not_yet_killed(cluster, run):
+    await record(cluster, "renting", mayBurst=True)
+    spec = {"podRef": {"namespace": "default", "name": "renting", "uid": "1"}, "poolRef": "cloud"}
+    claim = await cluster.create(
+        {"apiVersion": API, "kind": "NodeClaim", "metadata": {"name": "c"}, "spec": spec}
+    )
+
+    code, out, _ = await run("--timeout=0s", "--force")
+    assert (code, "[terminating]" in out, await names(cluster, "v1", "Pod")) == (1, True, set())
+    await cluster.delete(claim)
+    assert ((await run())[0], await names(cluster)) == (0, set())
 
 
 async def test_only_the_mini_service_is_deleted_and_a_pod_of_its_name_survives(cluster, run):

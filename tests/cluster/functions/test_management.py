@@ -24,6 +24,13 @@ CREATE = {
     "containerEnvironment": [{"key": "MODE", "value": "x4"}],
     "secrets": [{"name": "db.pass", "value": "s3cret"}],
     "rateLimit": {"rateLimit": "2-H"},
+    "health": {
+        "protocol": "HTTP",
+        "uri": "/v2/health/ready",
+        "port": PORT,
+        "timeout": "PT5S",
+        "expectedStatusCode": 204,
+    },
     "limits": {"nvidia.com/gpumem": 1000},
 }
 GPU = {"gpu": "A10", "instanceType": "NCP.GPU.A10_1x"}
@@ -57,6 +64,7 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
     assert await serving.functions() == []
 
     made = (await ask("POST", "functions", CREATE, "FunctionResponse"))["function"]
+    assert made["health"] == CREATE["health"]
     fn, at = made["id"], f"functions/{made['id']}/versions/{made['versionId']}"
     assert (made["status"], made["secrets"], (await serving.call(fn)).status) == (
         "INACTIVE",
@@ -65,6 +73,13 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
     )
     deployment = (await ask("POST", f"deployments/{at}", DEPLOY, "DeploymentResponse"))["deployment"]
     await ask("POST", f"deployments/{at}", DEPLOY, status=400)
+
+    async def wrong_status():
+        return "answers 200, not 204" in str(await cluster.client.list(RECORDS))
+
+    await eventually(wrong_status)
+    assert (await serving.call(fn)).status == 404
+    serving.containers.health = 204
     await serving.until_status(fn, ["ACTIVE"])
     assert len((await ask("GET", at, schema="FunctionResponse"))["function"]["activeInstances"]) == 1
     await ask("GET", f"deployments/{deployment['deploymentId']}", schema="DeploymentResponse")
@@ -112,6 +127,16 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
     chosen = {dict((await serving.call(fn)).json["headers"])["NVCF-FUNCTION-VERSION-ID"] for _ in range(20)}
     assert chosen == {second}
 
+    shares = [{"version": made["versionId"], "weight": 1}, {"version": second, "weight": 3}]
+    await cluster.patch(owner, {"spec": {"traffic": shares}})
+
+    async def to_first():
+        return dict((await serving.call(fn)).json["headers"])["NVCF-FUNCTION-VERSION-ID"] != second
+
+    await eventually(to_first)
+    # 150 are expected, and these bounds are over five standard deviations away.
+    assert 90 < sum([await to_first() for _ in range(600)]) < 210
+
     pinned = {"Hold": "end", "function-version-id": made["versionId"]}
     held = [asyncio.create_task(serving.call(fn, "held", pinned)) for _ in range(3)]
     await eventually(lambda: serving.gateways[0].metric("moorage_gateway_queued_calls"))
@@ -128,10 +153,18 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
     for spec in (
         {"burst": {"pool": "cloud", "publicEndpoint": False}},
         {"burst": {"pool": "cloud", "publicEndpoint": True}, "secretName": "s"},
+        {"burst": {"pool": "cloud", "publicEndpoint": True}},
         {"scale": {"min": 2}},
     ):
         with pytest.raises(RefusedError, match=r"burst|min may not"):
             await cluster.create(function("bad", **spec))
+
+    grouping = await cluster.create(function("grouping", image=None))
+
+    async def told():
+        return "resources needs an image" in str((await cluster.get(grouping)).get("status"))
+
+    await eventually(told)
 
     async def task_after(change):
         body = {"name": "tune", "containerImage": "example/tune:1", "gpuSpecification": GPU | change}
@@ -174,6 +207,22 @@ async def test_the_commands_and_a_card_that_stays_held_until_its_pod_is_gone(ser
     )
     assert json.loads(reply)["body"] == "hello"
     assert key.strip()[-64:] not in json.dumps(await cluster.list(API, "ApiKey"))
+    listed, status = await asyncio.gather(
+        command("key", "list", "--output=json"), command("status", "--json")
+    )
+    (shown,), status = json.loads(listed), json.loads(status)
+    assert (shown["functions"], key.strip()[-64:] in listed) == (["*"], False)
+    assert (status["healthy"], status["mode"], status["gpus"]) == (
+        True,
+        "Normal",
+        [{"gpu": "NVIDIA A10", "capacity": 2, "allocated": 2, "available": 0}],
+    )
+    await asyncio.gather(command("key", "revoke", shown["name"]), command("key", "revoke", "none", code=1))
+
+    async def revoked():
+        return (await serving.call("default/first", key=key.strip())).status == 401
+
+    await eventually(revoked)
 
     (pod,) = await cluster.list("v1", "Pod")
     slow = {

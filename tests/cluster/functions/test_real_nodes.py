@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import psutil
+import pytest
 from aiohttp import web
 
 from moorage.api.functions import API, TASKS
@@ -22,7 +23,8 @@ stream)
   printf 'Content-Type: text/event-stream\r\n\r\ndata: 1\n'
   until [ -e /tmp/go ]; do sleep 0.1; done
   echo 'data: 2' ;;
-*) printf 'Content-Type: text/plain\r\n\r\n%s' "$CUDA_DEVICE_MEMORY_LIMIT_0" ;;
+*) printf 'Content-Type: text/plain\r\n\r\n%s' \
+  "$CUDA_DEVICE_MEMORY_LIMIT_0 $NVCF_FUNCTION_NAME $(ls -d /var/secrets)" ;;
 esac
 """
 COMMAND = ["sh", "-c", f"trap exit TERM; echo listening; httpd -f -p {PORT} -h /www & wait"]
@@ -47,6 +49,12 @@ spec:
         readinessProbe: {tcpSocket: {port: http}, periodSeconds: 1}
         resources: {limits: {nvidia.com/gpu: 1, nvidia.com/gpumem: {{ .Values.mib }} }}
 """.replace("IMAGE", IMAGE).replace("PORT", str(PORT))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def helm_is_installed():
+    """Before the lab, whose network namespace reaches no package channel."""
+    helm_program()
 
 
 def servers(node):
@@ -82,7 +90,11 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
         scale = {"concurrency": 2, "idleTimeout": "2s"}
         chart = {"url": f"{source}/server-1.0.0.tgz", "serviceName": "entry", "values": {"mib": 2000}}
         plain = await serving.declare(function("plain", image=IMAGE, scale=scale))
-        charted = await serving.declare(function("charted", chart=chart, inference={"port": 80}, scale=scale))
+        charted = await serving.declare(
+            function(
+                "charted", chart=chart, inference={"port": 80}, scale=scale, health={"path": "/cgi-bin/run"}
+            )
+        )
         work = {"image": IMAGE, "command": ["sh", "-c", "echo half >$NVCT_PROGRESS_FILE_PATH; exit 3"]}
         await lab.create(
             {"apiVersion": API, "kind": "Task", "metadata": {"name": "fails"}, "spec": {"work": work}}
@@ -96,7 +108,9 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
                 await serving.request("GET", "/cgi-bin/run?go", headers)
                 assert await stream.content.read() == b"data: 2\n"
 
-        await asyncio.gather(serve(plain, b"1000m"), serve(charted, b"2000m"))
+        await asyncio.gather(
+            serve(plain, b"1000m plain /var/secrets"), serve(charted, b"2000m charted /var/secrets")
+        )
         await serving.until_empty(RECORDS, MINI_SERVICES)
         assert (await serving.pods(), await lab.list("apps/v1", "Deployment")) == ([], [])
         (task,) = await lab.client.list(TASKS)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli.function_keys import checked_name, keys
+from moorage.cli.function_status import status
 from moorage.cli.function_stops import (
     Context,
     FunctionName,
@@ -278,6 +279,7 @@ def register(app: typer.Typer) -> None:
         ("list", list_functions),
         ("get", get),
         ("logs", logs),
+        ("status", status),
         ("kill", kill),
         ("kill-all", kill_all),
     ):

@@ -16,10 +16,10 @@ from yarl import URL
 from moorage.api.functions import Scope
 from moorage.functions.catalog import Catalog
 from moorage.functions.gateway.auth import Caller, Doorkeeper
-from moorage.functions.gateway.links import Reply
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.relay import ACCEPTED, PEER, WAIT, Call, Relay, passed
+from moorage.functions.links import Reply
 from moorage.functions.settings import FunctionSettings
 from moorage.runtime.http import json_response, too_deep
 

@@ -29,6 +29,7 @@ from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.desk import Desk, Route, object_name
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.wire import Json
+from moorage.functions.pods import Fittings
 from moorage.kube.errors import ConflictError
 
 _LIST = (Scope.LIST, Scope.LIST_DETAILS)
@@ -101,7 +102,9 @@ class Management(Desk):
             async with self._rendering:
                 for layer in values:
                     objects = await charts.render(self.settings, template.chart, layer, "fn-check", namespace)
-                    charts.prepare(objects, template.chart, template.inference.port, "fn-check", namespace)
+                    charts.prepare(
+                        objects, template.chart, template.inference.port, "fn-check", namespace, Fittings()
+                    )
 
     async def _create(self, request: BaseRequest, caller: Caller, function_id: str = "") -> Json:
         function = self.door.function(caller, function_id) if function_id else None

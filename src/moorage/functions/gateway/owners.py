@@ -14,13 +14,11 @@ import msgspec
 import structlog
 
 from moorage.api.durations import seconds
-from moorage.api.functions import FunctionVersion
-from moorage.api.instances import SERVES_ON, InstancePod, InstanceRequest
+from moorage.api.instances import InstancePod, InstanceRequest
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta
-from moorage.api.routing import NEBULA, TAKEN_BY
 from moorage.functions.catalog import GATEWAY, QUEUE, REPLICA, Catalog, Replica, note, seen
 from moorage.functions.gateway.queue import Berth, Queue
-from moorage.functions.pods import identity
+from moorage.functions.pods import address, identity
 from moorage.functions.scaling import Load
 from moorage.functions.settings import FunctionSettings
 from moorage.kube.client import Client
@@ -30,18 +28,6 @@ from moorage.kube.reconciler import Reconciler, Requeue
 
 log = structlog.get_logger()
 _LOOK_SECONDS = 0.5
-
-
-def address(pod: InstancePod, version: FunctionVersion) -> str:
-    """Only a kubelet or the burst job says where a pod is."""
-    notes, host = pod.metadata.annotations, pod.status.pod_ip
-    port = notes.get(SERVES_ON, "")
-    if not pod.ready or not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
-        return ""
-    if host:
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    public = notes.get(f"{NEBULA}/endpoint", "") if version.spec.template.burst and TAKEN_BY in notes else ""
-    return public.rstrip("/") if public.startswith("https://") else ""
 
 
 class Owners:
@@ -119,7 +105,8 @@ class Owners:
             berth = queue.berths.setdefault(meta.uid, Berth(meta.name))
             scale = scales[spec.scale_index]
             urls = sorted(filter(None, (address(pod, version) for pod in catalog.pods_of.all(record.key))))
-            berth.url = urls[0] if urls and not spec.draining else ""
+            fit = record.running or not version.spec.template.checked
+            berth.url = urls[0] if urls and fit and not spec.draining else ""
             berth.draining_at = meta.generation if spec.draining else 0
             berth.carried = self._carried(meta.uid)
             berth.places = scale.concurrency - berth.carried

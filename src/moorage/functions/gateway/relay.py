@@ -19,10 +19,10 @@ from moorage.api.functions import Function, FunctionVersion, Phase
 from moorage.functions.catalog import Catalog
 from moorage.functions.declared import weight
 from moorage.functions.gateway.auth import Caller, Doorkeeper
-from moorage.functions.gateway.links import Links, NotSentError, Reader, Reply
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.links import Links, NotSentError, Reader, Reply
 from moorage.functions.settings import FunctionSettings
 
 R = TypeVar("R")

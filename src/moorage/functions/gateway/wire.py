@@ -118,9 +118,9 @@ class CreateBody(ContainerBody, kw_only=True):
             raise InputError("helmChart excludes containerArgs and containerEnvironment")
         if self.inference_url == "/grpc":
             raise InputError("inferenceUrl: gRPC functions are not supported")
-        health = api.Health(self.health_uri or _DEFAULT_HEALTH, self.inference_port)
-        if self.health:
-            health = api.Health(self.health.uri, self.health.port, duration(self.health.timeout))
+        health = api.Health(self.health_uri or _DEFAULT_HEALTH, self.inference_port, expected_status=200)
+        if given := self.health:
+            health = api.Health(given.uri, given.port, duration(given.timeout), given.expected_status_code)
         template = api.Template(
             **self.workload(),
             resources=self.limits,
@@ -250,7 +250,7 @@ def function_view(version: FunctionVersion, account: str, records: Iterable[Inst
         "uri": health.path,
         "port": health.port or template.inference.port,
         "timeout": iso(health.timeout),
-        "expectedStatusCode": 200,
+        "expectedStatusCode": health.expected_status or 200,
     }
     return _present(
         {

@@ -4,6 +4,8 @@ A session costs more than the rest of a call, and sends a GET, PUT or DELETE aga
 """
 
 import asyncio
+import functools
+import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeVar
@@ -41,7 +43,7 @@ class Links:
     async def exchange(
         self, base: str, method: str, target: str, headers: Mapping[str, str], body: bytes, read: Reader[R]
     ) -> R:
-        """`base` is a scheme and a host, and alone says where the request goes. The other texts have passed
+        """`base` is a URL, and alone says which host gets the request. The other texts have passed
         an HTTP parser or a schema's pattern, so none holds a line break."""
         if (link := self._reuse(base)) is None:
             link = await _connect(base)
@@ -52,7 +54,8 @@ class Links:
             lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
             if body or method not in ("GET", "HEAD"):
                 lines += f"Content-Length: {len(body)}\r\n"
-            head = f"{method} {target} HTTP/1.1\r\nHost: {base.partition('//')[2]}\r\n{lines}\r\n"
+            host, slash, prefix = base.partition("//")[2].partition("/")
+            head = f"{method} {slash}{prefix}{target} HTTP/1.1\r\nHost: {host}\r\n{lines}\r\n"
             link.set_response_params(
                 skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
             )
@@ -94,6 +97,12 @@ class Links:
         self._sweep = loop.call_later(_IDLE_SECONDS, self._close_idle) if self._idle else None
 
 
+@functools.cache
+def _trust() -> ssl.SSLContext:
+    """Reading the system's authorities for each connection would stall every call."""
+    return ssl.create_default_context()
+
+
 async def _connect(base: str) -> ResponseHandler:
     loop = asyncio.get_running_loop()
     try:
@@ -103,7 +112,7 @@ async def _connect(base: str) -> ResponseHandler:
                 lambda: ResponseHandler(loop),
                 url.raw_host or "",
                 url.port or 0,
-                ssl=url.scheme == "https" or None,
+                ssl=_trust() if url.scheme == "https" else None,
             )
     except (OSError, ValueError) as error:
         raise NotSentError from error
