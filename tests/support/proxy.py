@@ -17,6 +17,8 @@ class FaultProxy:
         self.url = ""
         self.intercept = None
         self.calls = []
+        self.observers = []
+        """Each is told of every request, before anything else is done with it."""
         self.watches_flow = asyncio.Event()
         """Clear it to stall every watch with its connection open."""
         self.watches_flow.set()
@@ -41,7 +43,8 @@ class FaultProxy:
             return web.Response(status=reply.status, body=await reply.read(), content_type=reply.content_type)
 
     def hang_up(self, request):
-        request.transport.abort()
+        if request.transport:
+            request.transport.abort()
         return web.Response()
 
     def drop_watches(self):
@@ -52,9 +55,11 @@ class FaultProxy:
     async def handle(self, request):
         body = await request.read()
         self.calls.append((request.method, request.path, dict(request.query)))
-        if self.intercept and (response := await self.intercept(request, body)) is not None:
-            return response
+        for observer in self.observers:
+            observer(request)
         try:
+            if self.intercept and (response := await self.intercept(request, body)) is not None:
+                return response
             if "watch" not in request.query:
                 return await self.forward(request, body)
             self._watches.append(request)
@@ -67,7 +72,7 @@ class FaultProxy:
                 await self.watches_flow.wait()
                 return stream
         except (aiohttp.ClientError, ConnectionError):
-            return self.hang_up(request) if request.transport else web.Response()
+            return self.hang_up(request)
 
 
 @contextlib.asynccontextmanager

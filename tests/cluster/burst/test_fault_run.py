@@ -2,10 +2,8 @@
 
 import asyncio
 import itertools
-import math
 import random
 import time
-from collections import defaultdict
 
 from moorage.api.pods import PODS
 from moorage.kube.informer import Informer
@@ -13,26 +11,9 @@ from moorage.sandbox.cloud import Faults
 from tests.support.builders import node
 from tests.support.burst import INSTALLATION, burst_pod, job_pod, pool
 from tests.support.cluster import eventually
+from tests.support.rentals import breaches
 
 SEED, POD_COUNT, KILLS, BUDGET = 5, 200, 5, 24.5
-
-
-def breaches(rentals, local, budget):
-    """`local` gives, by claim name, when the pod was seen bound to a node of the fleet."""
-    found, by_claim = [], defaultdict(list)
-    for rental in rentals:
-        by_claim[rental["name"].split("-")[2]].append((rental["createdAt"], rental["deletedAt"] or math.inf))
-    for claim, lives in by_claim.items():
-        found += [f"{claim} leaked" for _, end in lives if end == math.inf]
-        found += [f"{claim} ran twice" for a, b in itertools.pairwise(sorted(lives)) if b[0] < a[1]]
-        found += [f"{claim} was local and remote" for _, end in lives if end > local.get(claim, math.inf)]
-    changes = [
-        (r[key] or math.inf, sign * r["hourlyUSD"])
-        for r in rentals
-        for key, sign in (("createdAt", 1), ("deletedAt", -1))
-    ]
-    peak = max(itertools.accumulate(change for _, change in sorted(changes)))
-    return found + [f"${peak:.2f}/h"] * (peak > budget + 1e-6), peak
 
 
 def test_the_judge_sees_each_kind_of_breach():

@@ -1,0 +1,251 @@
+"""Users of all five jobs. Each stream of requests has dice of its own, so a seed gives the same wishes.
+
+What comes of them depends on timing, and no two runs are alike.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import random
+import time
+
+import aiohttp
+
+from moorage.api.functions import API_KEYS, Scope
+from moorage.api.meta import moment
+from moorage.api.pods import PREEMPTIBLE
+from moorage.api.routing import BURST
+from moorage.functions.keys import mint
+from moorage.kube.errors import KubeError
+from moorage.sandbox.kubelet import RUN_SECONDS, SHUTDOWN_SECONDS
+from tests.soak.stored import ROLE, condition, ended, instant, labels, notes
+from tests.support.builders import node, pod
+from tests.support.burst import burst_pod, job_pod, pool
+from tests.support.functions import function
+from tests.support.rollouts import REBOOT, package, rollout
+
+BUDGET_USD = 3
+CARD_MIB = 40960
+NODES = {f"h100-{i}": "NVIDIA H100" for i in range(6)} | {f"a100-{i}": "NVIDIA A100" for i in range(3)}
+BOOKING_TEAMS = ("vision", "speech")
+_NAMESPACES = (*BOOKING_TEAMS, "vision-dev", "batch", "research", "serving")
+_LEAVES_AT = "soak/leaves-at"
+_WAVE_SECONDS = 100
+_MOST_PODS = 90
+_MADE_HERE = ("pods", "commitments", "functions", "noderollouts")
+
+
+def custom(kind, name, spec, **meta):
+    return {
+        "apiVersion": "moorage.dev/v1alpha1",
+        "kind": kind,
+        "metadata": {"name": name, **meta},
+        "spec": spec,
+    }
+
+
+async def furnish(cluster):
+    """Returns an API key for the functions."""
+    for namespace in _NAMESPACES:
+        await cluster.namespace(namespace)
+    budget = {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": "borrowers", "namespace": "research"},
+        "spec": {"minAvailable": 2, "selector": {"matchLabels": {ROLE: "borrower"}}},
+    }
+    await cluster.create(
+        *(node(name, 4, CARD_MIB, model, labels={"pool": name[:4]}) for name, model in NODES.items()),
+        custom("Team", "vision", {"namespaces": ["vision", "vision-dev"]}),
+        custom("Team", "speech", {"namespaces": ["speech"]}),
+        pool(budget=BUDGET_USD, burstAfter="1s", failover={"blocklistTTL": "2s"}),
+        budget,
+    )
+    key, stored = mint("serving", "soak", tuple(Scope), 7 * 86400, ())
+    await cluster.client.create(API_KEYS, stored)
+    return key
+
+
+class Churn:
+    def __init__(self, rig, world, tally, seed, key):
+        self._rig, self._cluster, self._world, self._tally = rig, rig.cluster, world, tally
+        self._seed, self._key, self._began = seed, key, time.time()
+        self._serial = itertools.count(world.revision * 1000)
+        self.wrong_answers = []
+
+    async def run(self):
+        paces = {self.add_pod: 0.6, self.add_cloud_pod: 3, self.book: 7, self.amend: 9, self.use_booking: 2}
+        paces |= {self.roll_out: 5, self.deploy: 20, self.call: 0.4, self.tidy: 1}
+        async with aiohttp.ClientSession() as self._session, asyncio.TaskGroup() as group:
+            for act, seconds in paces.items():
+                group.create_task(self._stream(group, act, seconds))
+
+    async def _stream(self, group, act, seconds):
+        dice = random.Random(f"{self._seed} {act.__name__}")
+        while True:
+            group.create_task(self._try(act(random.Random(dice.random()))))
+            await asyncio.sleep(seconds * dice.uniform(0.2, 1.8))
+
+    async def _try(self, request):
+        try:
+            await request
+        except KubeError as error:
+            self._tally.count("users' requests that failed")
+            self._tally.errors[str(error)[-120:]] += 1
+
+    def _name(self, role):
+        return f"{role}-{next(self._serial)}"
+
+    def _shaped(self, dice, role, namespace, marks=None, **options):
+        """Half end by themselves, and some are slow to stop."""
+        timing = {RUN_SECONDS: str(dice.randint(4, 15))} if dice.random() < 0.5 else {}
+        timing[SHUTDOWN_SECONDS] = str(dice.choice((0, 1, 4)))
+        options |= {"terminationGracePeriodSeconds": 4, "restartPolicy": "Never", "cpu": 2}
+        return pod(self._name(role), namespace=namespace, labels=marks, annotations=timing, **options)
+
+    async def _submit(self, manifest, role, seconds):
+        if len(self._world["pods"]) < _MOST_PODS or role == "owner":
+            manifest["metadata"]["labels"][ROLE] = role
+            manifest["metadata"]["annotations"][_LEAVES_AT] = str(time.time() + seconds)
+            # The webhook has to take it over.
+            del manifest["spec"]["schedulerName"]
+            await self._cluster.create(manifest)
+
+    async def add_pod(self, dice):
+        """Demand comes in waves, from twice the fleet to a fraction of it."""
+        if dice.random() > 0.6 + 0.4 * math.cos(2 * math.pi * (time.time() - self._began) / _WAVE_SECONDS):
+            return
+        share = {"mib": dice.choice((4000, 10000, 20000, 30000)), "cores": dice.choice((None, 20, 50))}
+        size = dice.choices((share, {"cards": 1}, {"cards": 2}, {"cards": 4}), (8, 6, 3, 1))[0]
+        role, marks, more = dice.choices(
+            (
+                ("plain", {}, {}),
+                ("borrower", {PREEMPTIBLE: "true"}, {}),
+                ("brief", {}, {"activeDeadlineSeconds": dice.randint(3, 10)}),
+                ("overflow", {BURST: "cloud"}, {}),
+            ),
+            (3, 4, 2, 2),
+        )[0]
+        namespace = dice.choices(("batch", "research", "vision-dev"), (4, 4, 1))[0]
+        manifest = self._shaped(dice, role, namespace, marks, **size, **more)
+        if role == "overflow":
+            manifest["spec"]["containers"][0]["command"] = ["sleep", "8"]
+        await self._submit(manifest, role, dice.uniform(2, 35))
+
+    async def add_cloud_pod(self, dice):
+        name, options = self._name("cloud"), {"namespace": "batch", "gpu": dice.choice(("l4", "a40", "l40s"))}
+        manifest = job_pod(name, "sleep 3", **options) if dice.random() < 0.5 else burst_pod(name, **options)
+        await self._submit(manifest, "cloud", dice.uniform(1, 25))
+
+    async def book(self, dice):
+        start = time.time() + dice.choice((0, 0, 6, 12, 25))
+        end = start + dice.uniform(15, 60)
+        gpus = dice.choices(
+            ({"count": dice.randint(1, 3)}, {"count": 2, "perNode": 2}, {"count": 2, "memoryMiB": 20000}),
+            (4, 2, 1),
+        )[0] | dice.choice(({}, {"model": "H100"}))
+        spec = {"team": dice.choice(BOOKING_TEAMS), "gpus": gpus, "lend": dice.random() < 0.6}
+        spec |= {"start": moment(start), "end": moment(end)}
+        leaves = {_LEAVES_AT: str(end + dice.uniform(-12, 8))}
+        await self._cluster.create(custom("Commitment", self._name("booking"), spec, annotations=leaves))
+
+    def _bookings(self):
+        now, stored = time.time(), self._world["commitments"].values()
+        accepted = ((c, c.get("status", {}).get("acceptedSpec")) for c in stored)
+        return [(c, spec) for c, spec in accepted if spec and instant(spec["end"]) > now]
+
+    async def amend(self, dice):
+        """Resize, extend, move or split a booking."""
+        if bookings := self._bookings():
+            booking, spec = dice.choice(bookings)
+            step = spec["gpus"].get("perNode", 1)
+            change = dice.choice(
+                (
+                    {"gpus": {"count": step * dice.randint(1, 3)}},
+                    {"end": moment(instant(spec["end"]) + 10)},
+                    {"team": dice.choice(BOOKING_TEAMS)},
+                    None,
+                )
+            )
+            if change:
+                await self._cluster.patch(booking, {"spec": change})
+            else:
+                part = spec | {
+                    "splitFrom": booking["metadata"]["name"],
+                    "gpus": spec["gpus"] | {"count": step},
+                }
+                leaves = {_LEAVES_AT: notes(booking)[_LEAVES_AT]}
+                await self._cluster.create(custom("Commitment", self._name("part"), part, annotations=leaves))
+
+    async def use_booking(self, dice):
+        """An owner's pod is patient, so that a wait that never ends would be seen."""
+        begun = [spec for _, spec in self._bookings() if instant(spec["start"]) < time.time()]
+        owners = sum(labels(p).get(ROLE) == "owner" for p in self._world["pods"].values())
+        if owners < sum(spec["gpus"]["count"] for spec in begun):
+            manifest = self._shaped(dice, "owner", dice.choice(begun)["team"], cards=1)
+            manifest["metadata"]["annotations"][RUN_SECONDS] = str(dice.randint(4, 20))
+            await self._submit(manifest, "owner", 60)
+
+    async def roll_out(self, dice):
+        """Every edit reboots the nodes again. Most wait for the last one to be done."""
+        config = {"configMap": {"boot.conf": self._name("edit")}}
+        if (stored := self._world["noderollouts"].get("tuning")) is None:
+            packages = {"kernel": package(interrupt=REBOOT, configInterrupts={"*.conf": REBOOT}, **config)}
+            await self._cluster.create(rollout("tuning", packages, "h100", interruptionBudget={"count": 2}))
+        elif stored.get("status", {}).get("status") == "complete" or dice.random() < 0.02:
+            await self._cluster.patch(stored, {"spec": {"packages": {"kernel": config}}})
+
+    async def deploy(self, dice):
+        """One function is always up. The other scales to zero, may burst, and is deleted now and then."""
+        quick = {"max": 3, "idleTimeout": "3s", "scaleDownDelay": "2s"}
+        wanted = (
+            function("steady", "serving", scale=quick | {"min": 1}),
+            function("spiky", "serving", scale=quick, burst={"pool": "cloud", "publicEndpoint": True}),
+        )
+        if missing := [
+            f for f in wanted if f"serving/{f['metadata']['name']}" not in self._world["functions"]
+        ]:
+            await self._cluster.create(*missing)
+        elif dice.random() < 0.2:
+            await self._cluster.delete(wanted[1])
+        else:
+            await self._cluster.patch(dice.choice(wanted), {"spec": {"image": self._name("example/image:v")}})
+
+    async def call(self, dice):
+        spike = (time.time() - self._began) % 30 < 12 and "serving/spiky" in self._world["functions"]
+        name, body = "spiky" if spike and dice.random() < 0.6 else "steady", self._name("call").encode()
+        headers = {"Authorization": f"Bearer {self._key}", "function-id": f"serving/{name}"}
+        headers |= {"Echo-Seconds": str(dice.choice((0, 0, 0.3, 1.5))), "NVCF-POLL-SECONDS": "30"}
+        try:
+            async with self._session.post(
+                f"{self._rig.gateway.url}/run", data=body, headers=headers
+            ) as reply:
+                status, answer = reply.status, await reply.read()
+        except aiohttp.ClientError:
+            self._tally.count("calls with no gateway")
+            return
+        self._tally.count("calls answered" if status == 200 else f"calls that got {status}")
+        if status == 200 and answer != body:
+            self.wrong_answers.append(f"{body} was answered with {answer[:80]}")
+
+    async def tidy(self, _):
+        now = time.time()
+        for kind in ("pods", "commitments"):
+            for item in [item for item in self._world[kind].values() if _LEAVES_AT in notes(item)]:
+                refused = kind == "commitments" and "acceptedSpec" not in item.get("status", {})
+                over = condition(item, "Ready") if refused else kind == "pods" and ended(item)
+                if over or float(notes(item)[_LEAVES_AT]) < now:
+                    await self._delete(item)
+
+    async def _delete(self, item):
+        if "deletionTimestamp" not in item["metadata"]:
+            with contextlib.suppress(KubeError):
+                await self._cluster.delete(item, grace=None)
+
+    async def take_everything_back(self):
+        """Delete what users made. What Moorage made for them is Moorage's to remove."""
+        for kind in _MADE_HERE:
+            for item in list(self._world[kind].values()):
+                if kind != "pods" or ROLE in labels(item):
+                    await self._delete(item)

@@ -1,0 +1,81 @@
+"""How much really happened, counted from the history and not from what the churn asked for."""
+
+import json
+import time
+from collections import Counter
+
+from tests.soak.stored import LEADER, cards_of, condition, grants, node_of, notes
+
+SIGNS_OF_LIFE = {
+    "share": "pods bound to cards",
+    "promise": "commitments accepted",
+    "burst": "pods bound to the cloud",
+    "maintain": "node turns done",
+    "serve": "calls answered",
+}
+LONGEST_SILENCE_SECONDS = 300
+
+
+class Tally:
+    def __init__(self, world):
+        self._world, self._began = world, time.time()
+        self.counts, self.errors = Counter(), Counter()
+        self._last, self._silence = {}, Counter()
+
+    def count(self, what):
+        self._silence[what] = self._longest_silence(what)
+        self._last[what] = time.time()
+        self.counts[what] += 1
+
+    def _longest_silence(self, what):
+        return max(self._silence[what], time.time() - self._last.get(what, self._began))
+
+    def idle_jobs(self):
+        for job, sign in SIGNS_OF_LIFE.items():
+            if not self.counts[sign]:
+                yield f"{job}: no {sign}"
+            elif (seconds := self._longest_silence(sign)) > LONGEST_SILENCE_SECONDS:
+                yield f"{job}: no {sign} for {seconds:.0f} s"
+
+    def follow(self, event, old):
+        if event.item and (read := getattr(self, f"_{event.kind}", None)):
+            for what in read(old, event.item):
+                self.count(what)
+
+    def _pods(self, old, pod):
+        if node_of(pod) and not node_of(old):
+            if grants(pod):
+                yield "pods bound to cards"
+            elif not cards_of(self._world["nodes"].get(node_of(pod))):
+                yield "pods bound to the cloud"
+            if notes(pod).get("moorage.dev/slot"):
+                yield "pods bound in slots"
+        if old and (why := condition(pod, "DisruptionTarget")) and not condition(old, "DisruptionTarget"):
+            yield f"pods evicted ({why['reason']})"
+
+    def _commitments(self, old, new):
+        before, after = ((c or {}).get("status", {}).get("acceptedSpec") for c in (old, new))
+        if after != before:
+            yield "commitment changes accepted" if before else "commitments accepted"
+        if old and condition(new, "Ready").get("reason") == "Rejected" != condition(old, "Ready").get(
+            "reason"
+        ):
+            yield "commitments or changes rejected"
+
+    def _nodes(self, old, new):
+        for key, turn in notes(new).items():
+            done = key.startswith("moorage.dev/turn_") and json.loads(turn).get("outcome") == "done"
+            if done and "outcome" not in json.loads(notes(old).get(key, "{}")):
+                yield "node turns done"
+        boots = [(node or {}).get("status", {}).get("nodeInfo", {}).get("bootID") for node in (old, new)]
+        if boots[0] and boots[0] != boots[1]:
+            yield "nodes rebooted"
+
+    def _instancerequests(self, old, _):
+        if not old:
+            yield "function instances started"
+
+    def _leases(self, old, new):
+        ours = LEADER.endswith(f"/{new['metadata']['name']}")
+        if ours and old and old["spec"].get("holderIdentity") != new["spec"].get("holderIdentity"):
+            yield "changes of leader"

@@ -1,0 +1,58 @@
+"""`python unguarded.py CHECK[,CHECK] controller ...`: Moorage, less the guard behind each of those checks.
+
+Each guard is replaced from outside, and `patch` fails if it has been renamed.
+"""
+
+import sys
+from unittest.mock import patch
+
+
+def cards():
+    """A pod that is being deleted no longer keeps its cards."""
+    from moorage.runtime.runtime import Runtime
+
+    guarded = Runtime._on_pod
+
+    def on_pod(self, old, new):
+        guarded(self, *((new, None) if new and new.terminating else (old, new)))
+
+    patch.object(Runtime, "_on_pod", on_pod).start()
+
+
+def promises():
+    """A slot keeps nobody out until it begins."""
+    from moorage.ledger.account import Account
+
+    guarded = Account.firm
+
+    def firm(self, claim, now):
+        return None if claim.berth and claim.window.start > now else guarded(self, claim, now)
+
+    patch.object(Account, "firm", firm).start()
+
+
+def budget():
+    """An offer is taken whatever is left of the budget."""
+    patch("moorage.burst.offers.within_budget", lambda *_: True).start()
+
+
+def leaks():
+    """A create that got no answer is taken for one that was never sent."""
+    from moorage.burst import transitions
+    from moorage.burst.provider import CloudError, Fault
+
+    guarded = transitions.refused
+
+    def refused(status, error, *rest):
+        unsent = CloudError(Fault.UNAVAILABLE, str(error))
+        return guarded(status, unsent if error.fault is Fault.UNKNOWN else error, *rest)
+
+    patch.object(transitions, "refused", refused).start()
+
+
+if __name__ == "__main__":
+    from moorage.cli.main import main
+
+    for check in sys.argv.pop(1).split(","):
+        {guard.__name__: guard for guard in (cards, promises, budget, leaks)}[check]()
+    main()
