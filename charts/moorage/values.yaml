@@ -88,6 +88,8 @@ commitments:
     useLargestFlavor: false
   keystone: null
   enabled: true
+dashboard:
+  enabled: true
 functions:
   gateways: 2
   gatewayResources:

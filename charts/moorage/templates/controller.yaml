@@ -193,6 +193,16 @@ rules:
     resources: ["subjectaccessreviews"]
     verbs: ["create"]
   {{- end }}
+  {{- if and .Values.dashboard.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authentication.k8s.io"]
+    resources: ["tokenreviews"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.dashboard.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["authorization.k8s.io"]
+    resources: ["subjectaccessreviews"]
+    verbs: ["create"]
+  {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
     resources: ["functions"]

@@ -1,19 +1,22 @@
 """The job that bursts pods to clouds."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from moorage.api.meta import GROUP, Kind
 from moorage.api.node_claims import NODE_CLAIM_DEFINITION, NODE_CLAIMS
-from moorage.api.pods import PODS, SCHEDULER_NAME, Pod
+from moorage.api.pods import PODS, Pod
 from moorage.api.pools import NODE_POOL_DEFINITION, NODE_POOLS
 from moorage.api.routing import wanted_pool
 from moorage.api.sandboxes import SANDBOX_DEFINITION, SANDBOX_SET_DEFINITION, SANDBOX_SETS, SANDBOXES
+from moorage.burst.board import pool_spend, rentals
 from moorage.burst.controller import run_burst
 from moorage.burst.convert import CONVERTERS
 from moorage.burst.reports import audit_burst, explain_burst
 from moorage.burst.settings import BurstSettings
 from moorage.kube.access import REVIEWS
 from moorage.kube.client import Client
+from moorage.runtime.board import Row
 from moorage.runtime.job import Finding, Job, Rule, reading
 from moorage.runtime.runtime import Runtime
 
@@ -46,9 +49,13 @@ class Burst(Job):
             runtime.informer(kind)
 
     async def lead(self) -> None:
-        settings = self.runtime.settings
-        names = settings.sections.get("scheduling", {}).get("schedulerNames") or [SCHEDULER_NAME]
-        await run_burst(self.runtime, settings.section(self.name, BurstSettings), names)
+        runtime = self.runtime
+        await run_burst(runtime, runtime.settings.section(self.name, BurstSettings), runtime.scheduler_names)
+
+    def board(self) -> Iterator[Row]:
+        runtime = self.runtime
+        yield from pool_spend(list(runtime.informer(NODE_POOLS).items.values()))
+        yield from rentals(list(runtime.informer(NODE_CLAIMS).items.values()), runtime.clock())
 
     def explain(self, pod: Pod) -> list[str]:
         runtime = self.runtime

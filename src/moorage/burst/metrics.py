@@ -16,7 +16,7 @@ class BurstCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         books, now = self._books, self._books.runtime.clock()
-        spend, budget, cost, price, claims, orphans = families = [
+        spend, budget, cost, price, claims, orphans, listed, undeleted = families = [
             GaugeMetricFamily(f"moorage_burst_{name}", text, labels=labels)
             for name, text, labels in (
                 ("hourly_usd", "What counts against the budget now.", ["pool"]),
@@ -29,10 +29,18 @@ class BurstCollector(Collector):
                 ),
                 ("claims", "NodeClaims.", ["pool", "phase", "reason"]),
                 ("orphans", "Instances that no claim accounts for.", ["provider"]),
+                ("provider_up", "1 if the provider's latest listing succeeded.", ["provider"]),
+                ("failing_deletes", "Instances that the provider has failed to delete.", ["pool"]),
             )
         ]
+        failing = Counter(
+            c.spec.pool_ref
+            for c in books.claims.values()
+            if c.status.attempt and c.status.attempt.failed_deletes
+        )
         for name, pool in books.pools.items.items():
             spend.add_metric([name], books.usage(pool).hourly_usd)
+            undeleted.add_metric([name], failing[name])
             if pool.spec.budget:
                 budget.add_metric([name], pool.spec.budget.max_hourly_usd)
         counts = Counter(
@@ -53,6 +61,7 @@ class BurstCollector(Collector):
         errors = CounterMetricFamily("moorage_burst_errors", "Failed calls.", labels=["provider", "class"])
         for name, cloud in books.clouds.items():
             orphans.add_metric([name], sum(1 for _ in books.strays(cloud)))
+            listed.add_metric([name], cloud.fresh)
             for fault, count in cloud.errors.items():
                 errors.add_metric([name, fault], count)
         yield from (*families, errors)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from aiohttp import web
 from prometheus_client import Gauge
@@ -15,6 +15,7 @@ from moorage.api.pods import PODS, Pod
 from moorage.api.teams import TEAMS
 from moorage.commitments.audit import audit_promises
 from moorage.commitments.batches import Batches
+from moorage.commitments.board import booking_lanes
 from moorage.commitments.controller import CommitmentController
 from moorage.commitments.convert import CONVERTERS
 from moorage.commitments.definitions import Definitions
@@ -30,6 +31,7 @@ from moorage.commitments.slot_controller import SlotController
 from moorage.commitments.store import Store
 from moorage.kube.access import REVIEWS, Access
 from moorage.kube.client import Client
+from moorage.runtime.board import Row
 from moorage.runtime.job import Finding, Job, Rule, reading
 from moorage.runtime.runtime import Runtime
 
@@ -97,6 +99,9 @@ class Commitments(Job):
         async with asyncio.TaskGroup() as group:
             for part in (promises, slots, HostController(*parts, look_at), self._definitions, self._nova):
                 group.create_task(part.run())
+
+    def board(self) -> Iterable[Row]:
+        return booking_lanes(list(self.estate.commitments.values()), self.runtime.clock())
 
     def explain(self, pod: Pod) -> list[str]:
         return list(explain(self.estate, pod))

@@ -1,11 +1,12 @@
 """Metrics of the fleet as a whole, read from the ledger at each scrape."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from moorage.api.fields import seconds
+from moorage.placement.card_states import WHOLE, State
 from moorage.runtime.runtime import Runtime
 
 
@@ -15,20 +16,14 @@ class FleetCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         runtime, ledger = self._runtime, self._runtime.ledger
-        cards: dict[tuple[str, str], float] = defaultdict(float)
-        for account in ledger.accounts():
-            host = account.host
-            for card, share in zip(host.cards, account.card_use(account.occupied(ledger.now)), strict=True):
-                held = min(card.fraction(share), 1)
-                usable = card.healthy and not card.cordoned and not host.card_fault
-                cards[card.model, "held"] += held
-                cards[card.model, "free" if usable else "unavailable"] += 1 - held
-        family = GaugeMetricFamily(
-            "moorage_cards", "Cards; shares count as fractions.", labels=["model", "state"]
+        if runtime.leading:
+            yield from self._fleet()
+        failing = GaugeMetricFamily(
+            "moorage_watch_failing", "1 while a kind cannot be read.", labels=["kind"]
         )
-        for labels, value in sorted(cards.items()):
-            family.add_metric(labels, value)
-        yield family
+        for kind, informer in runtime.informers.items():
+            failing.add_metric([kind.name], informer.failing)
+        yield failing
         yield GaugeMetricFamily("moorage_leader", "1 while this replica leads.", runtime.elector.holds())
         yield GaugeMetricFamily("moorage_claims", "Claims in the ledger.", len(ledger.claims))
         unreadable = sum(len(informer.unreadable) for informer in runtime.informers.values())
@@ -40,3 +35,21 @@ class FleetCollector(Collector):
         yield CounterMetricFamily(
             "moorage_reports_dropped", "Events and conditions given up.", reports.dropped
         )
+
+    def _fleet(self) -> Iterator[Metric]:
+        """Only the leader has these, so that sums over replicas are right. A scrape refreshes the census."""
+        runtime, census = self._runtime, self._runtime.census
+        cards = GaugeMetricFamily("moorage_cards", "Shares count as fractions.", labels=["model", "state"])
+        for model, split in census.models():
+            for state, part in zip(State, split, strict=True):
+                cards.add_metric([model, state], part / WHOLE)
+        yield cards
+        yield GaugeMetricFamily(
+            "moorage_cards_overbooked", "Cards that run more than fits.", census.overbooked
+        )
+        born = (
+            p.metadata.creation_timestamp for p in runtime.unbound.values() if not p.spec.scheduling_gates
+        )
+        now = runtime.clock()
+        wait = max(now - seconds(min(filter(None, born), default=None), now), 0)
+        yield GaugeMetricFamily("moorage_longest_wait_seconds", "The age of the oldest waiting pod.", wait)

@@ -26,7 +26,7 @@ async def run_controller(
     enabled = enabled_jobs(settings)
     async with connect(target) as client:
         runtime = Runtime(client, settings)
-        jobs = [job for job in (kind(runtime) for kind in all_jobs()) if type(job) in enabled]
+        runtime.jobs = jobs = [job for job in (kind(runtime) for kind in all_jobs()) if type(job) in enabled]
         runtime.metrics.register(FleetCollector(runtime))
         loaded = asyncio.Event()
         async with serving(runtime, jobs, loaded, host, port) as port:

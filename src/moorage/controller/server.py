@@ -17,6 +17,7 @@ from yarl import URL
 
 from moorage.runtime.http import application, listening, metrics_response
 from moorage.runtime.job import Job
+from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
 
 log = structlog.get_logger()
@@ -40,6 +41,8 @@ async def serving(
         return web.Response(text="leading\n" if runtime.elector.holds() else "standing by\n")
 
     async def metrics(request: web.Request) -> web.Response:
+        if runtime.leading:
+            await pace(runtime.census.refresh(runtime.clock()))
         per_card = None if request.query.get("cards") == "false" else runtime.card_metrics
         return await metrics_response(runtime.metrics, per_card)
 

@@ -1,7 +1,7 @@
 """The functions job, and the gateway's part of the install."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from moorage.api import functions, instances
 from moorage.api.config_data import CONFIG_MAPS
@@ -15,11 +15,13 @@ from moorage.functions.catalog import Catalog
 from moorage.functions.declared import Declared
 from moorage.functions.instances import Instances
 from moorage.functions.mode import ADOPTED, MODE_MAP, mode_of
+from moorage.functions.reports import FunctionCollector, serving
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.tasks import Tasks
 from moorage.functions.versions import Versions
 from moorage.kube.access import REVIEWS
 from moorage.kube.reconciler import Reconciler
+from moorage.runtime.board import Row
 from moorage.runtime.job import Job, Rule, reading
 from moorage.runtime.parts import account, from_field, manifest, selector, service, workload
 from moorage.runtime.template import Setting, Template, if_set
@@ -66,6 +68,8 @@ class Functions(Job):
         Rule(charts.RBAC, ("clusterroles",), ("bind",), (charts.INSTALLER_ROLE,)),
     )
 
+    _catalog: Catalog | None = None
+
     @classmethod
     def manifests(cls) -> Sequence[Template]:
         budget = {"maxUnavailable": 1, "selector": selector(ACCOUNT)}
@@ -76,6 +80,9 @@ class Functions(Job):
             manifest("policy/v1", "PodDisruptionBudget", ACCOUNT, spec=budget),
             *service(ACCOUNT, _PORTS),
         ]
+
+    def board(self) -> Iterable[Row]:
+        return serving(self._catalog) if self._catalog else ()
 
     async def lead(self) -> None:
         client, teams = self.runtime.client, self.runtime.ledger.teams
@@ -101,6 +108,8 @@ class Functions(Job):
             for informer in catalog.informers:
                 group.create_task(informer.run())
             await asyncio.wait(loaded)
+            self._catalog = catalog
+            self.runtime.metrics.register(FunctionCollector(catalog))
             for reconciler in reconcilers:
                 group.create_task(reconciler.run())
 

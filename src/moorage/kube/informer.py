@@ -59,6 +59,8 @@ class Informer(Generic[T]):
         self.items: dict[str, T] = {}
         self.unreadable: dict[str, str] = {}
         """Why an object could not be decoded, by key. `items` keeps its last readable version."""
+        self.failing = False
+        """From a failed list or watch until the next watch opens. Meanwhile `items` may be out of date."""
         self._client, self._namespace, self._params = client, namespace, dict(params or {})
         self._optional, self._watch_seconds = optional, watch_seconds
         self._decoder = msgspec.json.Decoder(kind.struct)
@@ -110,12 +112,12 @@ class Informer(Generic[T]):
                     await self._load_for_waiters()
                 if not self._listed:
                     await self._watch_until_interrupted()
-                failures = 0
+                failures, self.failing = 0, False
             except KubeError as error:
                 # The kind was removed, the version is compacted away, or etcd was restored to before it.
                 if isinstance(error, StatusError) and error.code in (404, 410, 504):
                     self._version = ""
-                failures += 1
+                failures, self.failing = failures + 1, True
                 log.warning("watch failed", kind=self.kind.plural, error=str(error))
                 await asyncio.sleep(backoff_seconds(failures, longest=3))
 
@@ -148,6 +150,7 @@ class Informer(Generic[T]):
         }
         path, rest = self.kind.path(self._namespace), b""
         async with self._client.open("GET", path, params=params, seconds=seconds * 1.25 + 1) as response:
+            self.failing = False
             async for chunk in response.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:

@@ -1,10 +1,12 @@
 """The job that maintains nodes."""
 
 import asyncio
+from collections.abc import Iterable
 
 from moorage.api.meta import GROUP
 from moorage.api.pods import Pod
 from moorage.api.rollouts import POLICIES, POLICY_DEFINITION, ROLLOUT_DEFINITION, ROLLOUTS
+from moorage.maintenance.board import rollout_rows
 from moorage.maintenance.convert import CONVERTERS
 from moorage.maintenance.metrics import RolloutCollector
 from moorage.maintenance.node_controller import NodeController
@@ -12,6 +14,7 @@ from moorage.maintenance.rollout_controller import RolloutController
 from moorage.maintenance.settings import MaintenanceSettings
 from moorage.maintenance.site import Site
 from moorage.maintenance.stage_jobs import Agent
+from moorage.runtime.board import Row
 from moorage.runtime.job import Job, Rule, reading
 from moorage.runtime.parts import InstallSettings
 from moorage.runtime.runtime import Runtime
@@ -50,6 +53,9 @@ class Maintenance(Job):
         async with asyncio.TaskGroup() as group:
             group.create_task(nodes.reconciler.run())
             group.create_task(rollouts.reconciler.run())
+
+    def board(self) -> Iterable[Row]:
+        return rollout_rows(self.site, self.runtime.clock())
 
     def explain(self, pod: Pod) -> list[str]:
         standings = self.site.standings.get(pod.spec.node_name, {})

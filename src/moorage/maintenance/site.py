@@ -138,6 +138,10 @@ class Site:
         slots = (c for c in account.claims.values() if c.berth and c.window.overlaps(window))
         return sorted({(isinstance(c.terms, Terms) and c.terms.commitment) or c.owner.name for c in slots})
 
+    def closed_until(self, node: str) -> float | None:
+        claim = self.runtime.ledger.claim(_claim_id(node))
+        return claim.window.end if claim else None
+
     def pods_on(self, node: str) -> Iterator[Pod]:
         """Those being bound to it too."""
         account = self.runtime.ledger.account(node)

@@ -1,7 +1,7 @@
 """Maintenance windows: the times of the week at which a node's turn may begin."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
@@ -28,13 +28,19 @@ def check_windows(windows: Sequence[MaintenanceWindow]) -> None:
 
 def opens_at(windows: Sequence[MaintenanceWindow], now: float) -> float:
     """`now` if a window is open or there are none, and otherwise when the next one opens."""
-    soonest = math.inf if windows else now
+    starts = (max(start, now) for start, _ in openings(windows, now, 7))
+    return min(starts, default=math.inf if windows else now)
+
+
+def openings(
+    windows: Sequence[MaintenanceWindow], now: float, days_ahead: int
+) -> Iterator[tuple[float, float]]:
+    """The start and end of each that is open now, or opens within that many days."""
     for window in windows:
-        zone = ZoneInfo(window.time_zone)
+        zone, length = ZoneInfo(window.time_zone), durations.seconds(window.duration)
         today = datetime.fromtimestamp(now, zone).date()
-        for day in (today + timedelta(days) for days in range(-7, 8)):
+        for day in (today + timedelta(days) for days in range(-7, days_ahead + 1)):
             if not window.days or _DAYS[day.weekday()] in window.days:
                 start = datetime.combine(day, time.fromisoformat(window.start), zone).timestamp()
-                if now < start + durations.seconds(window.duration):
-                    soonest = min(soonest, max(start, now))
-    return soonest
+                if now < start + length:
+                    yield start, start + length

@@ -1,6 +1,6 @@
 """The shape of a job. Each job's folder has a `job.py` that names its subclass `JOB`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
@@ -11,6 +11,7 @@ from moorage.api.crd import CustomKind
 from moorage.api.meta import Kind
 from moorage.api.pods import Pod
 from moorage.kube.client import Client
+from moorage.runtime.board import Row
 from moorage.runtime.settings import JobSection
 from moorage.runtime.template import Template
 
@@ -84,6 +85,10 @@ class Job:
     def explain(self, pod: Pod) -> list[str]:
         """Sentences for `moorage explain`, from the caches alone."""
         return []
+
+    def board(self) -> Iterable[Row]:
+        """Rows for the dashboard, from the caches alone. Other work may run between two rows."""
+        return ()
 
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:

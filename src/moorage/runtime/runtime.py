@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from moorage.api import storage
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object
 from moorage.api.nodes import NAMESPACES, NODES, Node
-from moorage.api.pods import PODS, Pod
+from moorage.api.pods import PODS, SCHEDULER_NAME, Pod
 from moorage.kube.background import Background
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer
@@ -26,8 +26,10 @@ from moorage.placement.pods import pod_claim
 from moorage.placement.quotas import Quotas
 from moorage.placement.scene import Surroundings
 from moorage.placement.storage import Storage
-from moorage.runtime.job import Rule, reading
+from moorage.runtime.census import Census
+from moorage.runtime.job import Job, Rule, reading
 from moorage.runtime.settings import LeaderSettings, Settings
+from moorage.runtime.unbound import unbound_pods
 
 T = TypeVar("T", bound=Object)
 
@@ -63,6 +65,11 @@ class Runtime:
         self.leading = False
         """Whether the jobs lead here. Until then their routes are passed on to the replica that leads."""
         self.informers: dict[Kind[Any], Informer[Any]] = {}
+        self.jobs: list[Job] = []
+        """Those that are switched on in this process."""
+        self.scheduler_names = settings.sections.get("scheduling", {}).get("schedulerNames") or [
+            SCHEDULER_NAME
+        ]
 
         self.nodes, self.pods = self.informer(NODES), self.informer(PODS)
         self.ledger = Ledger(clock())
@@ -72,6 +79,7 @@ class Runtime:
         self.nodes.subscribe(self._on_node)
         self.pods.subscribe(self._on_pod)
         self.informer(NAMESPACES).subscribe(self._on_namespace)
+        self.unbound, self.census = unbound_pods(self.pods, self.scheduler_names), Census(self.ledger)
 
     def informer(self, kind: Kind[T], **options: Any) -> Informer[T]:
         """The one informer of a kind. Ask for it before `load`; the first caller's options hold."""

@@ -1,6 +1,7 @@
 """etcd, kube-apiserver and kube-controller-manager, on loopback, with their state in one folder."""
 
 import base64
+import hmac
 import json
 import secrets
 import ssl
@@ -123,6 +124,14 @@ class ControlPlane:
         }
         write_private(path, json.dumps(config, indent=2))
         return path
+
+    def token_for(self, user: str) -> str:
+        """A short token that stays the same. The API server reads these only when it starts."""
+        token = hmac.digest(self.token.encode(), user.encode(), "sha256").hex()[:32]
+        tokens, line = self.pki / "tokens.csv", f"{token},{user},{user}\n"
+        if line not in (known := tokens.read_text()):
+            write_private(tokens, known + line)
+        return token
 
     def _make_secrets(self, hosts: Sequence[str]) -> str:
         """The administrator's token. Its file is written last, and so marks the keys as complete."""

@@ -22,11 +22,14 @@ from moorage.api.meta import find_condition
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.controller import install
+from moorage.dashboard import job as dashboard
+from moorage.dashboard.routes import PATH
 from moorage.errors import MoorageError
 from moorage.functions import job as functions
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import ConflictError
+from moorage.runtime.parts import user_of
 from moorage.runtime.settings import Settings
 from moorage.sandbox.binaries import ensure_binaries
 from moorage.sandbox.cloud_setup import add_pool, cloud_settings
@@ -46,6 +49,7 @@ class Sandbox:
         self.plane = ControlPlane(folder.path, binaries, port=state.ports.get("apiserver", 0))
         self.state.ports["apiserver"] = self.plane.port
         self.endpoints = {"token": self.plane.token}
+        self._viewer_token = self.plane.token_for(user_of(dashboard.ACCOUNT))
         self._processes: list[Process] = []
 
     def port(self, name: str) -> int:
@@ -111,6 +115,8 @@ class Sandbox:
             "controller", "moorage", "controller", *flags, RUNPOD_API_KEY=self.plane.token
         )
         self.endpoints["controller"] = f"http://{address}"
+        # A browser sends a fragment to nobody, so the token reaches no server's log and no referrer.
+        self.endpoints["dashboard"] = f"http://{address}{PATH}#token={self._viewer_token}"
         await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")
 
     async def _start_gateway(self, client: Client) -> None:

@@ -27,7 +27,7 @@ async def test_a_share_is_bound_with_one_write_that_carries_its_allocation(clust
     writes = [path for method, path, _ in proxy.calls if method != "GET" and "/pods/" in path]
     assert writes == ["/api/v1/namespaces/default/pods/p/binding"]
     assert await controller.metric("moorage_binds_total", result="bound") == 1
-    assert await controller.metric("moorage_cards", state="held") == 0.25
+    assert await controller.metric("moorage_cards", state="used") == 0.25
     assert await controller.get("/healthz") == "ok\n"
 
 

@@ -1,5 +1,6 @@
 """`moorage up` and `moorage down`."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +44,7 @@ def up(
         say("  kubectl get pods -A -o wide")
         if not empty:
             say("  moorage explain research/too-big")
+        say(f"The dashboard: {json.loads(sandbox.endpoints.read_text())['dashboard']}")
         stop = f"moorage down --dir {shlex.quote(str(sandbox.path))}" if folder else "moorage down"
         print(f"To stop it, keeping its state: {stop if detach else 'Ctrl-C'}", flush=True)
 

@@ -1,0 +1,130 @@
+"""All that the page shows at one moment.
+
+Views are built one at a time, in slices of 2 ms. However many people look, they get about a fifth of the
+event loop's time: a view is not begun until those before it have been paid for with rest.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+import msgspec
+
+from moorage.api.fields import seconds
+from moorage.api.pods import Pod
+from moorage.dashboard.nodes import NodeList, NodeView
+from moorage.dashboard.pages import Page, Query, mentions, page
+from moorage.placement.card_states import Split
+from moorage.placement.steps import Steps
+from moorage.runtime.board import Lane, Progress, Rental, Row, Serving, Spend
+from moorage.runtime.census import total
+from moorage.runtime.pacing import pace
+from moorage.runtime.runtime import Runtime
+from moorage.runtime.unbound import why_waiting
+
+_SLICE_SECONDS = 0.002
+_REST_PER_WORK = 4
+_LONGEST_TEXT = 1000
+_BOARDS: dict[str, tuple[type[Row], int]] = {
+    "timeline": (Lane, 10),
+    "pools": (Spend, 4),
+    "rentals": (Rental, 4),
+    "rollouts": (Progress, 5),
+    "functions": (Serving, 5),
+}
+"""The kind of row in each list that the jobs fill, and how many are on a page."""
+_WAITING_PAGE = 5
+
+
+class WaitingPod(msgspec.Struct):
+    name: str
+    reason: str
+    message: str
+    since: float
+
+
+class View(msgspec.Struct):
+    now: float
+    jobs: list[str]
+    stale: list[str]
+    """The kinds that cannot be watched at present."""
+    hosts: int
+    cards: Split
+    overbooked: int
+    models: list[tuple[str, Split]]
+    nodes: Page[NodeView]
+    reasons: list[tuple[str, int]]
+    waiting: Page[WaitingPod]
+    boards: dict[str, Page[Row]]
+
+
+class Viewer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._nodes = runtime, NodeList(runtime.ledger, runtime.census)
+        self._turn = asyncio.Lock()
+        self._rested_at = 0.0
+
+    async def view(self, query: Query) -> View:
+        async with self._turn:
+            await asyncio.sleep(max(self._rested_at - time.monotonic(), 0))
+            began = time.thread_time()
+            view = await pace(self._build(query), _SLICE_SECONDS)
+            # This counts what ran between the slices too, so a busy controller rests longer.
+            self._rested_at = time.monotonic() + min(_REST_PER_WORK * (time.thread_time() - began), 2)
+            return view
+
+    def _build(self, query: Query) -> Steps[View]:
+        runtime, census = self._runtime, self._runtime.census
+        reasons, waiting = yield from self._waiting(query)
+        boards = yield from self._boards(query)
+        yield from census.refresh(runtime.clock())
+        models, hosts = census.models(), len(census.hosts)
+        return View(
+            now=runtime.ledger.now,
+            jobs=[job.name for job in runtime.jobs],
+            stale=sorted(kind.plural for kind, informer in runtime.informers.items() if informer.failing),
+            hosts=hosts,
+            cards=total([split for _, split in models]),
+            overbooked=census.overbooked,
+            models=models,
+            nodes=(yield from self._nodes.page(query)),
+            reasons=reasons,
+            waiting=waiting,
+            boards=boards,
+        )
+
+    def _waiting(self, query: Query) -> Steps[tuple[list[tuple[str, int]], Page[WaitingPod]]]:
+        """Longest wait first. Pods are put in a list for each second, which leaves little to sort."""
+        reasons, by_second, words = Counter[str](), defaultdict[float, list[Pod]](list), query.words
+        for pod in list(self._runtime.unbound.values()):
+            reason, message = why_waiting(pod)
+            if not words or mentions(f"{pod.key} {reason} {message}".casefold(), words):
+                reasons[reason] += 1
+                by_second[seconds(pod.metadata.creation_timestamp)].append(pod)
+            yield
+        pods = [pod for second in sorted(by_second) for pod in by_second[second]]
+        return reasons.most_common(), page(pods, query.waiting, _WAITING_PAGE, _waiting_pod)
+
+    def _boards(self, query: Query) -> Steps[dict[str, Page[Row]]]:
+        found, words = defaultdict[type[Row], list[tuple[Any, Row]]](list), query.words
+        for job in self._runtime.jobs:
+            for row in job.board():
+                if not words or mentions(f"{row.name} {row.state} {row.detail}".casefold(), words):
+                    found[type(row)].append(((*row.rank, row.name), row))
+                yield
+        boards = {}
+        for name, (kind, size) in _BOARDS.items():
+            ranked = sorted(found[kind], key=lambda pair: pair[0])
+            boards[name] = page(ranked, getattr(query, name), size, lambda pair: _shortened(pair[1]))
+            yield
+        return boards
+
+
+def _waiting_pod(pod: Pod) -> WaitingPod:
+    reason, message = why_waiting(pod)
+    return WaitingPod(pod.key, reason, message[:_LONGEST_TEXT], seconds(pod.metadata.creation_timestamp))
+
+
+def _shortened(row: Row) -> Row:
+    return msgspec.structs.replace(row, detail=row.detail[:_LONGEST_TEXT])

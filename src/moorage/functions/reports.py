@@ -1,0 +1,54 @@
+"""What the dashboard and the metrics say of functions, read from the catalog when they ask."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from moorage.api.functions import Phase
+from moorage.functions.catalog import Catalog
+from moorage.runtime.board import Serving, Tone
+
+_TONES = {Phase.ACTIVE: Tone.GOOD, Phase.DEPLOYING: Tone.BUSY, Phase.INACTIVE: Tone.IDLE}
+
+
+def serving(catalog: Catalog) -> Iterator[Serving]:
+    """Each version that is deployed, was killed, or still has instances."""
+    for version in list(catalog.versions.items.values()):
+        spec, status, deployment = version.spec, version.status, version.deployment
+        if not (deployment or spec.killed or status.instances):
+            continue
+        load, tone = catalog.load(version.metadata.uid), _TONES.get(version.phase, Tone.BAD)
+        detail = spec.template.image or (spec.template.chart.url if spec.template.chart else "")
+        yield Serving(
+            f"{version.metadata.namespace}/{spec.name}",
+            "Killed" if spec.killed else version.phase.capitalize(),
+            tone,
+            status.failure.message if status.failure and tone is Tone.BAD else detail,
+            status.ready_instances,
+            status.instances,
+            sum(scale.max for scale in deployment.scales) if deployment else 0,
+            load.demand if load else None,
+        )
+
+
+class FunctionCollector(Collector):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def collect(self) -> Iterator[Metric]:
+        phases, instances = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+        for version in self._catalog.versions.items.values():
+            name, status = (version.metadata.namespace, version.spec.name), version.status
+            phases[*name, version.phase] += 1
+            instances[*name, "ready"] += status.ready_instances
+            instances[*name, "unready"] += status.instances - status.ready_instances
+        for noun, label, counts in (("versions", "phase", phases), ("instances", "state", instances)):
+            labels = ["namespace", "function", label]
+            family = GaugeMetricFamily(
+                f"moorage_function_{noun}", f"Of a function, by {label}.", labels=labels
+            )
+            for values, count in counts.items():
+                family.add_metric(values, count)
+            yield family

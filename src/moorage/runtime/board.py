@@ -1,0 +1,71 @@
+"""The rows that jobs offer the dashboard, through `Job.board`. Times are Unix seconds.
+
+Rows of a kind are shown worst first, and a search looks through all of their text.
+"""
+
+from enum import IntEnum
+
+import msgspec
+
+DAYS_AHEAD = 30
+
+
+class Tone(IntEnum):
+    BAD = 0
+    BUSY = 1
+    GOOD = 2
+    IDLE = 3
+
+
+class Row(msgspec.Struct, rename="camel", gc=False):
+    name: str
+    state: str
+    tone: Tone
+    detail: str
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        return (self.tone,)
+
+
+class Span(msgspec.Struct, gc=False):
+    """An infinite time is open, and is sent as null."""
+
+    start: float
+    end: float
+    kind: str
+    """booked, planned, window or turn."""
+    label: str = ""
+
+
+class Lane(Row):
+    """One line of the timeline."""
+
+    spans: list[Span]
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        return self.tone is not Tone.BAD, min((span.start for span in self.spans), default=0)
+
+
+class Spend(Row):
+    hourly_usd: float
+    budget_usd: float | None
+
+
+class Rental(Row):
+    hourly_usd: float
+    cost_usd: float
+
+
+class Progress(Row):
+    nodes: dict[str, int]
+    """By a node's status."""
+
+
+class Serving(Row):
+    ready: int
+    instances: int
+    most: int
+    calls: int | None
+    """Queued and running, at their recent peak. None if no gateway reports."""

@@ -1,0 +1,30 @@
+"""The pods that wait for Moorage, kept apart so that nothing has to walk all pods to find them."""
+
+from collections.abc import Container
+
+from moorage.api.meta import find_condition
+from moorage.api.pods import Pod
+from moorage.kube.informer import Informer
+
+
+def unbound_pods(pods: Informer[Pod], scheduler_names: Container[str]) -> dict[str, Pod]:
+    """By UID, and kept up to date."""
+    found: dict[str, Pod] = {}
+
+    def changed(old: Pod | None, new: Pod | None) -> None:
+        if old:
+            found.pop(old.metadata.uid, None)
+        waits = new and not (new.spec.node_name or new.ended or new.terminating)
+        if new and waits and new.spec.scheduler_name in scheduler_names:
+            found[new.metadata.uid] = new
+
+    pods.subscribe(changed)
+    return found
+
+
+def why_waiting(pod: Pod) -> tuple[str, str]:
+    """A reason and a message."""
+    condition = find_condition(pod.status.conditions, "PodScheduled")
+    if condition is None:
+        return "Queued", "no decision has been reported yet"
+    return condition.reason, condition.message
