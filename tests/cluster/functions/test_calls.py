@@ -321,6 +321,19 @@ async def test_a_crashed_gateway_loses_its_calls_loudly_and_the_other_takes_over
     assert set(serving.containers.runs.values()) == {1}
 
 
+async def test_a_gateway_that_restarts_at_its_old_address_does_not_forward_calls_to_itself(serving):
+    await start(serving, "leaseSeconds=2", gateways=1)
+    fn = await serving.declare(function("steady", scale={"min": 1}))
+    assert (await serving.call(fn, "before")).status == 200
+    gateway = serving.gateways[0]
+
+    gateway.stop(0)
+    await gateway.start().ready()
+
+    assert (await serving.call(fn, "after")).status == 200
+    assert await gateway.metric("moorage_gateway_replies_total", status="200") == 2  # With one for /readyz.
+
+
 async def test_ten_thousand_calls_each_run_once_through_scaling_a_switch_and_a_controller_kill(serving):
     controller = await start(serving)
     cluster, containers, key = serving.cluster, serving.containers, await serving.key("default", "load")

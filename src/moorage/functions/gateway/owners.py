@@ -70,8 +70,9 @@ class Owners:
 
     def owner(self, version_id: str) -> Replica | None:
         """Another replica that owns the queue."""
-        holder = self._catalog.holder(version_id)
-        return self._catalog.replicas.get(holder) if holder != self.name else None
+        replica = self._catalog.replicas.get(self._catalog.holder(version_id))
+        # A restarted container has the address of the one that crashed, and would forward to itself for ever.
+        return replica if replica and replica.url != self.me.url else None
 
     def _look_at_all(self) -> None:
         for version in self._catalog.versions.items.values():
