@@ -2,7 +2,8 @@
 
 A challenger judges expiry by its own clock, from when it last saw the Lease change, so clocks need not
 agree. A leader that cannot renew only pauses: if its next compare-and-swap succeeds, nobody else has led
-meanwhile. It gives up when it sees another holder.
+meanwhile. It gives up when it sees another holder. After an outage of the API server it gets half a lease
+to renew, before a challenger counts the outage against it.
 """
 
 import asyncio
@@ -55,6 +56,7 @@ class Elector:
         """Whether the last leader gave the lease up itself, which it does only with no write in flight."""
         self._client = client
         self._changed_at = time.monotonic()
+        self._in_touch, self._excused = True, ""
         self._safe_until = -math.inf
         self._renewed = asyncio.Event()
 
@@ -68,8 +70,13 @@ class Elector:
             await self._renewed.wait()
 
     async def try_acquire(self) -> bool:
+        was_in_touch, self._in_touch = self._in_touch, False
         await self._read()
-        spec = self.lease.spec
+        self._in_touch, spec, version = True, self.lease.spec, self.lease.metadata.resource_version
+        if not was_in_touch and version != self._excused:
+            # The leader may have been cut off too. Only once, or a flaky link would keep a dead one in place.
+            self._excused = version
+            self._changed_at = max(self._changed_at, time.monotonic() - spec.lease_duration_seconds / 2)
         if spec.holder_identity not in ("", self.identity):  # noqa: SIM102
             if time.monotonic() < self._changed_at + spec.lease_duration_seconds:
                 return False

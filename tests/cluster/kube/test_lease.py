@@ -4,6 +4,7 @@ import pytest
 
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
+from moorage.kube.errors import UnreachableError
 from moorage.kube.lease import Elector, LeadershipLostError
 from tests.support.cluster import eventually
 
@@ -46,3 +47,26 @@ async def test_a_leader_that_is_cut_off_pauses_resumes_if_unchallenged_and_other
         proxy.intercept = None
         with pytest.raises(LeadershipLostError, match="challenger"):
             await keeping
+
+
+async def test_after_an_outage_the_leader_is_given_time_to_renew_but_only_once(cluster, proxy, tmp_path):
+    async def cut(request, body):
+        return proxy.hang_up(request)
+
+    async def outage(seconds):
+        proxy.intercept = cut
+        await asyncio.sleep(seconds)
+        with pytest.raises(UnreachableError):
+            await standby.try_acquire()
+        proxy.intercept = None
+
+    path = cluster.plane.write_kubeconfig(tmp_path / "kubeconfig", cluster.plane.token, proxy.url)
+    async with connect(Target(path)) as client:
+        standby = elector(client, "standby")
+        await elector(cluster.client, "leader", 1).acquire()
+        assert not await standby.try_acquire()
+
+        await outage(1.1)
+        assert not await standby.try_acquire()
+        await outage(0.6)
+        assert await standby.try_acquire()
