@@ -98,6 +98,7 @@ functions:
       memory: 768Mi
   leaseSeconds: 10
   shutdownSeconds: 300
+  handoverSeconds: 600
   drainSeconds: 3600
   bodyMib: 16
   resultMib: 5

@@ -71,6 +71,32 @@ def test_idle_instances_go_first_and_a_draining_one_is_taken_back_before_another
     )
 
 
+def going(name, **fields):
+    return Member(name, 0, True, leaving=True)._replace(**fields)
+
+
+@pytest.mark.parametrize(
+    ("members", "load", "expected"),
+    [
+        ([going("a"), going("b")], Load(demand=2), Plan([0, 0], [], [])),
+        ([going("a"), Member("new", 0, False)], Load(demand=1), Plan([], [], [])),
+        (
+            [going("a"), going("b"), Member("new", 0, True), Member("slow", 0, False)],
+            Load(demand=2, busy=("a",)),
+            Plan([], [], ["b"]),
+        ),
+        ([going("a", overdue=True), Member("stuck", 0, False)], Load(demand=1), Plan([], [], ["a"])),
+        ([going("a", ready=False)], Load(demand=1), Plan([0], [], ["a"])),
+        ([going("a", draining=True)], Load(demand=1), Plan([0], [], [])),
+        ([going("a")], Load(idle=True), Plan([], [], ["a"])),
+        ([going("a")], None, Plan([0], [], [])),
+        ([going("a"), Member("new", 0, True)], None, Plan([], [], ["a"])),
+    ],
+)
+def test_an_instance_that_must_leave_serves_until_its_replacement_is_ready(members, load, expected):
+    assert plan(new_deployment([Scale(0, 2)]), members, load, closing=False) == expected
+
+
 async def test_one_call_after_45_idle_minutes_is_demand_and_so_is_one_between_two_looks():
     queue = Queue(0)
     assert queue.peak(45 * 60, 30) == 0

@@ -15,6 +15,7 @@ from moorage.api.rollouts import (
     Linear,
     MaintenanceWindow,
 )
+from moorage.api.routing import HANDOVER
 from moorage.errors import InputError
 from moorage.maintenance import edits, state
 from moorage.maintenance.batches import Compartment, ceiling_of, compartments_of
@@ -296,6 +297,18 @@ def test_no_turn_begins_outside_a_window(now, opens):
 
     assert opens_at([msgspec.convert(window, MaintenanceWindow)], now) == opens
     assert bool(plan.grants) == (now == opens)
+
+
+def test_a_drain_leaves_a_pod_to_its_owner_only_for_as_long_as_the_pod_says():
+    pods = [
+        typed_pod(pod(name, annotations={HANDOVER: text}, on="n"))
+        for name, text in (("a", "60"), ("b", "soon"))
+    ]
+
+    early, late = (drain_of(made({}), pods, waited) for waited in (59, 60))
+
+    assert (early.evict, list(early.staying), early.next_handover) == (pods[1:], ["default/a"], 60)
+    assert late.evict == pods
 
 
 def test_a_drain_spares_some_pods_and_is_blocked_by_others_as_its_options_say():

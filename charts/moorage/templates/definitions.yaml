@@ -1561,6 +1561,8 @@ spec:
                           type: "string"
                       targetHost:
                         type: "string"
+                      cause:
+                        type: "string"
                     required: ["time", "pipeline"]
               required: []
             apiVersion:

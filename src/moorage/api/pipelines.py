@@ -82,6 +82,8 @@ class Decision(Wire):
     aggregated_out_weights: dict[str, float] = {}
     ordered_hosts: tuple[str, ...] = ()
     target_host: str = ""
+    cause: str = ""
+    """Why a slot had to move."""
 
 
 PIPELINES = Kind(f"{GROUP}/{VERSION}", "Pipeline", "pipelines", PipelineObject)

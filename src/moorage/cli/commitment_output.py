@@ -91,6 +91,7 @@ def print_decisions(slots: Sequence[SlotView], zone: tzinfo | None) -> None:
             say(f"{slot.name}: no decision is recorded.")
         for decision in slot.decisions:
             outcome = f"chose {decision.target_host}" if decision.target_host else "found no host with room"
+            outcome += f". It moved because {decision.cause}" if decision.cause else ""
             say(f"{slot.name}: at {show_time(decision.time, zone)}, pipeline {decision.pipeline} {outcome}.")
             for step in decision.step_results:
                 scores = ", ".join(f"{host} {score:+.3f}" for host, score in step.scores.items())

@@ -75,6 +75,7 @@ def repair(draft: Draft, name: str, slot: ReservationSpec, names: Iterator[str])
         if placed:
             rest = book.claim(claim.id)
             draft.put(name, holding(slot, rest.host, rest.amounts) if rest else None)
+            placed.decision.cause = found.why
             yield from record(draft, slot, placed)
 
 

@@ -61,6 +61,11 @@ def _placed(runtime: Runtime, pod: Pod) -> Explanation:
         )
         beside = f"beside {', '.join(sorted(str(c.owner) for c in others))}" if others else "alone"
         notes.append(f"It holds {share.memory_mib} MiB and {share.cores} cores of {card}, {beside}.")
+    for held in account.host.cards if account else ():
+        if held.id in claim.amounts.cards and not held.healthy:
+            notes.append(
+                f"{held.id} has failed, and takes no new pod. Delete this one to have it run elsewhere."
+            )
     if count := claim.amounts.resources.get(LOOSE_CARDS):
         notes.append(f"Whole cards that it holds, chosen by the kubelet: {count}.")
     if claim.closure:

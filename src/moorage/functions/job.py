@@ -99,7 +99,7 @@ class Functions(Job):
         reconcilers = (
             modes,
             Declared(client, catalog).reconciler,
-            Versions(client, catalog, teams, settings).reconciler,
+            Versions(client, catalog, self.runtime.ledger, settings).reconciler,
             Instances(client, catalog, settings).reconciler,
             Tasks(client, catalog, teams).reconciler,
         )

@@ -21,7 +21,7 @@ from moorage.api.instances import (
     owned_by,
 )
 from moorage.api.pods import SCHEDULER_NAME
-from moorage.api.routing import BURST, ENDPOINT, PUBLISH_PORTS, WITHOUT
+from moorage.api.routing import BURST, ENDPOINT, HANDOVER, PUBLISH_PORTS, WITHOUT
 from moorage.functions.settings import FunctionSettings
 
 BACKEND = "moorage"
@@ -76,7 +76,8 @@ def fittings(
     template = version.spec.template
     return Fittings(
         {FUNCTION_ID: version.spec.function_id, VERSION_ID: version.metadata.uid},
-        _model(scale.gpu, scale.instance_type),
+        _model(scale.gpu, scale.instance_type)
+        | {HANDOVER: str(settings.handover_seconds + settings.drain_seconds)},
         identity(version, scale, record.spec.nca_id, settings.region),
         None if template.burst else template.secret_name or managed_secret(version.metadata.name),
     )

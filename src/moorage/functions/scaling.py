@@ -1,6 +1,7 @@
 """How many instances a version gets, and which ones go. Pure."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ class Member(NamedTuple):
     scale_index: int
     ready: bool
     draining: bool = False
+    leaving: bool = False
+    """It must go from where it is, and serves only until a replacement is ready."""
+    overdue: bool = False
+    """It has waited for that as long as it may."""
 
 
 class Plan(NamedTuple):
@@ -60,18 +65,24 @@ def plan(deployment: Deployment, members: Sequence[Member], load: Load | None, *
         scales = [msgspec.structs.replace(scale, min=0) for scale in scales]
         load = msgspec.structs.replace(load or Load(), idle=True)
     serving = [member for member in members if not member.draining]
-    counts = {i: sum(member.scale_index == i for member in serving) for i in range(len(scales))}
+    staying = Counter(member.scale_index for member in serving if not member.leaving)
+    # The larger of the two, since their sum would grow with every replacement.
+    counts = staying | Counter(member.scale_index for member in serving if member.leaving)
     busy = set(load.busy if load else ())
-    found = Plan([], [], [member.name for member in serving if member.scale_index not in counts])
+    found = Plan([], [], [member.name for member in serving if not 0 <= member.scale_index < len(scales)])
     for index, target in enumerate(targets(scales, counts, load)):
-        own = [member for member in members if member.scale_index == index]
-        if (short := target - counts[index]) > 0:
-            revived = [member.name for member in own if member.draining][:short]
+        own = sorted((m for m in members if m.scale_index == index), key=lambda m: (m.name in busy, m.ready))
+        stay = [member for member in own if not (member.draining or member.leaving)]
+        if (short := target - len(stay)) > 0:
+            revived = [member.name for member in own if member.draining and not member.leaving][-short:]
             found.revive.extend(revived)
             found.start.extend([index] * (short - len(revived)))
         else:
-            order = sorted((m for m in own if not m.draining), key=lambda m: (m.name in busy, m.ready))
-            found.drain.extend(member.name for member in order[:-short])
+            found.drain.extend(member.name for member in stay[:-short])
+        leaving = [member for member in reversed(own) if member.leaving and not member.draining]
+        uncovered = max(target - sum(member.ready for member in stay), 0)
+        kept = [member for member in leaving if member.ready and not member.overdue][:uncovered]
+        found.drain.extend(member.name for member in leaving if member not in kept)
     return found
 
 

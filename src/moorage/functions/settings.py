@@ -17,6 +17,7 @@ class FunctionSettings(JobSection):
     )
     lease_seconds: Annotated[int, Meta(ge=2, le=300)] = 10
     shutdown_seconds: Annotated[int, Meta(ge=1, le=3600)] = 300
+    handover_seconds: Positive = 600
     drain_seconds: Positive = 3600
     body_mib: Positive = 16
     result_mib: Positive = 5

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 import time
+from collections.abc import Iterable
 
 import msgspec
 
@@ -12,22 +13,37 @@ from moorage.api.instances import RECORDS, InstanceRequest, RequestSpec
 from moorage.api.meta import Condition, moment, with_condition
 from moorage.functions import scaling
 from moorage.functions.catalog import QUEUE, Catalog, seen
+from moorage.functions.departures import must_leave, versions_affected
 from moorage.functions.instances import create_record
 from moorage.functions.scaling import Load, Member
 from moorage.functions.settings import FunctionSettings
 from moorage.kube.client import Client
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
-from moorage.ledger.teams import Teams
+from moorage.ledger.book import Change, Ledger
 
 _MOST_STARTS = 50
+
+
+class _Spells:
+    """How long each of a version's records has been in some state. A new leader counts afresh."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, dict[str, float]] = {}
+
+    def seconds(self, version_id: str, records: Iterable[InstanceRequest]) -> dict[str, float]:
+        """Give all that are in that state now."""
+        now, before = time.monotonic(), self._since.pop(version_id, {})
+        if since := {record.key: before.get(record.key, now) for record in records}:
+            self._since[version_id] = since
+        return {key: now - began for key, began in since.items()}
 
 
 class Versions:
     """Keys are version ids."""
 
-    def __init__(self, client: Client, catalog: Catalog, teams: Teams, settings: FunctionSettings) -> None:
-        self._client, self._catalog, self._teams, self._settings = client, catalog, teams, settings
-        self._draining_since: dict[str, dict[str, float]] = {}
+    def __init__(self, client: Client, catalog: Catalog, ledger: Ledger, settings: FunctionSettings) -> None:
+        self._client, self._catalog, self._ledger, self._settings = client, catalog, ledger, settings
+        self._draining, self._leaving = _Spells(), _Spells()
         self.reconciler = work = Reconciler("function version", self._reconcile, workers=8)
         work.follow(catalog.versions, lambda version: (version.metadata.uid,))
         work.follow(catalog.records, lambda record: filter(None, (record.spec.function_version_id,)))
@@ -36,12 +52,18 @@ class Versions:
         )
         work.follow(catalog.modes, lambda _: (v.metadata.uid for v in catalog.versions.items.values()))
         work.follow(catalog.leases, lambda lease: lease.metadata.name.split(QUEUE)[1:])
+        ledger.listeners.append(self._on_change)
+
+    def _on_change(self, change: Change) -> None:
+        for version_id in versions_affected(self._ledger, self._catalog, change):
+            self.reconciler.queue.add(version_id)
 
     async def _reconcile(self, version_id: str) -> Requeue | None:
         catalog = self._catalog
         version = catalog.version_by_id.one(version_id)
         if version is None:
-            self._draining_since.pop(version_id, None)
+            self._draining.seconds(version_id, ())
+            self._leaving.seconds(version_id, ())
             # A version that cannot be read is unknown, not gone.
             if not catalog.versions.unreadable:
                 every = catalog.records.items.values()
@@ -86,14 +108,31 @@ class Versions:
         if deployment.ending and informed and not records and not (load and load.demand):
             await self._client.patch(VERSIONS, version, {"spec": {"deployment": None}}, if_unchanged=True)
             return None
-        members = [Member(r.metadata.name, r.spec.scale_index, r.running, r.spec.draining) for r in live]
+        members = self._members(version_id, live)
         plan = scaling.plan(deployment, members, load, closing=closing)
         waits = now < scaling.retry_at(failure)
         start = [] if waits or catalog.draining else plan.start[:_MOST_STARTS]
         await self._carry_out(version, live, plan._replace(start=start))
         draining = [r for r in live if r.spec.draining and r.metadata.name not in plan.revive]
         await self._delete(self._drained(version_id, draining, load, owned=owned))
-        return Requeue(now + 1) if waits or draining or deployment.ending else None
+        unsettled = waits or draining or deployment.ending or any(member.leaving for member in members)
+        return Requeue(now + 1) if unsettled else None
+
+    def _members(self, version_id: str, live: list[InstanceRequest]) -> list[Member]:
+        pods_of, patience = self._catalog.pods_of.all, self._settings.handover_seconds
+        leaving = (r for r in live if any(must_leave(self._ledger, pod) for pod in pods_of(r.key)))
+        waited = self._leaving.seconds(version_id, leaving)
+        return [
+            Member(
+                r.metadata.name,
+                r.spec.scale_index,
+                r.running,
+                r.spec.draining,
+                r.key in waited,
+                waited.get(r.key, 0) > patience,
+            )
+            for r in live
+        ]
 
     async def _carry_out(
         self, version: FunctionVersion, live: list[InstanceRequest], plan: scaling.Plan
@@ -101,7 +140,7 @@ class Versions:
         meta, deployment = version.metadata, version.spec.deployment
         assert deployment is not None
         base = RequestSpec(version.spec.function_id, meta.uid, deployment_id=deployment.id)
-        base.nca_id = self._teams.find(meta.namespace) or f"namespace/{meta.namespace}"
+        base.nca_id = self._ledger.teams.find(meta.namespace) or f"namespace/{meta.namespace}"
         base.may_burst = version.spec.template.burst is not None
         # Short, since a chart builds its own names on it.
         stem = re.sub("[^a-z0-9]+", "-", version.spec.name.lower())[:24].strip("-")
@@ -126,17 +165,14 @@ class Versions:
         self, version_id: str, draining: list[InstanceRequest], load: Load | None, *, owned: bool
     ) -> list[InstanceRequest]:
         """Those that the queue's owner has let go, or that have had all the time that there is."""
-        now, before = time.monotonic(), self._draining_since.pop(version_id, {})
-        since = {record.key: before.get(record.key, now) for record in draining}
-        if since:
-            self._draining_since[version_id] = since
+        waited = self._draining.seconds(version_id, draining)
 
         def let_go(record: InstanceRequest) -> bool:
             meta = record.metadata
             released = load.released.get(meta.name) == meta.generation if load else not owned
             return released and not self._catalog.carried(meta.uid)
 
-        return [r for r in draining if let_go(r) or now > since[r.key] + self._settings.drain_seconds]
+        return [r for r in draining if let_go(r) or waited[r.key] > self._settings.drain_seconds]
 
     async def _delete(self, records: list[InstanceRequest]) -> None:
         doomed = [record for record in records if not record.deleted and not record.problem]

@@ -1,9 +1,12 @@
 """Which of a node's pods must go before it is interrupted."""
 
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from moorage.api.pods import Pod
+from moorage.api.routing import HANDOVER
 from moorage.api.selectors import matches
 from moorage.maintenance.rollout import Rollout
 from moorage.placement.nodes import CORDON
@@ -18,13 +21,21 @@ class Drain:
     evict: list[Pod] = field(default_factory=list)
     staying: dict[str, str] = field(default_factory=dict)
     """Pods that are not to be evicted and not yet gone, with why."""
+    next_handover: float = math.inf
+    """How far into the drain the next pod runs out of time to be replaced."""
 
     @property
     def done(self) -> bool:
         return not (self.protected or self.evict or self.staying)
 
 
-def drain_of(rollout: Rollout, pods: Iterable[Pod]) -> Drain:
+def handover_seconds(pod: Pod) -> int:
+    text = pod.metadata.annotations.get(HANDOVER, "")
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
+
+
+def drain_of(rollout: Rollout, pods: Iterable[Pod], waited: float = math.inf) -> Drain:
+    """`waited` is how many seconds the drain has lasted."""
     drain, options = Drain(), rollout.spec.drain
     for pod in sorted(pods, key=lambda pod: pod.key):
         meta = pod.metadata
@@ -43,6 +54,9 @@ def drain_of(rollout: Rollout, pods: Iterable[Pod]) -> Drain:
             continue
         elif pod.terminating or not pod.spec.node_name:
             drain.staying[pod.key] = "it is shutting down" if pod.terminating else "it is being bound"
+        elif waited < (allowed := handover_seconds(pod)):
+            drain.staying[pod.key] = "its owner is replacing it first"
+            drain.next_handover = min(drain.next_handover, allowed)
         elif owner is None and not options.force:
             drain.staying[pod.key] = "nothing owns it, and drain.force is false"
         elif not options.delete_empty_dir_data and any(v.empty_dir is not None for v in pod.spec.volumes):

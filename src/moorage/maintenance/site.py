@@ -11,6 +11,7 @@ from typing import Any
 from moorage.api.meta import SYSTEM_NAMESPACE, Object
 from moorage.api.nodes import Node
 from moorage.api.pods import Pod
+from moorage.api.reservations import RESERVATIONS
 from moorage.api.rollouts import POLICIES, ROLLOUTS, NodeRollout, Status
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import ALWAYS, Claim, Closure, Owner, Window
@@ -135,7 +136,12 @@ class Site:
             return []
         closed = self.runtime.ledger.claim(_claim_id(node))
         window = (closed.window if closed else self._horizon()).within(Window(self.runtime.ledger.now))
-        slots = (c for c in account.claims.values() if c.berth and c.window.overlaps(window))
+        # A slot that has moved leaves a closure behind until the move is stored. A crash could still undo it.
+        slots = (
+            c
+            for c in account.claims.values()
+            if (c.berth and c.window.overlaps(window)) or (c.closure and c.owner.kind == RESERVATIONS.name)
+        )
         return sorted({(isinstance(c.terms, Terms) and c.terms.commitment) or c.owner.name for c in slots})
 
     def closed_until(self, node: str) -> float | None:

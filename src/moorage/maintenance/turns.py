@@ -98,25 +98,26 @@ def _ending(rollout: Rollout, standing: Standing, turn: Turn) -> Outcome | None:
 def _empty(rollout: Rollout, stored: Standing, sight: Sight, step: Step, turn: Turn) -> bool:
     """Whether the node is cordoned and drained. If not, `step` gets what brings that closer."""
     node, now = sight.seen.node, sight.seen.now
+    since = turn.draining_since or math.ceil(now)
     if not (stored.turn and stored.turn.closes):
         step.waits_for = "leave to drain"
     elif sight.slots:
         step.waits_for = f"the slots of {', '.join(sight.slots)} to move off it"
     elif not (stored.cordoned and node.spec.unschedulable):
         step.cordoned = True
-    elif (drain := drain_of(rollout, sight.pods)).done:
+    elif (drain := drain_of(rollout, sight.pods, max(now - since, 0))).done:
         step.turn, step.needs_empty_node = replace(turn, draining_since=0), True
         return True
     elif drain.protected:
         step.turn = replace(turn, draining_since=0)
         step.waits_for = f"the protected pod {drain.protected[0].key} to end"
     else:
-        since, timeout = turn.draining_since or math.ceil(now), rollout.spec.drain.timeout
+        timeout = rollout.spec.drain.timeout
         deadline = since + ((durations.seconds(timeout) if timeout else 0) or math.inf)
         step.waits_for = _remaining(drain, sight.refusals)
         if now < deadline:
             step.turn, step.evict = replace(turn, draining_since=since), drain.evict
-            step.wake_at = min(step.wake_at, deadline)
+            step.wake_at = min(step.wake_at, deadline, since + drain.next_handover)
         else:
             failure = f"its drain timed out after {timeout}, waiting for {step.waits_for}"
             step.turn = replace(turn, draining_since=0, failure=failure, failed_at=rollout.generation)
