@@ -72,7 +72,7 @@ class Churn:
         self._rig, self._cluster, self._world, self._tally = rig, rig.cluster, world, tally
         self._seed, self._key, self._began = seed, key, time.time()
         self._serial = itertools.count(world.revision * 1000)
-        self.wrong_answers = []
+        self.problems = set()
 
     async def run(self):
         paces = {self.add_pod: 0.6, self.add_cloud_pod: 3, self.book: 7, self.amend: 9, self.use_booking: 2}
@@ -92,7 +92,9 @@ class Churn:
             await request
         except KubeError as error:
             self._tally.count("users' requests that failed")
-            self._tally.errors[str(error)[-120:]] += 1
+            # An outage is no reason to call a request invalid, and then part of the churn is not happening.
+            if getattr(error, "code", 0) in (400, 403, 422):
+                self.problems.add(f"a user's request was refused: {str(error)[-200:]}")
 
     def _name(self, role):
         return f"{role}-{next(self._serial)}"
@@ -199,9 +201,10 @@ class Churn:
     async def deploy(self, dice):
         """One function is always up. The other scales to zero, may burst, and is deleted now and then."""
         quick = {"max": 3, "idleTimeout": "3s", "scaleDownDelay": "2s"}
+        cloud = {"pool": "cloud", "publicEndpoint": True}
         wanted = (
             function("steady", "serving", scale=quick | {"min": 1}),
-            function("spiky", "serving", scale=quick, burst={"pool": "cloud", "publicEndpoint": True}),
+            function("spiky", "serving", scale=quick, burst=cloud, health={"path": "/health"}),
         )
         if missing := [
             f for f in wanted if f"serving/{f['metadata']['name']}" not in self._world["functions"]
@@ -227,7 +230,7 @@ class Churn:
             return
         self._tally.count("calls answered" if status == 200 else f"calls that got {status}")
         if status == 200 and answer != body:
-            self.wrong_answers.append(f"{body} was answered with {answer[:80]}")
+            self.problems.add(f"{body} was answered with {answer[:80]}")
 
     async def tidy(self, _):
         now = time.time()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import signal
 
 from moorage.kube.errors import KubeError
@@ -16,14 +17,15 @@ from tests.support.cluster import eventually
 _PATIENCE_SECONDS = 180
 # Most of a leader's time is spent idle, where a fault finds nothing half done.
 _AMBUSHES = (
-    "/binding",
-    "/commitmentchanges",
-    "/reservations",
-    "/nodeclaims/",
-    "/nodes/",
-    "/eviction",
-    "/jobs",
+    "POST .*/binding",
+    "POST .*/commitmentchanges",
+    "(POST|PUT|DELETE) .*/reservations(/[^/]*)?",
+    "PUT .*/nodeclaims/.*",
+    "PATCH .*/nodes/(h|a)100.*",
+    "POST .*/(eviction|jobs)",
 )
+_AT_THE_CLOUD = "(POST|DELETE) /v2/pods.*"
+_AMBUSH_SECONDS = 6
 
 
 class Faults:
@@ -73,47 +75,49 @@ class Faults:
     async def _leader(self):
         return await eventually(lambda: self._rig.leader(self._world), _PATIENCE_SECONDS)
 
-    async def _ambush(self, dice, strike):
-        """Strike the leader in a write of some kind, which lands all the same. Returns the leader."""
-        leader, proxy, path, struck = (
-            await self._leader(),
-            self._rig.proxy,
-            dice.choice(_AMBUSHES),
-            asyncio.Event(),
-        )
+    async def _ambush(self, call, strike, hold=None):
+        """Strike the leader as it makes such a call, which goes on once `hold` is set. Returns the leader."""
+        leader, struck = await self._leader(), asyncio.Event()
 
-        def at_the_write(request):
-            if request.method != "GET" and path in request.path and not struck.is_set():
+        async def trap(request):
+            if re.fullmatch(call, f"{request.method} {request.path}") and not struck.is_set():
                 struck.set()
                 strike(leader)
+                self._tally.count("leaders struck in a write")
+                if hold:
+                    await hold.wait()
 
-        proxy.observers.append(at_the_write)
+        self._rig.trap = trap
         try:
-            await asyncio.wait_for(struck.wait(), 4)
+            await asyncio.wait_for(struck.wait(), _AMBUSH_SECONDS)
         except TimeoutError:
             strike(leader)
         finally:
-            proxy.observers.remove(at_the_write)
+            self._rig.trap = None
         return leader
 
     async def kill_leader(self, dice):
-        await self._ambush(dice, lambda leader: leader.stop(0))
+        await self._ambush(dice.choice((*_AMBUSHES, *[_AT_THE_CLOUD] * 3)), lambda leader: leader.stop(0))
         await self._leader()
 
     async def freeze_leader(self, dice):
-        """It wakes once its successor is at work, and has to find out that it is deposed."""
+        """It wakes once its successor is at work. The write that it was about to send arrives only then."""
+        rig, thawed = self._rig, asyncio.Event()
 
-        def send(leader, number):
+        def freeze(leader):
+            rig.frozen = leader
             if leader.running:
-                os.kill(leader.pid, number)
+                os.kill(leader.pid, signal.SIGSTOP)
 
-        self._rig.frozen = leader = await self._ambush(dice, lambda leader: send(leader, signal.SIGSTOP))
         try:
-            await eventually(lambda: self._rig.leader(self._world) is not leader, _PATIENCE_SECONDS)
-            await asyncio.sleep(dice.uniform(0, LEASE_SECONDS))
+            leader = await self._ambush(dice.choice(_AMBUSHES), freeze, thawed)
+            await eventually(lambda: rig.leader(self._world) is not leader, _PATIENCE_SECONDS)
+            await asyncio.sleep(dice.uniform(0, 2 * LEASE_SECONDS))
         finally:
-            self._rig.frozen = None
-            send(leader, signal.SIGCONT)
+            thawed.set()
+            if rig.frozen and rig.frozen.running:
+                os.kill(rig.frozen.pid, signal.SIGCONT)
+            rig.frozen = None
 
     async def kill_gateway(self, _):
         self._rig.gateway.stop(0)
@@ -150,11 +154,11 @@ class Faults:
                 await proxy.forward(request, body)
             return proxy.hang_up(request)
 
-        proxy.intercept = unreliable
+        self._rig.unreliable = unreliable
         try:
             await asyncio.sleep(dice.uniform(2, 6))
         finally:
-            proxy.intercept = None
+            self._rig.unreliable = None
 
     async def cloud_outage(self, dice):
         self.trouble_cloud(**{dice.choice(("lost_reply", "error_before", "error_after")): 0.8})

@@ -5,6 +5,8 @@ import contextlib
 import sys
 from pathlib import Path
 
+from aiohttp import web
+
 from moorage.controller import install
 from moorage.functions import job as functions
 from moorage.kube.client import connect
@@ -41,7 +43,23 @@ class Rig:
     def __init__(self, cluster, proxy, cloud):
         self.cluster, self.plane, self.proxy, self.cloud = cluster, cluster.plane, proxy, cloud
         self.controllers, self.gateway, self.frozen = [], None, None
+        self.trap = self.unreliable = None
+        """The first sees every call to the API server or the cloud. The second may answer for the former."""
         self._webhook_ports = {}
+        proxy.intercept = self._before_apiserver
+        cloud.app.middlewares.append(self._before_cloud)
+
+    async def _before_apiserver(self, request, body):
+        if self.trap:
+            await self.trap(request)
+        return await self.unreliable(request, body) if self.unreliable else None
+
+    @web.middleware
+    async def _before_cloud(self, request, handler):
+        if self.trap:
+            await request.read()
+            await self.trap(request)
+        return await handler(request)
 
     async def start(self, webhook_port):
         """Moorage's processes reach the API server through the proxy, under their own accounts."""
@@ -112,10 +130,9 @@ class Rig:
 
 @contextlib.asynccontextmanager
 async def open_rig(plane, logs):
-    cloud = SimulatedCloud(_CLOUD_KEY)
-    async with connect(Target(plane.kubeconfig)) as client, fault_proxy(plane) as proxy, cloud.serving():
-        rig, port = Rig(Cluster(plane, client, logs), proxy, cloud), free_port()
-        with contextlib.closing(await asyncio.start_server(rig.serve_webhook, "127.0.0.1", port)):
+    async with connect(Target(plane.kubeconfig)) as client, fault_proxy(plane) as proxy:
+        rig, port = Rig(Cluster(plane, client, logs), proxy, SimulatedCloud(_CLOUD_KEY)), free_port()
+        async with rig.cloud.serving(), await asyncio.start_server(rig.serve_webhook, "127.0.0.1", port):
             try:
                 await rig.start(port)
                 yield rig

@@ -68,7 +68,7 @@ class Soak:
         def missing():
             return [*tally.idle_jobs(), *(f"no fault: {n}" for n in faults.names if not tally.counts[n])]
 
-        async with _running(churn.run(), faults.run(8 if long else 4)):
+        async with _running(churn.run(), faults.run(10 if long else 4)):
             while (elapsed := time.monotonic() - began) < seconds:
                 faults.sparing = long and SPARED[0] <= elapsed / seconds < SPARED[1]
                 await self._until(lambda: False, min(15, seconds - elapsed))
@@ -81,7 +81,7 @@ class Soak:
         await self.catch_up()
         self.checker.read_bill(self.rig.rentals(), final=True)
         problems += [f"never ended: {what}" for what in self._leftovers()]
-        problems += [*churn.wrong_answers, *self.memory.growing(), *self._crashes()]
+        problems += [*sorted(churn.problems), *self.memory.growing(), *self._crashes()]
         return self._report(elapsed, faults.names, problems) | {"cores": round(cores, 2)}
 
     async def run_without(self, checks, seconds):
@@ -128,7 +128,6 @@ class Soak:
             "writesChecked": self.world.revision,
             "faults": {name: counts.pop(name, 0) for name in faults},
             "happened": counts | {"instances rented": len(rentals)},
-            "failedRequests": dict(self.tally.errors.most_common(5)),
             "hourlyUSD": {"peak": peak_hourly_usd(rentals), "budget": self.checker.money.budget},
             "memory": self.memory.longest_lives(),
             "breaches": {

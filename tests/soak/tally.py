@@ -19,7 +19,7 @@ LONGEST_SILENCE_SECONDS = 300
 class Tally:
     def __init__(self, world):
         self._world, self._began = world, time.time()
-        self.counts, self.errors = Counter(), Counter()
+        self.counts = Counter()
         self._last, self._silence = {}, Counter()
 
     def count(self, what):

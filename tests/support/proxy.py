@@ -17,8 +17,6 @@ class FaultProxy:
         self.url = ""
         self.intercept = None
         self.calls = []
-        self.observers = []
-        """Each is told of every request, before anything else is done with it."""
         self.watches_flow = asyncio.Event()
         """Clear it to stall every watch with its connection open."""
         self.watches_flow.set()
@@ -55,8 +53,6 @@ class FaultProxy:
     async def handle(self, request):
         body = await request.read()
         self.calls.append((request.method, request.path, dict(request.query)))
-        for observer in self.observers:
-            observer(request)
         try:
             if self.intercept and (response := await self.intercept(request, body)) is not None:
                 return response
