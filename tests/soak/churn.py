@@ -84,12 +84,12 @@ class Churn:
     async def _stream(self, group, act, seconds):
         dice = random.Random(f"{self._seed} {act.__name__}")
         while True:
-            group.create_task(self._try(act(random.Random(dice.random()))))
+            group.create_task(self._try(act, random.Random(dice.random())))
             await asyncio.sleep(seconds * dice.uniform(0.2, 1.8))
 
-    async def _try(self, request):
+    async def _try(self, act, dice):
         try:
-            await request
+            await act(dice)
         except KubeError as error:
             self._tally.count("users' requests that failed")
             # An outage is no reason to call a request invalid, and then part of the churn is not happening.

@@ -50,7 +50,7 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["UPDATE"]
         resources: ["nodes/status"]
   matchConditions:

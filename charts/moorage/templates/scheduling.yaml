@@ -11,23 +11,23 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["pods"]
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["UPDATE"]
         resources: ["pods"]
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["UPDATE"]
         resources: ["pods/status"]
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["pods/binding"]
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["bindings"]
   matchConditions:
@@ -70,19 +70,27 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["pods/binding"]
       - apiGroups: [""]
-        apiVersions: ["v1"]
+        apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["bindings"]
+      - apiGroups: ["moorage.dev"]
+        apiVersions: ["*"]
+        operations: ["CREATE"]
+        resources: ["commitmentchanges"]
+      - apiGroups: ["moorage.dev"]
+        apiVersions: ["*"]
+        operations: ["CREATE"]
+        resources: ["reservations"]
   matchConditions:
     - name: "from-moorage"
-      expression: "'moorage.dev/epoch' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({}).exists(k, k.startsWith('moorage.dev/'))"
+      expression: "request.kind.kind == 'Binding' ? ('moorage.dev/epoch' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({}).exists(k, k.startsWith('moorage.dev/'))) : ('moorage.dev/epoch' in object.metadata.?annotations.orValue({}) && request.userInfo.username == 'system:serviceaccount:moorage-system:moorage-controller')"
   validations:
     - expression: "false"
-      message: "the Binding is not from Moorage's current leader"
+      message: "the write is not from Moorage's current leader"
 {{- end }}
 {{- end }}
 {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}

@@ -14,6 +14,7 @@ import structlog
 
 from moorage.api.commitments import CHANGES, COMMITMENTS, ChangeSpec, CommitmentChange, Entry
 from moorage.api.meta import ObjectMeta
+from moorage.api.pods import EPOCH
 from moorage.commitments.plan import Plan
 from moorage.commitments.status import commitment_status
 from moorage.commitments.store import Store, slots_in
@@ -79,7 +80,8 @@ class Batches:
         if not plan.entries:
             return
         name = f"change-{secrets.token_hex(8)}"
-        change = CommitmentChange(ObjectMeta(name=name), ChangeSpec(request_id, plan.entries))
+        meta = ObjectMeta(name=name, annotations={EPOCH: self._runtime.epoch})
+        change = CommitmentChange(meta, ChangeSpec(request_id, plan.entries))
         with store.assuming(slots_in(plan.entries)):
             try:
                 await store.until_answered(lambda: self._create(change))

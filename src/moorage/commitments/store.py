@@ -20,7 +20,7 @@ from moorage.api.flavors import FLAVOR_GROUPS, PROJECT_QUOTAS
 from moorage.api.hypervisors import HYPERVISORS, Hypervisor
 from moorage.api.meta import Object, ObjectMeta
 from moorage.api.pipelines import Decision
-from moorage.api.pods import Pod
+from moorage.api.pods import EPOCH, Pod
 from moorage.api.reservations import REQUEST_ID, RESERVATIONS, Reservation, ReservationSpec
 from moorage.commitments.estate import Estate
 from moorage.commitments.status import slot_status
@@ -176,6 +176,7 @@ class Store:
     ) -> T | None:
         kind, notes = informer.kind, {REQUEST_ID: request_id} if request_id else {}
         if stored is None:
+            notes |= {EPOCH: self._runtime.epoch} if isinstance(spec, ReservationSpec) else {}
             body = {"metadata": ObjectMeta(name=name, annotations=notes), "spec": spec}
             return await self._client.create(kind, body)
         if spec is None:

@@ -158,10 +158,10 @@ def service(name: str, ports: Mapping[str, int]) -> list[Template]:
 
 
 def policy(name: str, rules: Sequence[tuple[str, str]], **spec: Any) -> list[Manifest]:
-    """A ValidatingAdmissionPolicy and its binding. Each rule is an operation and a core resource."""
+    """A ValidatingAdmissionPolicy and its binding. Each rule is an operation and a `RESOURCE[.GROUP]`."""
     resources = [
-        {"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": [resource]}
-        for operation, resource in rules
+        {"apiGroups": [group], "apiVersions": ["*"], "operations": [operation], "resources": [resource]}
+        for operation, (resource, _, group) in ((verb, named.partition(".")) for verb, named in rules)
     ]
     spec = {"failurePolicy": "Fail", "matchConstraints": {"resourceRules": resources}, **spec}
     binding = {"policyName": name, "validationActions": ["Deny"]}

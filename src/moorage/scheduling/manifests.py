@@ -3,9 +3,11 @@
 import json
 
 from moorage.api import hami, handover, mig
+from moorage.api.commitments import CHANGES
 from moorage.api.crd import Manifest
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
 from moorage.api.pods import EPOCH
+from moorage.api.reservations import RESERVATIONS
 from moorage.api.routing import OPT_IN_LABELS, SCHEDULERS_ALONE
 from moorage.api.vendors import VENDORS
 from moorage.runtime.parts import ADMISSION, CONTROLLER, manifest, policy, user_of
@@ -85,16 +87,19 @@ def _guard() -> list[Manifest]:
 
 
 def _fence() -> list[Manifest]:
-    """As installed it refuses every Binding of Moorage's. The leader adds a condition that exempts its own.
+    """As installed it refuses every write with an epoch. The leader adds a condition that exempts its own.
 
-    That condition is in no manifest, so an upgrade leaves it alone.
+    That condition is in no manifest, so an upgrade leaves it alone. The writes are those that take room and
+    that no version can guard: Bindings, and new slots. Others may restore a slot with the epoch that made it.
     """
-    ours = f"'{EPOCH}' in {NOTES} || {NOTES}.exists(k, k.startsWith('{GROUP}/'))"
+    binding = f"'{EPOCH}' in {NOTES} || {NOTES}.exists(k, k.startsWith('{GROUP}/'))"
+    slot = f"'{EPOCH}' in {NOTES} && request.userInfo.username == '{user_of(CONTROLLER)}'"
+    ours = f"request.kind.kind == 'Binding' ? ({binding}) : ({slot})"
     return policy(
         FENCE,
-        _BINDINGS,
+        (*_BINDINGS, *(("CREATE", f"{kind.plural}.{GROUP}") for kind in (CHANGES, RESERVATIONS))),
         matchConditions=[{"name": "from-moorage", "expression": ours}],
-        validations=[{"expression": "false", "message": "the Binding is not from Moorage's current leader"}],
+        validations=[{"expression": "false", "message": "the write is not from Moorage's current leader"}],
     )
 
 

@@ -5,11 +5,19 @@ import json
 import os
 import signal
 
+import pytest
+
 from moorage.api import hami
 from moorage.api.pods import EPOCH, PODS
+from moorage.api.reservations import RESERVATIONS
+from moorage.kube.client import connect
+from moorage.kube.credentials import Target
 from moorage.kube.errors import NotFoundError, RefusedError
+from moorage.runtime.parts import CONTROLLER
+from moorage.sandbox.setup import account_kubeconfig
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
+from tests.support.promises import commitment
 
 SHORT = "leader.leaseSeconds=3"
 
@@ -59,6 +67,36 @@ async def test_a_leader_frozen_past_its_lease_binds_nothing_even_what_it_had_sen
     assert "the lease has passed to" in frozen.log.read_text()
     await cluster.waiting("low")
     await cluster.assert_audit_is_clean()
+
+
+@pytest.mark.parametrize("plural", ["commitmentchanges", "reservations"])
+async def test_a_deposed_leader_cannot_promise_cards_with_a_write_that_arrives_late(cluster, proxy, plural):
+    await cluster.create(node("a"))
+    await cluster.install_policies()
+    deposed = await cluster.start_controller(SHORT, server=proxy.url)
+    await cluster.start_controller(SHORT)
+    late = []
+
+    async def hold_back(request, body):
+        if request.method == "POST" and request.path.endswith(plural):
+            deposed.stop(0)
+            late.append((request.path, json.loads(body)))
+            return proxy.hang_up(request)
+        return None
+
+    proxy.intercept = hold_back
+    await cluster.create(commitment("launch", 1))
+    await eventually(lambda: late)
+    await eventually(lambda: cluster.client.list(RESERVATIONS))
+    await cluster.delete(commitment("launch", 1))
+    await cluster.create(pod("stranger", cards=1))
+    await cluster.bound("stranger")
+
+    async with connect(Target(await account_kubeconfig(cluster.client, cluster.plane, CONTROLLER))) as client:
+        with pytest.raises(RefusedError, match="current leader"):
+            await client.call("POST", *late[0])
+    # A restore from a backup brings old epochs along.
+    await cluster.client.call("POST", *late[0], params={"dryRun": "All"})
 
 
 async def test_the_fence_outlives_an_upgrade_and_a_reinstall_and_a_clean_hand_over_skips_the_wait(cluster):
