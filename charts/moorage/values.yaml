@@ -14,6 +14,8 @@ install:
   envFrom: []
   serviceMonitor: false
   serviceMonitorLabels: {}
+  alerts: false
+  grafana: false
   shadow: false
 leader:
   leaseSeconds: 12

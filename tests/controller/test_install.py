@@ -16,6 +16,8 @@ CHANGED = {
         "image": "example/m:2",
         "replicas": 3,
         "serviceMonitor": True,
+        "alerts": True,
+        "grafana": True,
         "nodeSelector": {"pool": "{{ x }}"},
     },
     "scheduling": {

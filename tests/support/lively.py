@@ -144,6 +144,7 @@ async def _populate(sandbox):
     )
     await cluster.bound_count(20)
     launch = _booking("vision-launch", "vision", "H100", 16, 0, 3.5, lend=True)
+    launch["spec"]["gpus"]["perNode"] = 8
     await cluster.create(launch, _booking("speech-eval", "speech", "L4", 6, 1.6, 5))
     await sandbox.until(lambda view: view["cards"][1] == 1600)
     await cluster.create(

@@ -12,7 +12,8 @@ from tests.support.lively import lively_sandbox
 def half_way(view):
     """The rollout has done one node, and waits for a slow pod to leave the next."""
     cards = (card for node in view["nodes"]["rows"] for card in node["cards"])
-    return any(holder["role"] == "leaving" for card in cards for holder in card["holders"])
+    running = all(row["state"] == "Running" for row in view["boards"]["rentals"]["rows"])
+    return running and any(holder["role"] == "leaving" for card in cards for holder in card["holders"])
 
 
 async def main(file):

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moorage.burst.books import Books
+from moorage.burst.provider import Fault
 from moorage.burst.sweep import Sweeper
 
 
@@ -59,10 +60,15 @@ class BurstCollector(Collector):
                 cost.add_metric(labels, claim.status.cost_at(now))
                 price.add_metric(labels, claim.status.hourly_usd)
         errors = CounterMetricFamily("moorage_burst_errors", "Failed calls.", labels=["provider", "class"])
+        # A provider stays loaded once nothing names it, when its faults matter to nobody.
+        wanted = {entry.name for pool in books.pools.items.values() for entry in pool.spec.providers}
+        wanted |= {c.status.attempt.offer.provider for c in books.claims.values() if c.status.attempt}
         for name, cloud in books.clouds.items():
             orphans.add_metric([name], sum(1 for _ in books.strays(cloud)))
-            listed.add_metric([name], cloud.fresh)
-            for fault, count in cloud.errors.items():
-                errors.add_metric([name, fault], count)
+            if name in wanted:
+                listed.add_metric([name], cloud.fresh)
+            # A series that appears at 1 shows no increase, so each starts at 0.
+            for fault in Fault:
+                errors.add_metric([name, fault], cloud.errors[fault])
         yield from (*families, errors)
         yield CounterMetricFamily("moorage_burst_orphans_deleted", "Orphans deleted.", self._sweeper.deleted)

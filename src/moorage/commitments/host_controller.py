@@ -43,6 +43,8 @@ class HostController:
         self._reclaimed = Counter(
             "moorage_reclaimed_pods", "Borrowers sent away.", ["how"], registry=runtime.metrics
         )
+        for how in ("evicted", "deleted"):
+            self._reclaimed.labels(how)
 
     async def run(self) -> None:
         self._ledger.listeners.append(self._on_change)

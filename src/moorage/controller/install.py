@@ -7,6 +7,7 @@ import msgspec
 from moorage.api.crd import Manifest
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.controller.jobs import all_jobs, sections
+from moorage.controller.monitoring import monitoring_manifests
 from moorage.runtime.parts import (
     CONTROLLER,
     SETTINGS_MAP,
@@ -34,7 +35,7 @@ def definitions() -> list[Manifest]:
 
 def templates() -> dict[str, list[Template]]:
     """Everything but the definitions and the namespace, by the part that it belongs to."""
-    parts = {"controller": _controller()}
+    parts = {"controller": _controller(), "monitoring": monitoring_manifests()}
     for job in all_jobs():
         if own := job.manifests():
             parts[job.name] = [When(f"{job.name}.enabled {_ACTING}", template) for template in own]

@@ -10,7 +10,7 @@ from moorage.ledger.amounts import Share
 from moorage.ledger.book import Ledger
 from moorage.ledger.claims import Claim
 from moorage.ledger.hosts import Card
-from moorage.placement.card_states import Split, card_states, percent, trouble
+from moorage.placement.card_states import Split, State, card_states, percent, trouble
 from moorage.placement.offers import Terms
 from moorage.placement.steps import Steps
 from moorage.runtime.census import Census, Tally
@@ -118,5 +118,8 @@ def _name(claim: Claim) -> str:
 def _has(tally: Tally, query: Query) -> bool:
     if not (query.model or query.state):
         return True
+    if not tally.by_model:
+        # Its cards cannot be read, and so are in no sum.
+        return query.state is State.BROKEN and not query.model
     splits = (split for model, split in tally.by_model.items() if query.model in ("", model))
     return any(query.state is None or getattr(split, query.state) for split in splits)

@@ -34,6 +34,8 @@ class InstallSettings(Section):
     env_from: list[dict[str, Any]] = []
     service_monitor: bool = False
     service_monitor_labels: dict[str, str] = {}
+    alerts: bool = False
+    grafana: bool = False
     shadow: bool = False
 
 

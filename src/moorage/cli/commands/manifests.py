@@ -7,10 +7,13 @@ import typer
 
 from moorage.cli.options import Config, Context, Format, Kubeconfig, Output, Overrides
 from moorage.cli.output import print_json
+from moorage.errors import InputError
 
 
 def manifests(
     crds: Annotated[bool, typer.Option("--crds", help="Only the CustomResourceDefinitions.")] = False,
+    alerts: Annotated[bool, typer.Option("--alerts", help="Only a rule file for Prometheus.")] = False,
+    grafana: Annotated[bool, typer.Option("--grafana", help="Only the Grafana dashboard, as JSON.")] = False,
     config: Config = None,
     overrides: Overrides = None,
     output: Output = Format.TABLE,
@@ -21,8 +24,18 @@ def manifests(
     import yaml
 
     from moorage.controller import install
+    from moorage.controller.monitoring import alert_rules
+    from moorage.controller.monitoring.grafana import grafana_dashboard
     from moorage.runtime.settings import Settings
 
+    if crds + alerts + grafana > 1:
+        raise InputError("give at most one of --crds, --alerts and --grafana")
+    if alerts and output is not Format.JSON:
+        print(alert_rules(), end="")
+        return
+    if alerts or grafana:
+        print_json(grafana_dashboard() if grafana else yaml.safe_load(alert_rules()))
+        return
     found = install.definitions() if crds else install.manifests(Settings(config, overrides or ()))
     if output is Format.JSON:
         print_json(found)

@@ -1,0 +1,100 @@
+# Prometheus rules for one install of Moorage. docs/operations.md says what to do about each.
+groups:
+- name: moorage
+  rules:
+  - alert: MoorageNoLeader
+    expr: absent(moorage_leader == 1)
+    for: 2m
+    labels: {severity: critical}
+    annotations: {summary: "No controller leads, so no pod is scheduled."}
+  - alert: MoorageNoStandby
+    expr: count(moorage_leader) == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations: {summary: "Only one controller runs. If it stops, new GPU pods are refused."}
+  - alert: MoorageWatchFailing
+    expr: max by (kind) (moorage_watch_failing) == 1
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "A controller cannot read the kind {{ $labels.kind }} from the API server."}
+  - alert: MoorageUnreadableObjects
+    expr: max(moorage_unreadable_objects) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value }} stored objects cannot be decoded."}
+  - alert: MoorageCardsOverbooked
+    expr: max(moorage_cards_overbooked) > 0
+    for: 2m
+    labels: {severity: critical}
+    annotations: {summary: "More runs than fits on {{ $value }} cards."}
+  - alert: MoorageCardsBroken
+    expr: sum by (model) (moorage_cards{state="broken"}) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value }} cards of the model {{ $labels.model }} are broken."}
+  - alert: MoorageBindsFailing
+    expr: >-
+      sum(rate(moorage_binds_total{result=~"refused|unknown"}[5m])) / sum(rate(moorage_binds_total[5m])) > 0.2
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value | humanizePercentage }} of Bindings are refused or get no answer."}
+  - alert: MoorageReportsDropped
+    expr: sum(increase(moorage_reports_dropped_total[10m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations: {summary: "Events and conditions are being given up, so pods may not say why they wait."}
+  - alert: MooragePodWaitingLong
+    expr: max(moorage_longest_wait_seconds) > 6 * 3600
+    for: 5m
+    labels: {severity: info}
+    annotations: {summary: "A pod has waited for {{ $value | humanizeDuration }}."}
+  - alert: MoorageCommitmentShort
+    expr: max(moorage_commitments_short) > 0
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "{{ $value }} commitments hold less than they were promised."}
+  - alert: MoorageOverBudget
+    expr: max by (pool) (moorage_burst_hourly_usd - moorage_burst_budget_hourly_usd) > 0.01
+    for: 5m
+    labels: {severity: critical}
+    annotations: {summary: "NodePool {{ $labels.pool }} is {{ $value | humanize }} USD an hour over its budget."}
+  - alert: MoorageInstanceNotDeleted
+    expr: max by (pool) (moorage_burst_failing_deletes) > 0
+    for: 10m
+    labels: {severity: critical}
+    annotations: {summary: "{{ $value }} instances of NodePool {{ $labels.pool }} cannot be deleted, and are billed."}
+  - alert: MoorageOrphanedInstances
+    expr: max by (provider) (moorage_burst_orphans) > 0
+    for: 30m
+    labels: {severity: critical}
+    annotations: {summary: "{{ $value }} instances at {{ $labels.provider }} belong to no claim, and are billed."}
+  - alert: MoorageProviderDown
+    expr: max by (provider) (moorage_burst_provider_up) == 0
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "The instances at {{ $labels.provider }} cannot be listed."}
+  - alert: MoorageRolloutErroring
+    expr: >-
+      max by (skyhook_name) (skyhook_node_status_count{status="erroring"} or skyhook_rollout_should_stop) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations: {summary: "Rollout {{ $labels.skyhook_name }} has failed on a node, or has stopped itself."}
+  - alert: MoorageRolloutStalled
+    expr: >-
+      max by (skyhook_name) (skyhook_status{status=~"in_progress|blocked"}) == 1
+      and max by (skyhook_name) (changes(skyhook_node_status_count{status="complete"}[1h])) == 0
+    for: 3h
+    labels: {severity: warning}
+    annotations: {summary: "Rollout {{ $labels.skyhook_name }} has finished no node for hours."}
+  - alert: MoorageFunctionDown
+    expr: max by (namespace, function) (moorage_function_versions{phase=~"ERROR|DEGRADED"}) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "A version of {{ $labels.namespace }}/{{ $labels.function }} has no ready instance."}
+  - alert: MoorageCallsFailing
+    expr: >-
+      sum(rate(moorage_gateway_replies_total{status=~"5.."}[5m])) / sum(rate(moorage_gateway_replies_total[5m]))
+      > 0.05
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value | humanizePercentage }} of the gateways' replies are 5xx."}

@@ -1,0 +1,75 @@
+import re
+from pathlib import Path
+
+from playwright.async_api import expect
+from prometheus_client.parser import text_string_to_metric_families
+
+from moorage.agent.monitor import Monitor
+from moorage.api.meta import SYSTEM_NAMESPACE
+from tests.support.browser import chromium_page
+from tests.support.builders import pod
+from tests.support.lively import lively_sandbox
+from tests.support.monitoring import QUERIES, selectors
+
+
+async def token_of(cluster, namespace, account):
+    path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+    return re.search(r'"token": ?"(.*?)"', (await cluster.client.call("POST", path, {"spec": {}})).decode())[
+        1
+    ]
+
+
+async def exposed_labels(sandbox):
+    """The label names of each metric that the controller, the gateway and the agent expose."""
+    await sandbox.get("gateway", "/v2/nvcf/functions")
+    text = "".join([(await sandbox.get(process, "/metrics"))[1] for process in ("controller", "gateway")])
+    found = {s.name: set(s.labels) for family in text_string_to_metric_families(text) for s in family.samples}
+    # A sandbox has no agent. The tests with real kubelets scrape one.
+    return found | {family.name: set(family._labelnames) for family in Monitor("node", Path()).collect()}
+
+
+async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_agree(tmp_path):
+    async with lively_sandbox(tmp_path) as sandbox, chromium_page() as page:
+        cluster = sandbox.cluster
+        address, token = re.search(r"The dashboard: (\S+#token=(\S+))", sandbox.printed).groups()
+        await page.goto(address)
+        for panel, text in {
+            "#nodes": "under maintenance by rollout gpu-driver",
+            "#waiting": "speech/finetune-0",
+            "#timeline": "16 H100, lends",
+            "#cloud": "$18.36/h of $40.00",
+            "#rollouts": "waits for its maintenance window",
+            "#functions": "4 ready",
+        }.items():
+            await expect(page.locator(panel)).to_contain_text(text, timeout=30_000)
+        assert token not in page.url
+        cards, *states = map(float, await page.locator("#summary strong").all_text_contents())
+        assert cards == round(sum(states), 2) == 72
+        assert (states[1], states[2], states[4]) == (3, 3, 1)
+        await page.get_by_role("button", name="Lent 3").click()
+        await expect(page.locator(".node .name")).to_have_text(["h100-2"])
+        await expect(page.locator(".card.lent .first")).to_have_text([re.compile("sweep-")] * 3)
+
+        await cluster.create(pod("late", namespace="speech", cards=1, mib=200000))
+        await expect(page.locator("#waiting li").last).to_contain_text(
+            "CardInsufficientMemory", timeout=30_000
+        )
+
+        own = await token_of(cluster, SYSTEM_NAMESPACE, "moorage-dashboard")
+        for given, status in (
+            (own, 200),
+            (await token_of(cluster, "speech", "default"), 403),
+            ("guess", 401),
+        ):
+            assert (await sandbox.get("controller", "/dashboard/view", given))[0] == status
+        assert (await sandbox.get("gateway", "/v2/nvcf/functions", token))[0] == 403
+
+        labels = await exposed_labels(sandbox)
+        for name, needed in (selector for query in QUERIES for selector in selectors(query)):
+            assert needed <= labels[name], name
+        assert (
+            'moorage_cards{model="NVIDIA H100 80GB HBM3",state="lent"} 3.0'
+            in (await sandbox.get("controller", "/metrics?cards=false"))[1]
+        )
+    logs = "".join(log.read_text() for log in (tmp_path / "logs").glob("*.log"))
+    assert (token in logs, "Traceback" in logs) == (False, False)
