@@ -83,6 +83,9 @@ def _may_call(request: web.Request) -> bool:
             header = request.headers.get(hdrs.AUTHORIZATION, "")
             given = header[7:] if header.startswith("Bearer ") else BasicAuth.decode(header).password
             return hmac.compare_digest(given.encode(), token.encode())
+        # Any site can make a browser post to a forwarded port, or to a sandbox. A browser says who asked.
+        if hdrs.ORIGIN in request.headers:
+            return False
         callers = [request.remote or "", *request.headers.getall(hdrs.X_FORWARDED_FOR, ())]
         return all(ipaddress.ip_address(caller).is_loopback for caller in callers)
     except ValueError:

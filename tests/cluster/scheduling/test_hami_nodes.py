@@ -220,6 +220,10 @@ async def test_the_extender_never_hands_out_a_card_twice_whichever_replica_is_as
     endless = pod("p", cards=1, activeDeadlineSeconds=10**400) | {"metadata": {"uid": "u"}}
     async with aiohttp.request("POST", f"{leader.url}/filter", json={"Pod": endless}) as response:
         assert (response.status, "activeDeadlineSeconds" in await response.text()) == (400, True)
+    for replica in replicas:
+        from_a_page = {"Origin": "http://example.test"}
+        async with aiohttp.request("POST", f"{replica.url}/bind", json={}, headers=from_a_page) as response:
+            assert response.status == 403
     await assert_refuses_bad_bodies([f"{r.url}/{route}" for r in replicas for route in ("filter", "bind")])
     await cluster.assert_audit_is_clean()
 
