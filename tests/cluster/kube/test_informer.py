@@ -98,6 +98,22 @@ async def test_a_relist_after_410_notices_what_went_and_what_was_replaced(cluste
     assert sorted(told[3:]) == [("came", "replaced"), ("went", "gone"), ("went", "replaced")]
 
 
+async def test_an_informer_says_that_it_is_failing_until_a_watch_opens_again(proxy, watching):
+    informer, _ = watching
+
+    async def refuse(request, body):
+        return web.json_response({"message": "no"}, status=403)
+
+    await eventually(lambda: watches(proxy))
+    assert not informer.failing
+    proxy.intercept = refuse
+    proxy.drop_watches()
+    await eventually(lambda: informer.failing and len(watches(proxy)) > 1)
+
+    proxy.intercept = None
+    await eventually(lambda: not informer.failing)
+
+
 async def test_a_bookmark_moves_the_version_on_while_nothing_that_matches_changes(cluster, proxy, proxied):
     informer = Informer(proxied, NODES, params={"labelSelector": "never=true"}, watch_seconds=3)
     task = asyncio.create_task(informer.run())
