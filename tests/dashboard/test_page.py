@@ -64,9 +64,9 @@ async def test_a_viewer_signs_in_searches_sees_markup_as_text_and_is_told_of_an_
             offline.add(pod("twice", on="n-30", cards=1, holding=holding("n-30", 0, 16000)))
             await expect(page.locator("#alarms")).to_contain_text("More runs than fits on 1 card")
 
-        await expect(page.locator("#alarms")).to_contain_text("What you see is from", timeout=20_000)
+        await expect(page.locator("#alarms")).to_contain_text("What you see is from")
         async with offline.serving(URL(url).port):
-            await expect(page.locator("#pulse")).to_have_text("Live", timeout=20_000)
+            await expect(page.locator("#pulse")).to_have_text("Live")
             await page.get_by_text("Sign out").click()
             assert "n-30" not in await page.locator("main").text_content()
     assert all(address.startswith(url) and TOKEN not in address for address in asked)

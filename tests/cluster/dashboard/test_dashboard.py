@@ -41,7 +41,7 @@ async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_a
             "#rollouts": "waits for its maintenance window",
             "#functions": "4 ready",
         }.items():
-            await expect(page.locator(panel)).to_contain_text(text, timeout=30_000)
+            await expect(page.locator(panel)).to_contain_text(text)
         assert token not in page.url
         cards, *states = map(float, await page.locator("#summary strong").all_text_contents())
         assert cards == round(sum(states), 2) == 72
@@ -51,9 +51,7 @@ async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_a
         await expect(page.locator(".card.lent .first")).to_have_text([re.compile("sweep-")] * 3)
 
         await cluster.create(pod("late", namespace="speech", cards=1, mib=200000))
-        await expect(page.locator("#waiting li").last).to_contain_text(
-            "CardInsufficientMemory", timeout=30_000
-        )
+        await expect(page.locator("#waiting li").last).to_contain_text("CardInsufficientMemory")
 
         own = await token_of(cluster, SYSTEM_NAMESPACE, "moorage-dashboard")
         for given, status in (
