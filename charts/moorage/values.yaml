@@ -132,6 +132,12 @@ scheduling:
   defaultMemoryMib: 0
   defaultCores: 0
   memoryFactor: 1
+  preemption: true
+  gangTimeoutSeconds: 60
+  podGroupDefinition: false
+  backfill:
+    afterSeconds: 30
+    earmarks: 4
   policies: true
   trustedUsers: []
   webhook:
@@ -150,4 +156,6 @@ scheduling:
     certificateDays: 365
   enabled: true
 teams:
+  saveUsageSeconds: 15
+  keepUsageDays: 400
   enabled: true

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from moorage.api import hami
 from moorage.api.nodes import Node
+from moorage.placement.backfill import Backfill
 from moorage.placement.cycle import Cycle, Placed
 from moorage.placement.engine import Engine, Refusal
 from moorage.placement.pods import pod_owner, pod_request
@@ -74,7 +75,7 @@ class World:
     def __init__(self, chance):
         self.chance, self.nodes, self.pods, self.fleet = chance, {}, {}, Fleet()
         self.fleet.engine.around.namespace_labels.update(NAMESPACES)
-        self.cycle = Cycle(self.fleet.ledger, self.fleet.engine)
+        self.cycle = Cycle(self.fleet.ledger, self.fleet.engine, Backfill(most=0))
 
     def add_node(self, step):
         name = f"n{self.chance.randrange(5)}"
@@ -113,7 +114,10 @@ class World:
 
     def schedule(self):
         """The holds stay as the cycle made them, so that the comparison below covers them too."""
-        for outcome in decisions(self.cycle):
+        while outcome := self.cycle.step(self.fleet.ledger.now):
+            for victim in self.cycle.nominations.doomed() & self.pods.keys():
+                del self.pods[victim]
+                self.fleet.ledger.release(victim)
             if isinstance(outcome, Placed):
                 manifest, placement = self.pods[outcome.waiting.id], outcome.placement
                 manifest["spec"] |= {"nodeName": placement.host.name, "priority": outcome.waiting.priority}

@@ -19,7 +19,7 @@ from moorage.commitments.settings import CommitmentSettings
 from moorage.commitments.status import shortfall
 from moorage.commitments.store import slots_in
 from moorage.placement.berths import settle
-from moorage.placement.cycle import Cycle, Placed
+from moorage.placement.cycle import Cycle, Placed, Refused
 from moorage.placement.owners import standing as standing_notes
 from moorage.placement.pods import pod_claim, pod_owner, pod_request
 from moorage.placement.queue import Waiting
@@ -196,7 +196,7 @@ class World(Fleet):
         while outcome := self.cycle.step(self.ledger.now):
             if isinstance(outcome, Placed):
                 self._bind(self.waiting.pop(outcome.waiting.id), outcome.placement)
-            else:
+            elif isinstance(outcome, Refused):
                 self.refusals |= {waiting.id: outcome.refusal for waiting in outcome.waiting}
 
     def _bind(self, manifest, placement):

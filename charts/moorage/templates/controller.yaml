@@ -80,8 +80,23 @@ rules:
   - apiGroups: [""]
     resources: ["resourcequotas"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["policy"]
+    resources: ["poddisruptionbudgets"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["scheduling.x-k8s.io"]
+    resources: ["podgroups"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["scheduling.volcano.sh"]
+    resources: ["podgroups"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["scheduling.run.ai"]
+    resources: ["podgroups"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: ["moorage.dev"]
     resources: ["teams"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["usagerecords"]
     verbs: ["get", "list", "watch"]
   {{- if and (not .Values.install.shadow) }}
   - apiGroups: [""]
@@ -282,8 +297,18 @@ rules:
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
-    resources: ["pods/binding"]
+    resources: ["pods/binding", "pods/eviction"]
     verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["scheduling.x-k8s.io"]
+    resources: ["podgroups", "podgroups/status"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["scheduling.volcano.sh"]
+    resources: ["podgroups", "podgroups/status"]
+    verbs: ["patch"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
@@ -306,6 +331,16 @@ rules:
   - apiGroups: ["moorage.dev"]
     resources: ["teams/status"]
     verbs: ["update"]
+  {{- end }}
+  {{- if and .Values.teams.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["usagerecords"]
+    verbs: ["create", "update", "delete"]
+  {{- end }}
+  {{- if and .Values.teams.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["nodes"]
+    verbs: ["patch"]
   {{- end }}
 ---
 apiVersion: "rbac.authorization.k8s.io/v1"

@@ -4318,6 +4318,7 @@ spec:
                     pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                   maxItems: 1024
                 weight:
+                  description: "Its share among teams that wait."
                   type: "number"
                   exclusiveMinimum: true
                   maximum: 1000000
@@ -4330,8 +4331,147 @@ spec:
                       type: "number"
                       minimum: 0
                       maximum: 1000000
+                      description: "Of all models together. A share is a fraction."
+                    models:
+                      description: "By a whole word of the model's name, such as H100."
+                      type: "object"
+                      additionalProperties:
+                        type: "number"
+                        minimum: 0
+                        maximum: 1000000
+                      maxProperties: 64
                   required: []
+                budget:
+                  type: "object"
+                  properties:
+                    gpuHours:
+                      description: "Once these are used, new GPU pods wait."
+                      type: "number"
+                      minimum: 0
+                      maximum: 1000000000.0
+                    period:
+                      description: "Of the calendar, in UTC. A week starts on Monday."
+                      enum: ["day", "month", "week"]
+                      default: "month"
+                      type: "string"
+                  required: ["gpuHours"]
               required: []
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                gpus:
+                  type: "number"
+                  description: "What its pods hold now."
+                budget:
+                  type: "object"
+                  properties:
+                    usedGpuHours:
+                      type: "number"
+                    period:
+                      description: "Of the calendar, in UTC. A week starts on Monday."
+                      enum: ["day", "month", "week"]
+                      type: "string"
+                    periodEnd:
+                      type: "string"
+                  required: ["usedGpuHours", "period", "periodEnd"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: []
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Namespaces"
+          type: "string"
+          jsonPath: ".spec.namespaces"
+        - name: "Weight"
+          type: "number"
+          jsonPath: ".spec.weight"
+        - name: "GPUs"
+          type: "number"
+          jsonPath: ".status.gpus"
+        - name: "Limit"
+          type: "number"
+          jsonPath: ".spec.limit.gpus"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "usagerecords.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "UsageRecord"
+    plural: "usagerecords"
+    singular: "usagerecord"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: "Named for its day, as in 2027-01-07."
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                through:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  description: "Everything up to this moment is counted."
+                  type: "string"
+                  format: "date-time"
+                teams:
+                  type: "object"
+                  additionalProperties:
+                    type: "object"
+                    properties:
+                      gpuHours:
+                        type: "number"
+                      idleCommittedHours:
+                        type: "number"
+                      cloudUSD:
+                        type: "number"
+                    required: []
+              required: ["through"]
             status:
               type: "object"
               properties:
@@ -4360,16 +4500,16 @@ spec:
               type: "string"
             kind:
               type: "string"
-          required: []
+          required: ["spec"]
+          x-kubernetes-validations:
+            - rule: "self.metadata.name.matches('^2[0-9]{3}-[01][0-9]-[0-3][0-9]$')"
+              message: "name it for a day: 2027-01-07"
       subresources:
         status: {}
       additionalPrinterColumns:
-        - name: "Namespaces"
+        - name: "Through"
           type: "string"
-          jsonPath: ".spec.namespaces"
-        - name: "Ready"
-          type: "string"
-          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+          jsonPath: ".spec.through"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"

@@ -106,6 +106,91 @@ spec:
 {{- end }}
 {{- end }}
 {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+{{- if and .Values.scheduling.podGroupDefinition }}
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "podgroups.scheduling.x-k8s.io"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "scheduling.x-k8s.io"
+  scope: "Namespaced"
+  names:
+    kind: "PodGroup"
+    plural: "podgroups"
+    singular: "podgroup"
+    shortNames: ["pg"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                minMember:
+                  type: "integer"
+                  minimum: 0
+                  maximum: 2147483647
+                  default: 1
+                minResources:
+                  type: "object"
+                  additionalProperties:
+                    pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
+                    minimum: 0
+                    maximum: 1000000000000000
+                    x-kubernetes-int-or-string: true
+                scheduleTimeoutSeconds:
+                  type: "integer"
+                  minimum: 0
+                  maximum: 2147483647
+              required: []
+            status:
+              type: "object"
+              properties:
+                phase:
+                  type: "string"
+                occupiedBy:
+                  type: "string"
+                running:
+                  type: "integer"
+                succeeded:
+                  type: "integer"
+                failed:
+                  type: "integer"
+                scheduleStartTime:
+                  type: "string"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: []
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Phase"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "MinMember"
+          type: "integer"
+          jsonPath: ".spec.minMember"
+        - name: "Running"
+          type: "integer"
+          jsonPath: ".status.running"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+{{- end }}
+{{- end }}
+{{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
 {{- if and .Values.scheduling.webhook.enabled }}
 ---
 apiVersion: "v1"

@@ -17,6 +17,7 @@ from moorage.api.meta import Kind
 
 Manifest = dict[str, Any]
 
+KEPT_BY_HELM = {"helm.sh/resource-policy": "keep"}
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable
 
 from moorage.api.durations import seconds
+from moorage.api.gangs import gang_key
 from moorage.api.meta import ObjectMeta, find_condition
 from moorage.api.node_claims import NODE_CLAIMS, TERMINATE_INSTANCE, ClaimSpec, NodeClaim, PodRef
 from moorage.api.pods import PODS, Pod
@@ -74,6 +75,10 @@ class PodController:
             message = (
                 f"{pod.spec.scheduler_name} could place it at any time. Set spec.schedulerName: moorage."
             )
+            await self._report(pod, _notice(Why.UNSUPPORTED, message))
+            return None
+        if gang := gang_key(pod):
+            message = f"It is in the gang {gang}, which starts whole on the fleet or not at all."
             await self._report(pod, _notice(Why.UNSUPPORTED, message))
             return None
         self._unclaimed.add(pod.key)

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from moorage.api.crd import KEPT_BY_HELM
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.controller import install
 from moorage.runtime.settings import Settings
@@ -29,7 +30,7 @@ def chart_files() -> dict[str, str]:
     chart = {"apiVersion": "v2", "name": "moorage", "description": about["Summary"]}
     chart |= {"version": about["Version"], "appVersion": about["Version"], "kubeVersion": ">=1.32.0-0"}
     # Deleting a definition deletes its objects, and some of those stand for cloud instances and promises.
-    kept = {"annotations": {"helm.sh/resource-policy": "keep"}}
+    kept = {"annotations": KEPT_BY_HELM}
     parts: dict[str, list[Any]] = {
         "definitions": [crd | {"metadata": crd["metadata"] | kept} for crd in install.definitions()],
         **install.templates(),

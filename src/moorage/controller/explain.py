@@ -1,8 +1,12 @@
 """What `moorage explain` shows, worked out by the code that the scheduler runs."""
 
+import math
+from datetime import datetime
+
 import msgspec
 
-from moorage.api.meta import find_condition
+from moorage.api.gangs import gang_key
+from moorage.api.meta import find_condition, moment
 from moorage.api.pods import PLACEMENT, Pod
 from moorage.api.routing import left_to_another_job
 from moorage.errors import InputError
@@ -11,8 +15,11 @@ from moorage.placement.engine import Refusal
 from moorage.placement.explain import RefusedGroup, explain_refusals
 from moorage.placement.owners import draw
 from moorage.placement.pods import pod_request, slot_name
+from moorage.placement.reasons import Reason
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
+from moorage.scheduling.forecast import Forecast, forecast
+from moorage.scheduling.intake import is_ours
 from moorage.scheduling.reports import WaitReason
 from moorage.scheduling.settings import SchedulingSettings
 
@@ -31,12 +38,48 @@ class Explanation(msgspec.Struct):
     node: str = ""
     notes: list[str] = []
     refused: list[RefusedGroup] = []
+    position: int | None = None
+    """Its place in the queue, from 1."""
+    start: datetime | None = None
+    """When there is sure to be room, where deadlines and bookings say."""
 
 
 def explain_pod(runtime: Runtime, jobs: list[Job], pod: Pod) -> Explanation:
+    """`runtime` must be a snapshot, and is used up."""
     explanation = _placed(runtime, pod) if pod.spec.node_name else _unplaced(runtime, pod)
-    explanation.notes += [note for job in jobs for note in job.explain(pod)]
+    notes = [note for job in jobs for note in job.explain(pod)]
+    settings = runtime.settings.section("scheduling", SchedulingSettings)
+    if explanation.state == "Waiting" and is_ours(pod, settings):
+        _add_forecast(explanation, pod, forecast(runtime, settings, pod), runtime.ledger.now)
+    explanation.notes += notes
     return explanation
+
+
+def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: float) -> None:
+    refusal, gang = ahead.refusal, gang_key(pod)
+    if refusal and (refusal.note or explanation.summary.startswith("It fits now")):
+        if refusal.reason is not Reason.RECLAIMING or gang:
+            explanation.summary, explanation.notes = f"{str(refusal).removesuffix('.')}.", []
+        if refusal.reason not in (Reason.GANG_NO_ROOM, Reason.GANG_TOO_LARGE, Reason.KEPT):
+            explanation.refused = []
+    elif ahead.host and gang:
+        explanation.summary = f"Its gang {gang} fits now, with this member on {ahead.host}."
+    if ahead.position:
+        explanation.position = ahead.position
+        explanation.notes.append(
+            f"{'Its gang' if gang else 'It'} is number {ahead.position} of {ahead.queued} in the queue."
+        )
+    if ahead.earmarked:
+        more = f" and {len(ahead.earmarked) - 3} more" if len(ahead.earmarked) > 3 else ""
+        explanation.notes.append(
+            f"Room that frees up on {', '.join(ahead.earmarked[:3])}{more} is kept for it."
+        )
+    if ahead.starts < math.inf:
+        explanation.start = start = moment(math.ceil(max(ahead.starts, now)))
+        unless = "more urgent work comes" if ahead.earmarked else "work that is ahead of it takes the room"
+        explanation.notes.append(f"It starts by {start:%Y-%m-%d %H:%M:%S} UTC, unless {unless}.")
+    elif ahead.earmarked:
+        explanation.notes.append("There is no start time: pods in its way have no activeDeadlineSeconds.")
 
 
 def _placed(runtime: Runtime, pod: Pod) -> Explanation:

@@ -7,10 +7,11 @@ from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, NotFoundError, StatusError
 
 
-async def evict(client: Client, pod: Pod, grace_seconds: int | None = None) -> bool:
+async def evict(client: Client, pod: Pod, grace_seconds: int | None = None, *, dry_run: bool = False) -> bool:
     """False if a budget refuses. That this very pod is gone already is no error."""
     meta = pod.metadata
-    options = {"gracePeriodSeconds": grace_seconds, "preconditions": {"uid": meta.uid}}
+    options: dict[str, object] = {"gracePeriodSeconds": grace_seconds, "preconditions": {"uid": meta.uid}}
+    options |= {"dryRun": ["All"]} if dry_run else {}
     body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",

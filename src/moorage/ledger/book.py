@@ -18,6 +18,7 @@ from moorage.errors import MoorageError
 from moorage.ledger.account import Account, new_stamp
 from moorage.ledger.claims import Claim, PodTerm
 from moorage.ledger.hosts import Host
+from moorage.ledger.tally import Tally
 from moorage.ledger.teams import Teams
 
 Stamps = NDArray[np.int64]
@@ -47,6 +48,8 @@ class Book(Protocol):
     def claim(self, claim_id: str) -> Claim | None: ...
     def pod_terms(self) -> Iterable[PodTerm]: ...
     def berth_hosts(self, berth: str) -> Iterable[str]: ...
+    def held_by(self, team: str) -> Counter[str]: ...
+    def transaction(self) -> "Transaction": ...
     def put(self, claim: Claim) -> None: ...
     def release(self, claim_id: str) -> None: ...
 
@@ -63,7 +66,7 @@ class Ledger:
 
     def __init__(self, now: float = 0.0) -> None:
         self.now = now
-        self.teams = Teams()
+        self.teams, self.tally = Teams(), Tally()
         self.stamps: Stamps = np.zeros(0, np.int64)
         self.host_stamps: Stamps = np.zeros(0, np.int64)
         self.listeners: list[Callable[[Change], None]] = []
@@ -103,6 +106,10 @@ class Ledger:
     def berth_hosts(self, berth: str) -> Iterable[str]:
         return dict.fromkeys(self.berths.get(berth, {}).values())
 
+    def held_by(self, team: str) -> Counter[str]:
+        """Millionths of a GPU, by model."""
+        return self.tally.by_model(self.teams.namespaces(team))
+
     def put_host(self, host: Host) -> None:
         account = self._open(host.name)
         if not account.known or account.host != host:
@@ -124,6 +131,7 @@ class Ledger:
             self._drop(old)
         account = self._open(claim.host)
         account.add(claim)
+        self.tally.count(account.host, claim, 1)
         self.stamps[account.row] = account.stamp
         self.claims[claim.id] = claim
         self._by_holder.setdefault(_holder(claim), set()).add(claim.id)
@@ -202,6 +210,9 @@ class Ledger:
         self.host_stamps = np.append(self.host_stamps, [blank.stamp for blank in blanks])
 
     def _set_host(self, account: Account, host: Host, *, known: bool) -> None:
+        for claim in account.claims.values():
+            self.tally.count(account.host, claim, -1)
+            self.tally.count(host, claim, 1)
         account.host, account.known, account.stamp = host, known, new_stamp()
         self.stamps[account.row] = self.host_stamps[account.row] = account.stamp
         self._tell(Change(host.name))
@@ -209,6 +220,7 @@ class Ledger:
     def _drop(self, claim: Claim) -> None:
         account = self._accounts[claim.host]
         account.remove(claim.id)
+        self.tally.count(account.host, claim, -1)
         self.stamps[account.row] = account.stamp
         del self.claims[claim.id]
         if claim.berth:
@@ -242,10 +254,15 @@ class StalePlanError(MoorageError):
 
 
 class Transaction:
-    """Changes on an overlay. The ledger may keep moving meanwhile; dropping the object leaves no trace."""
+    """Changes on an overlay. The ledger may keep moving meanwhile; dropping the object leaves no trace.
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    A transaction on a transaction tries a step that may be taken back.
+    """
+
+    def __init__(self, ledger: Book) -> None:
+        self._ledger, self._tally = ledger, Tally()
+        self.rows: dict[int, int] = {}
+        """The stamp of each row that has been touched."""
         self._accounts: dict[int, Account] = {}
         self._based_on: dict[int, tuple[int, Host]] = {}
         self._pod_terms: set[PodTerm] = set()
@@ -268,7 +285,7 @@ class Transaction:
     @property
     def stamps(self) -> Stamps:
         stamps = self._ledger.stamps.copy()
-        stamps[list(self._accounts)] = [self.at(row).stamp for row in self._accounts]
+        stamps[list(self.rows)] = list(self.rows.values())
         return stamps
 
     def at(self, row: int) -> Account:
@@ -277,6 +294,7 @@ class Transaction:
         if own and own.host is not base.host:
             # Columns cached by host stamp must describe the ledger's host. This plan will not commit.
             own.host, own.known, own.stamp = base.host, base.known, new_stamp()
+            self.rows[row] = own.stamp
         return own or base
 
     def account(self, host: str) -> Account | None:
@@ -293,9 +311,16 @@ class Transaction:
     def pod_terms(self) -> Iterable[PodTerm]:
         return self._pod_terms.union(self._ledger.pod_terms())
 
+    def held_by(self, team: str) -> Counter[str]:
+        return self._ledger.held_by(team) + self._tally.by_model(self.teams.namespaces(team))
+
+    def transaction(self) -> "Transaction":
+        return Transaction(self)
+
     def put(self, claim: Claim) -> None:
         self.release(claim.id)
-        self._own(claim.host).add(claim)
+        (account := self._own(claim.host)).add(claim)
+        self._counted(account, claim, 1)
         self._pod_terms.update(_terms(claim))
         self.changes[claim.id] = claim
 
@@ -305,6 +330,7 @@ class Transaction:
             account = self._own(claim.host)
             if claim_id in account.claims:
                 account.remove(claim_id)
+                self._counted(account, claim, -1)
             self.changes[claim_id] = None
 
     def check(self) -> None:
@@ -326,6 +352,10 @@ class Transaction:
                 self._ledger.release(claim_id)
             else:
                 self._ledger.put(claim)
+
+    def _counted(self, account: Account, claim: Claim, sign: int) -> None:
+        self._tally.count(account.host, claim, sign)
+        self.rows[account.row] = account.stamp
 
     def _still_fits(self, base: Account) -> bool:
         trial = base.copy()

@@ -86,6 +86,8 @@ class Tenant(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """Weights for being near other pods; a negative one is a wish to be apart."""
     volume_claims: tuple[str, ...] = ()
     terminating: bool = False
+    gang: str = ""
+    """`namespace/name` of the group that it starts and is preempted with."""
 
 
 class Claim(msgspec.Struct, frozen=True, gc=False):

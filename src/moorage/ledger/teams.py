@@ -1,8 +1,24 @@
-"""Which team a namespace belongs to."""
+"""Which team a namespace belongs to, and what each team is allowed."""
 
+import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from moorage.errors import InputError
+
+
+class Allowance(NamedTuple):
+    weight: float = 1.0
+    gpus: float = math.inf
+    models: tuple[tuple[str, float], ...] = ()
+    spent_until: float = -math.inf
+    """The end of the period whose GPU-hours are used up."""
+
+    def restricts(self, now: float) -> bool:
+        return self.gpus < math.inf or bool(self.models) or now < self.spent_until
+
+
+UNLIMITED = Allowance()
 
 
 class Teams:
@@ -11,18 +27,19 @@ class Teams:
     def __init__(self) -> None:
         self._namespaces: dict[str, frozenset[str]] = {}
         self._teams: dict[str, set[str]] = {}
+        self._allowances: dict[str, Allowance] = {}
         self.listeners: list[Callable[[], None]] = []
-        """Called after a team has come, gone or changed its namespaces."""
+        """Called after a team has come, gone or changed."""
 
     def __contains__(self, team: str) -> bool:
         return team in self._namespaces
 
-    def put(self, team: str, namespaces: Iterable[str]) -> None:
+    def put(self, team: str, namespaces: Iterable[str], allowance: Allowance = UNLIMITED) -> None:
         members = frozenset(namespaces)
-        if self._namespaces.get(team) == members:
+        if (self._namespaces.get(team), self._allowances.get(team)) == (members, allowance):
             return
         self._drop(team)
-        self._namespaces[team] = members
+        self._namespaces[team], self._allowances[team] = members, allowance
         for namespace in members:
             self._teams.setdefault(namespace, set()).add(team)
         self._tell()
@@ -35,7 +52,11 @@ class Teams:
         for listener in self.listeners:
             listener()
 
+    def allowance(self, team: str) -> Allowance:
+        return self._allowances.get(team, UNLIMITED)
+
     def _drop(self, team: str) -> None:
+        self._allowances.pop(team, None)
         for namespace in self._namespaces.pop(team, ()):
             self._teams[namespace].discard(team)
             if not self._teams[namespace]:

@@ -15,8 +15,10 @@ from moorage.ledger.amounts import CPU, Amounts
 from moorage.ledger.book import Book, Ledger
 from moorage.ledger.claims import Claim, Owner, Tenure, Window
 from moorage.ledger.hosts import Host
+from moorage.placement import limits
 from moorage.placement.cards import Grants
 from moorage.placement.columns import Mask, Scores
+from moorage.placement.kept import NOTHING_KEPT, Kept
 from moorage.placement.pipeline import DEFAULT, Pipeline
 from moorage.placement.reasons import Objection, Reason
 from moorage.placement.requests import Request
@@ -77,6 +79,11 @@ class Refusal:
         return self.note or f"0/{sum(self.reasons.values())} nodes fit: {counts or Reason.NO_NODES}"
 
 
+def refusal(reason: Reason, note: str) -> Refusal:
+    """One that is not about any host."""
+    return Refusal({reason: 1}, np.zeros(0, np.bool_), note)
+
+
 class Engine:
     """Holds only caches and the learned mix. The state is in the book that each call is given."""
 
@@ -86,8 +93,8 @@ class Engine:
         self.pipelines: dict[str, Pipeline] = {}
         """Those that slots and VMs ask for by name."""
 
-    def scene(self, book: Book, request: Request, subject: object = None) -> Scene:
-        return Scene(book, request, self.around, subject)
+    def scene(self, book: Book, request: Request, subject: object = None, kept: Kept = NOTHING_KEPT) -> Scene:
+        return Scene(book, request, self.around, subject, kept)
 
     def named(self, name: str, domain: str) -> Pipeline:
         pipeline = self.pipelines.get(name)
@@ -95,9 +102,13 @@ class Engine:
             raise StepError(f"there is no pipeline {quoted(name)} in the scheduling domain {domain}")
         return pipeline
 
-    def place(self, book: Book, request: Request, pipeline: Pipeline | None = None) -> Placement | Refusal:
+    def place(
+        self, book: Book, request: Request, pipeline: Pipeline | None = None, kept: Kept = NOTHING_KEPT
+    ) -> Placement | Refusal:
         """The best host for `request`. Nothing is held: put `Placement.claim` in the book to do that."""
-        scene = self.scene(book, request)
+        scene = self.scene(book, request, kept=kept)
+        if barred := limits.everywhere(scene):
+            return refusal(barred.reason, barred.problem)
         try:
             return self._place(scene, pipeline or self.pipeline)
         except StepError as error:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import LOOSE_CARDS, Amounts
-from moorage.ledger.book import Ledger
+from moorage.ledger.book import Book
 from moorage.ledger.claims import Claim
 from moorage.placement.engine import Engine, Placement
+from moorage.placement.kept import NOTHING_KEPT, Kept
 from moorage.placement.pipeline import Pipeline
 from moorage.placement.reasons import Reason
 from moorage.placement.requests import Request
@@ -36,23 +37,27 @@ def dearest_first(account: Account, claims: Iterable[Claim]) -> list[Claim]:
 
 
 def make_room(
-    engine: Engine, ledger: Ledger, request: Request, host: str, candidates: Iterable[Claim]
+    engine: Engine,
+    book: Book,
+    request: Request,
+    host: str,
+    candidates: Iterable[Claim],
+    kept: Kept = NOTHING_KEPT,
 ) -> Room | None:
     """Room for `request` on one host, at the cost of some of `candidates`, which come dearest first.
 
     The pipeline has its say too, since a victim may be in the way by its port or its anti-affinity.
     """
-    trial, candidates, usual = ledger.transaction(), list(candidates), engine.pipeline
-    pipeline = Pipeline(usual.name, (_only(host), *usual.filters), usual.weighers)
+    trial, candidates, pipeline = book.transaction(), list(candidates), only(engine, host)
     for claim in candidates:
         trial.release(claim.id)
-    placement = engine.place(trial, request, pipeline)
+    placement = engine.place(trial, request, pipeline, kept)
     if not isinstance(placement, Placement):
         return None
     victims = []
     for claim in candidates:
         trial.put(claim)
-        if isinstance(outcome := engine.place(trial, request, pipeline), Placement):
+        if isinstance(outcome := engine.place(trial, request, pipeline, kept), Placement):
             placement = outcome
         else:
             trial.release(claim.id)
@@ -60,14 +65,17 @@ def make_room(
     return Room(placement, tuple(victims))
 
 
-def _only(host: str) -> Filter:
+def only(engine: Engine, host: str) -> Pipeline:
+    """The engine's pipeline, confined to one host."""
+
     def screens(scene: Scene) -> Iterable[Screen]:
         allowed = scene.everywhere(False)
         if account := scene.book.account(host):
             allowed[account.row] = True
         return (Screen(allowed, Reason.FILTERED, lambda _: None),)
 
-    return Filter("one-host", screens)
+    usual = engine.pipeline
+    return Pipeline(usual.name, (Filter("one-host", screens), *usual.filters), usual.weighers)
 
 
 def clear_for(account: Account, hold: Claim, now: float) -> list[Claim]:

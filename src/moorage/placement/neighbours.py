@@ -1,6 +1,6 @@
 """Filters and weighers about other pods: host ports, affinity, anti-affinity and topology spread."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from moorage.ledger.claims import PodTerm, Tenant
 from moorage.placement.columns import Counts, Domains, Mask, Scores
 from moorage.placement.node_rules import selected, tolerated
 from moorage.placement.reasons import Reason
-from moorage.placement.requests import Spread
+from moorage.placement.requests import Request, Spread
 from moorage.placement.scene import Filter, Scene, Screen, Weigher, normalised, screen
 
 
@@ -32,6 +32,20 @@ def _domains(scene: Scene, term: PodTerm) -> Domains:
 def _terms_about(scene: Scene, tenant: Tenant) -> list[PodTerm]:
     """The terms of pods already placed that select the newcomer."""
     return [term for term in scene.book.pod_terms() if term.selects(tenant, scene.around.namespace_labels)]
+
+
+def concerns(tenant: Tenant, request: Request, labels: Mapping[str, Mapping[str, str]]) -> bool:
+    """Whether a pod's coming or going can change where `request` may go."""
+    own = request.tenant
+    if own is None:
+        return False
+    terms = (*request.needs, *own.repels, *(spread.term for spread in request.spreads))
+    return (
+        bool(own.ports and tenant.ports)
+        or any(key in own.volume_claims for key in tenant.volume_claims)
+        or any(term.selects(tenant, labels) for term in terms)
+        or any(term.selects(own, labels) for term in tenant.repels)
+    )
 
 
 def _clash(a: ContainerPort, b: ContainerPort) -> bool:

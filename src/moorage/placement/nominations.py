@@ -1,95 +1,175 @@
-"""Pods whose room is chosen, and that wait for its victims to end.
+"""Work whose room is chosen, and that waits for its victims to end.
 
-A nomination is a hold, so nobody else takes the room, and it names its victims for whoever evicts. It is
-never bound as it stands: after any change on its host the pod is decided afresh.
+A nomination is a hold for each pod, so nobody else takes the room, and it names its victims.
+It is never bound as it stands: once the victims are gone, its pods are decided afresh on those hosts.
 """
 
-import msgspec
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import msgspec
+
+from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import Change, Ledger
-from moorage.ledger.claims import ALWAYS, Owner, Tenure, Window
-from moorage.placement.engine import Refusal
+from moorage.ledger.claims import ALWAYS, Claim, Owner, Tenure, Window
+from moorage.placement.engine import Refusal, refusal
 from moorage.placement.make_room import Room
+from moorage.placement.node_rules import suits
 from moorage.placement.pods import slot_name
 from moorage.placement.queue import Queue, Waiting
 from moorage.placement.reasons import Reason
+from moorage.placement.steps import Steps
 
 NOMINATION = "Nomination"
 _MOST_NAMED = 3
 
 
-def nomination_id(waiting_id: str) -> str:
-    return f"nomination/{waiting_id}"
+class Seat(NamedTuple):
+    member: Waiting
+    room: Room
+
+
+@dataclass(eq=False)
+class Nomination:
+    work: Waiting
+    seats: Sequence[Seat]
+    holds: list[Claim]
+    """One for each seat, in order; then an empty one on each other host where a victim runs."""
+    refusal: Refusal
+
+    @property
+    def hosts(self) -> dict[str, str]:
+        """By member."""
+        return {seat.member.id: seat.room.placement.host.name for seat in self.seats}
+
+    @property
+    def preempted(self) -> list[str]:
+        """The victims that go for their priority. Those in a slot are reclaimed by whoever keeps slots."""
+        return [victim for hold in self.holds if not hold.parent for victim in hold.displaces]
 
 
 class Nominations:
     def __init__(self, ledger: Ledger, queue: Queue) -> None:
+        self.by_work: dict[str, Nomination] = {}
+        self.listeners: list[Callable[[str], None]] = []
+        """Told the id of work that has been nominated."""
         self._ledger, self._queue = ledger, queue
-        self._hosts: dict[str, str] = {}
-        """Where each pod's hold is. The hold stays while its pod is back in the queue."""
-        self._waiting: dict[str, dict[str, Waiting]] = {}
+        self._on_host: dict[str, set[str]] = {}
+        self._work_of: dict[str, str] = {}
         self._changed: set[str] = set()
         ledger.listeners.append(self._note)
 
-    @property
-    def any(self) -> bool:
-        return bool(self._hosts)
+    def doomed(self) -> set[str]:
+        return {victim for one in self.by_work.values() for hold in one.holds for victim in hold.displaces}
 
-    @property
-    def pending(self) -> bool:
-        return bool(self._changed)
+    def add(self, work: Waiting, seats: Sequence[Seat]) -> Refusal:
+        holds = [self._hold(seat) for seat in seats]
+        victims = [victim for seat in seats for victim in seat.room.victims if victim.running]
+        elsewhere: dict[str, list[str]] = {}
+        for hold, seat in zip(holds, seats, strict=True):
+            for victim in seat.room.victims:
+                if victim.running and victim.host != hold.host:
+                    elsewhere.setdefault(victim.host, []).append(victim.id)
+        owner = holds[0].owner
+        holds += (
+            Claim(f"nomination/{work.id}@{host}", owner, host, Amounts(), running=False, displaces=tuple(ids))
+            for host, ids in elsewhere.items()
+        )
+        for hold in holds:
+            self._ledger.put(hold)
+            self._on_host.setdefault(hold.host, set()).add(work.id)
+            self._work_of[hold.id] = work.id
+        self.by_work[work.id] = nomination = Nomination(work, seats, holds, _why(holds, len(seats), victims))
+        for listener in self.listeners:
+            listener(work.id)
+        return nomination.refusal
 
-    def holds(self, waiting_id: str) -> bool:
-        return waiting_id in self._hosts
+    def take(self, work_id: str) -> Nomination | None:
+        """Release the holds, so that the work can be decided afresh."""
+        nomination = self.by_work.pop(work_id, None)
+        for hold in nomination.holds if nomination else ():
+            del self._work_of[hold.id]
+            self._on_host.get(hold.host, set()).discard(work_id)
+            if not self._on_host.get(hold.host, True):
+                del self._on_host[hold.host]
+            self._ledger.release(hold.id)
+        return nomination
 
-    def add(self, waiting: Waiting, room: Room) -> Refusal:
-        placement, host = room.placement, room.placement.host.name
+    def cancel(self, work_id: str) -> None:
+        """Release the holds for good. Others on those hosts may now need fewer victims."""
+        if nomination := self.take(work_id):
+            self._changed.update(
+                work for hold in nomination.holds for work in self._on_host.get(hold.host, ())
+            )
+
+    def displace(self, holds: Iterable[Claim]) -> None:
+        """More urgent work takes the room of these nominations."""
+        for work_id in {self._work_of[hold.id] for hold in holds if hold.id in self._work_of}:
+            self.cancel(work_id)
+            self._changed.add(work_id)
+
+    def stands(self, nomination: Nomination) -> Steps[bool]:
+        """Whether victims are still in the way, and the room will be there once they have gone."""
+        ledger, seats = self._ledger, nomination.seats
+        own = nomination.holds[: len(seats)]
+        awaited = (v for hold in (nomination.holds if len(seats) > 1 else own) for v in hold.displaces)
+        if not any(victim in ledger.claims for victim in awaited):
+            return False
+        going = self.doomed() | {hold.id for hold in own}
+        by_host: dict[str, list[tuple[Seat, Claim]]] = {}
+        for seat, hold in zip(seats, own, strict=True):
+            by_host.setdefault(hold.host, []).append((seat, hold))
+        for host, pairs in by_host.items():
+            if (account := ledger.account(host)) is None:
+                return False
+            trial, working = (
+                account.copy(),
+                {c.id for c in account.host.cards if c.healthy and not c.cordoned},
+            )
+            for claim_id in going & account.claims.keys():
+                trial.remove(claim_id)
+            for (member, room), hold in pairs:
+                claim = room.placement.claim(member.id, member.owner)
+                usable = suits(account.host, room.placement.request) and hold.amounts.cards.keys() <= working
+                if not (usable and trial.admits(claim, ledger.now)):
+                    return False
+                trial.add(claim)
+            yield
+        return True
+
+    def requeue(self) -> None:
+        while self._changed:
+            if self._queue.get(work_id := self._changed.pop()):
+                self._queue.wake([self._queue.cohort(work_id)])
+
+    def _hold(self, seat: Seat) -> Claim:
+        member, (placement, victims) = seat
         parent = self._ledger.claim(placement.parent or "")
-        owner = Owner(NOMINATION, waiting.owner.namespace, waiting.owner.name)
-        hold = msgspec.structs.replace(
-            placement.claim(nomination_id(waiting.id), owner, waiting.priority),
+        owner = Owner(NOMINATION, member.owner.namespace, member.owner.name)
+        return msgspec.structs.replace(
+            placement.claim(f"nomination/{member.id}", owner, member.priority),
             running=False,
             tenure=Tenure.FIXED,
             window=Window(end=parent.window.end) if parent else ALWAYS,
-            displaces=tuple(victim.id for victim in room.victims),
+            displaces=tuple(v.id for v in victims if v.running and v.host == placement.host.name),
         )
-        self._ledger.put(hold)
-        self._hosts[waiting.id] = host
-        self._waiting.setdefault(host, {})[waiting.id] = waiting
-        names = sorted(str(victim.owner) for victim in room.victims)
-        listed = ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
-        where = f"slot {slot_name(parent.id)} on {host}" if parent else host
-        return Refusal({Reason.RECLAIMING: 1}, np.zeros(0, np.bool_), f"{where} is being cleared of {listed}")
-
-    def forget_waiting(self, waiting_id: str) -> None:
-        """The pod is going back to the queue."""
-        host = self._hosts.get(waiting_id, "")
-        if self._waiting.get(host, {}).pop(waiting_id, None) and not self._waiting[host]:
-            del self._waiting[host]
-
-    def take(self, waiting_id: str) -> str:
-        """Release a pod's hold so that it can be decided afresh. Returns its host, or "" if it has none."""
-        if waiting_id not in self._hosts:
-            return ""
-        self.forget_waiting(waiting_id)
-        self._ledger.release(nomination_id(waiting_id))
-        return self._hosts.pop(waiting_id)
-
-    def cancel(self, waiting_id: str) -> None:
-        """Release a pod's hold for good. Others on its host may now need fewer victims."""
-        if (host := self.take(waiting_id)) in self._waiting:
-            self._changed.add(host)
-
-    def requeue(self) -> None:
-        for host in self._changed:
-            for waiting in self._waiting.pop(host, {}).values():
-                self._queue.wake([self._queue.add(waiting)])
-        self._changed.clear()
 
     def _note(self, change: Change) -> None:
-        if change.host in self._waiting:
+        if change.host in self._on_host:
             claim = change.new or change.old
             # If nominations woke each other, two on one host would never rest.
             if not (claim and claim.owner.kind == NOMINATION):
-                self._changed.add(change.host)
+                self._changed |= self._on_host[change.host]
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    return ", ".join(ordered[:_MOST_NAMED]) + (" and others" if len(ordered) > _MOST_NAMED else "")
+
+
+def _why(holds: list[Claim], seats: int, victims: list[Claim]) -> Refusal:
+    where = _listed(f"slot {slot_name(h.parent)} on {h.host}" if h.parent else h.host for h in holds[:seats])
+    reason = Reason.PREEMPTING if any(h.displaces and not h.parent for h in holds) else Reason.RECLAIMING
+    verb = "are" if "," in where else "is"
+    return refusal(reason, f"{where} {verb} being cleared of {_listed(str(v.owner) for v in victims)}")

@@ -13,7 +13,7 @@ import msgspec
 from moorage.api.pods import BORROWER, LEAVE_BY, SLOT, Pod
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import PODS, Amounts
-from moorage.ledger.book import Ledger
+from moorage.ledger.book import Book
 from moorage.ledger.claims import Claim
 from moorage.placement.berths import berth_around, berth_for, has_room
 from moorage.placement.engine import Engine, Placement
@@ -26,31 +26,31 @@ from moorage.placement.requests import Request
 _HOSTS_COMPARED = 3
 
 
-def draw(engine: Engine, ledger: Ledger, request: Request, favourite: str = "") -> Room | None:
+def draw(engine: Engine, book: Book, request: Request, favourite: str = "") -> Room | None:
     """Room in the slots of the pod's team, if they have any. `favourite` is the host to try first."""
-    berth = berth_for(ledger, request)
-    if berth not in ledger.berths or not request.running:
+    berth = berth_for(book, request)
+    accounts = [account for host in book.berth_hosts(berth) if (account := book.account(host))]
+    if not (accounts and berth and request.running):
         return None
-    accounts = [account for host in ledger.berth_hosts(berth) if (account := ledger.account(host))]
-    any_idle = any(has_room(a.idle(berth, ledger.now), cards=bool(request.asks)) for a in accounts)
+    any_idle = any(has_room(a.idle(berth, book.now), cards=bool(request.asks)) for a in accounts)
     for overflow in (False, True):
         inside = msgspec.structs.replace(request, parent=berth, overflow=overflow)
-        if any_idle and isinstance(placement := engine.place(ledger, inside), Placement):
+        if any_idle and isinstance(placement := engine.place(book, inside), Placement):
             return Room(placement)
-        lent = [(a, found) for a in accounts if (found := _borrowers(ledger, a, inside, berth))]
+        lent = [(a, found) for a in accounts if (found := _borrowers(book, a, inside, berth))]
         lent.sort(key=lambda pair: (pair[0].host.name != favourite, len(pair[1])))
-        rooms = (make_room(engine, ledger, inside, a.host.name, dearest_first(a, found)) for a, found in lent)
-        if room := cheapest(rooms, lambda room: _newly_evicted(ledger, room), _HOSTS_COMPARED):
+        rooms = (make_room(engine, book, inside, a.host.name, dearest_first(a, found)) for a, found in lent)
+        if room := cheapest(rooms, lambda room: _newly_evicted(book, room), _HOSTS_COMPARED):
             return room
     return None
 
 
-def _borrowers(ledger: Ledger, account: Account, request: Request, berth: str) -> list[Claim]:
+def _borrowers(book: Book, account: Account, request: Request, berth: str) -> list[Claim]:
     """Those whom the pod may displace. A slot gives no right to evict for more than it holds."""
-    now = ledger.now
+    now = book.now
     found = [claim for claim in account.claims.values() if claim.tenant and account.borrows(claim, now)]
     if request.evictable:
-        found = [claim for claim in found if berth_around(ledger.teams, claim) != berth]
+        found = [claim for claim in found if berth_around(book.teams, claim) != berth]
     if not found or not suits(account.host, request):
         return []
     holds, gone = account.begun(berth, now), {claim.id for claim in found}
@@ -70,8 +70,8 @@ def _borrowers(ledger: Ledger, account: Account, request: Request, berth: str) -
     return found if within else [claim for claim in found if claim.amounts.meets(idle)]
 
 
-def _newly_evicted(ledger: Ledger, room: Room) -> int:
-    account = ledger.account(room.placement.host.name)
+def _newly_evicted(book: Book, room: Room) -> int:
+    account = book.account(room.placement.host.name)
     return sum(not (account and leaving(account, victim)) for victim in room.victims)
 
 

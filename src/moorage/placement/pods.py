@@ -3,6 +3,7 @@
 import math
 
 from moorage.api import hami
+from moorage.api.gangs import GROUP_LABEL, gang_key
 from moorage.api.meta import find_condition
 from moorage.api.pods import (
     BORROWER,
@@ -149,6 +150,7 @@ def _tenant(pod: Pod) -> Tenant:
             if (claim := volume.persistent_volume_claim) or volume.ephemeral
         ),
         terminating=pod.terminating,
+        gang=gang_key(pod),
     )
 
 
@@ -187,7 +189,9 @@ def _refuse_unsupported(pod: Pod) -> None:
         )
     for field, value in (("workloadRef", spec.workload_ref), ("schedulingGroup", spec.scheduling_group)):
         if value is not None:
-            raise UnsupportedError(f"spec.{field} is not supported. Use another scheduler for this pod.")
+            raise UnsupportedError(
+                f"spec.{field} is not supported. Name a PodGroup with the label {GROUP_LABEL}."
+            )
     for index, volume in enumerate(spec.volumes):
         for attribute, field in _INLINE_DISKS.items():
             if getattr(volume, attribute) is not None:

@@ -1,12 +1,12 @@
-"""The order in which waiting work is tried: by priority, then by age.
+"""The order in which waiting work is tried: by priority, then the team furthest below its share, then age.
 
 Work with equal requests forms a cohort. One refusal parks the whole cohort, so a thousand replicas that
-cannot fit cost one decision.
+cannot fit cost one decision. The cohorts of a namespace form a lane, and only lanes are ordered by share.
 """
 
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from moorage.ledger.claims import Owner
@@ -14,21 +14,33 @@ from moorage.placement.engine import Refusal
 from moorage.placement.requests import Request
 from moorage.placement.shapes import Shape, shape_of
 
-Rank = tuple[int, float, int]
+Rank = tuple[bool, int, float, int]
+Standing = tuple[bool, int, float, float]
 
 
 @dataclass(slots=True, eq=False)
 class Waiting:
+    """A pod, or a gang that needs several at once."""
+
     id: str
     owner: Owner
     request: Request
     priority: int = 0
     since: float = 0.0
+    preempts: bool = True
+    nominated: str = ""
+    """The host that an earlier leader was clearing for it."""
+    controller: str = ""
+    role: str = ""
+    half_bound: bool = False
+    """Part of the gang runs already and is useless without the rest, so it goes before all else."""
 
 
 @dataclass(slots=True, eq=False)
 class Cohort:
+    key: Hashable
     request: Request
+    namespace: str
     members: dict[str, tuple[Rank, Waiting]] = field(default_factory=dict)
 
 
@@ -36,17 +48,30 @@ class Cohort:
 class Parked:
     refusal: Refusal
     shape: Shape
+    gang: bool = False
+    nominated: bool = False
+    above: int | None = None
+    """Its priority, if it may preempt."""
+    behind: bool = False
+    """Whether an earmark may have been in its way."""
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, share: Callable[[str], float] = lambda _: 0.0) -> None:
+        """`share` gives, for a namespace, the GPUs that its team holds for each unit of weight."""
         self.parked: dict[Cohort, Parked] = {}
-        self._cohorts: dict[Request, Cohort] = {}
+        self._share = share
+        self._cohorts: dict[Hashable, Cohort] = {}
         self._cohort_of: dict[str, Cohort] = {}
         self._orders: dict[Cohort, list[tuple[Rank, Waiting]]] = {}
-        # Each active cohort has an entry here that ranks no later than its first member.
-        self._heads: list[tuple[Rank, int, Cohort]] = []
+        self._aside: set[Cohort] = set()
+        # Each active cohort has an entry in its lane that ranks no later than its first member.
+        self._lanes: dict[str, list[tuple[Rank, int, Cohort]]] = {}
         self._entry: dict[Cohort, tuple[Rank, int]] = {}
+        # And so has each lane here, once those in `_unsorted` have been put in.
+        self._fronts: list[tuple[Standing, str]] = []
+        self._front_of: dict[str, Standing] = {}
+        self._unsorted: set[str] = set()
         self._serial = itertools.count()
 
     def __len__(self) -> int:
@@ -63,16 +88,27 @@ class Queue:
         cohort = self._cohort_of.get(waiting_id)
         return self.parked[cohort].refusal if cohort in self.parked else None
 
-    def add(self, waiting: Waiting) -> Cohort:
+    def standing(self, waiting: Waiting) -> Standing:
+        """The least comes first."""
+        return not waiting.half_bound, -waiting.priority, self._share(waiting.owner.namespace), waiting.since
+
+    def in_order(self) -> list[Waiting]:
+        """Everything, parked or not, as the teams' shares stand now."""
+        members = sorted(member for cohort in self._cohorts.values() for member in cohort.members.values())
+        return sorted((waiting for _, waiting in members), key=self.standing)
+
+    def add(self, waiting: Waiting, *, alone: bool = False) -> Cohort:
         self.remove(waiting.id)
-        cohort = self._cohorts.get(waiting.request)
+        namespace = waiting.owner.namespace
+        key = waiting.id if alone else (waiting.request, namespace, waiting.priority, waiting.preempts)
+        cohort = self._cohorts.get(key)
         if cohort is None:
-            cohort = self._cohorts[waiting.request] = Cohort(waiting.request)
-        member = ((-waiting.priority, waiting.since, next(self._serial)), waiting)
+            cohort = self._cohorts[key] = Cohort(key, waiting.request, namespace)
+        member = ((not waiting.half_bound, -waiting.priority, waiting.since, next(self._serial)), waiting)
         cohort.members[waiting.id] = member
         self._cohort_of[waiting.id] = cohort
         heapq.heappush(self._orders.setdefault(cohort, []), member)
-        if cohort not in self.parked:
+        if cohort not in self.parked and cohort not in self._aside:
             self._activate(cohort)
         return cohort
 
@@ -82,25 +118,31 @@ class Queue:
             return
         del cohort.members[waiting_id]
         if not cohort.members:
-            del self._cohorts[cohort.request], self._orders[cohort]
+            del self._cohorts[cohort.key], self._orders[cohort]
             self.parked.pop(cohort, None)
             self._entry.pop(cohort, None)
+            self._aside.discard(cohort)
         elif len(self._orders[cohort]) > 2 * len(cohort.members) + 16:
             self._orders[cohort] = sorted(cohort.members.values())
 
+    def shares_fell(self) -> None:
+        """A share that has risen is noticed when its lane comes to the front; one that has fallen is not."""
+        self._unsorted.update(self._lanes)
+
     def first(self) -> Waiting | None:
-        """The next to try. It stays in the queue until it is removed or parked."""
-        while self._heads:
-            rank, serial, cohort = self._heads[0]
-            if self._entry.get(cohort) == (rank, serial):
-                head_rank, head = self._head(cohort)
-                if head_rank == rank:
-                    return head
-                del self._entry[cohort]
-                heapq.heappop(self._heads)
-                self._activate(cohort)
-            else:
-                heapq.heappop(self._heads)
+        """The next to try. It stays in the queue until it is removed, parked or set aside."""
+        if len(self._lanes) == 1:
+            (namespace,) = self._lanes
+            self._fronts, self._front_of, self._unsorted = [], {}, {namespace}
+            return self._first_in(namespace)
+        while self._unsorted:
+            self._list(namespace := self._unsorted.pop(), self._first_in(namespace))
+        while self._fronts:
+            standing, namespace = self._fronts[0]
+            if self._front_of.get(namespace) != standing:
+                heapq.heappop(self._fronts)
+            elif self._list(namespace, head := self._first_in(namespace)) == standing:
+                return head
         return None
 
     def park(self, waiting: Waiting, refusal: Refusal) -> Cohort:
@@ -114,6 +156,42 @@ class Queue:
             if self.parked.pop(cohort, None):
                 self._activate(cohort)
 
+    def set_aside(self, cohort: Cohort) -> None:
+        """While a plan is being made for its first member."""
+        self._aside.add(cohort)
+        self._entry.pop(cohort, None)
+
+    def bring_back(self, cohort: Cohort) -> None:
+        if cohort in self._aside:
+            self._aside.remove(cohort)
+            self._activate(cohort)
+
+    def _list(self, namespace: str, head: Waiting | None) -> Standing | None:
+        if head is None:
+            self._front_of.pop(namespace, None)
+            return None
+        standing = self.standing(head)
+        if self._front_of.get(namespace) != standing:
+            self._front_of[namespace] = standing
+            heapq.heappush(self._fronts, (standing, namespace))
+        return standing
+
+    def _first_in(self, namespace: str) -> Waiting | None:
+        lane = self._lanes.get(namespace)
+        while lane:
+            rank, serial, cohort = lane[0]
+            if self._entry.get(cohort) == (rank, serial):
+                head_rank, head = self._head(cohort)
+                if head_rank == rank:
+                    return head
+                del self._entry[cohort]
+                heapq.heappop(lane)
+                self._activate(cohort)
+            else:
+                heapq.heappop(lane)
+        self._lanes.pop(namespace, None)
+        return None
+
     def _head(self, cohort: Cohort) -> tuple[Rank, Waiting]:
         order = self._orders[cohort]
         while cohort.members.get(order[0][1].id) is not order[0]:
@@ -124,4 +202,5 @@ class Queue:
         rank, entry = self._head(cohort)[0], self._entry.get(cohort)
         if entry is None or rank < entry[0]:
             entry = self._entry[cohort] = (rank, next(self._serial))
-            heapq.heappush(self._heads, (*entry, cohort))
+            heapq.heappush(self._lanes.setdefault(cohort.namespace, []), (*entry, cohort))
+            self._unsorted.add(cohort.namespace)

@@ -20,6 +20,16 @@ class Reason(StrEnum):
     VOLUME_ATTACH_LIMIT = "VolumeAttachLimit"
     OUTSIDE_PARENT = "OutsideReservation"
     RECLAIMING = "Reclaiming"
+    PREEMPTING = "Preempting"
+    KEPT = "KeptForEarlierWork"
+    TEAM_LIMIT = "TeamLimitReached"
+    TEAM_BUDGET = "TeamBudgetSpent"
+    TEAM_AMBIGUOUS = "NamespaceInTwoTeams"
+    GANG_MISSING = "PodGroupMissing"
+    GANG_INVALID = "PodGroupInvalid"
+    GANG_INCOMPLETE = "GangIncomplete"
+    GANG_TOO_LARGE = "GangTooLarge"
+    GANG_NO_ROOM = "GangDoesNotFit"
     PIPELINE_FAILED = "PipelineFailed"
     FILTERED = "Filtered"
     INSUFFICIENT_CPU = "InsufficientCpu"
@@ -42,6 +52,18 @@ class Reason(StrEnum):
     CARD_MIG_INFEASIBLE = "CardMigTopologyInfeasible"
     QUOTA = "ResourceQuotaNotFit"
     HANDOVER = "HandoverMismatch"
+
+
+ABOUT_OTHER_PODS = frozenset(
+    {
+        Reason.HOST_PORT,
+        Reason.POD_AFFINITY,
+        Reason.POD_ANTI_AFFINITY,
+        Reason.TOPOLOGY_SPREAD,
+        Reason.VOLUME_IN_USE,
+    }
+)
+ABOUT_THE_TEAM = frozenset({Reason.TEAM_LIMIT, Reason.TEAM_BUDGET, Reason.TEAM_AMBIGUOUS})
 
 
 class Objection(NamedTuple):

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from moorage.api import quantity
+from moorage.api import hami, quantity
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import CPU, MEMORY, PODS, Amounts
 from moorage.ledger.claims import Window
 from moorage.ledger.hosts import Host
-from moorage.placement import berths, kernel
+from moorage.placement import berths, kernel, limits
 from moorage.placement.cards import Grants, Misfit, choose_cards, handover_objection, misfit_objection
 from moorage.placement.charge import granted, peak
 from moorage.placement.columns import Mask, Scores
+from moorage.placement.kept import NOTHING_KEPT
 from moorage.placement.reasons import Objection, Reason
 from moorage.placement.requests import CardPolicy, CardRules, Policy
 from moorage.placement.scene import Scene, Screen, Weigher
@@ -70,6 +71,27 @@ def room_screens(scene: Scene) -> Iterator[Screen]:
     for name, wanted in request.resources:
         if name not in _SHORT_OF:
             yield Screen(_has_free(scene, name, wanted), Reason.INSUFFICIENT_RESOURCE, lambda _: None)
+    if (within := limits.hosts_within(scene)) is not None:
+        yield Screen(within, Reason.TEAM_LIMIT, lambda _: None)
+    if scene.kept is not NOTHING_KEPT:
+        yield Screen(not_kept(scene), Reason.KEPT, lambda _: None)
+
+
+def not_kept(scene: Scene) -> Mask:
+    """The hosts that may still have cards for the request, beside what is kept from it."""
+    kept, now, allowed = scene.kept, scene.book.now, scene.everywhere(True)
+
+    def cards_left(account: Account) -> int:
+        used = account.occupied(now)
+        if (more := kept.beside(account, used)) is used:
+            return hami.MAX_CARDS_PER_NODE
+        pairs = zip(account.host.cards, account.card_use(more), strict=True)
+        return sum(use.memory_mib < card.memory_mib for card, use in pairs)
+
+    if scene.request.asks and (kept.earmarks or kept.idle_cards):
+        allowed &= scene.count_in_accounts(("kept", kept.key), cards_left) > 0
+    allowed[list(kept.rows)] = False
+    return allowed
 
 
 def _carved_hosts(scene: Scene) -> Mask | None:
@@ -103,7 +125,7 @@ def _fitted(scene: Scene, account: Account, grants: Grants | Objection) -> Fit |
         return grants
     amounts = _charge(scene, account.host, grants)
     amounts.resources.update(scene.request.resources)
-    return Fit(grants, amounts)
+    return limits.on(scene, account.host, amounts) or Fit(grants, amounts)
 
 
 def _fit_inside(scene: Scene, account: Account, parent: str) -> Fit | Objection:

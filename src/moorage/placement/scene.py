@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.api.defrag import Goal
 from moorage.errors import MoorageError
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import Book
 from moorage.placement.columns import Columns, Counts, Mask, Scores
+from moorage.placement.disruptions import Disruptions
+from moorage.placement.kept import NOTHING_KEPT, Kept
 from moorage.placement.packer import Packer, Ranking
 from moorage.placement.quotas import Quotas
 from moorage.placement.reasons import Objection, Reason
@@ -27,6 +30,9 @@ class Surroundings:
     columns: Columns = field(default_factory=Columns)
     storage: Storage = field(default_factory=Storage)
     quotas: Quotas = field(default_factory=Quotas)
+    disruptions: Disruptions = field(default_factory=Disruptions)
+    movers: dict[str, Goal] = field(default_factory=dict)
+    """The controllers whose pods are being moved by a defragmentation, by UID."""
     namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
     shunned: frozenset[str] = frozenset()
     """Hosts that maintenance is at work on, or will drain next."""
@@ -35,14 +41,22 @@ class Surroundings:
 class Scene:
     """One request against one state of the fleet."""
 
-    __slots__ = ("_ranking", "_volumes", "around", "book", "request", "stamps", "subject", "window")
+    __slots__ = ("_ranking", "_volumes", "around", "book", "kept", "request", "stamps", "subject", "window")
 
-    def __init__(self, book: Book, request: Request, around: Surroundings, subject: object = None) -> None:
+    def __init__(
+        self,
+        book: Book,
+        request: Request,
+        around: Surroundings,
+        subject: object = None,
+        kept: Kept = NOTHING_KEPT,
+    ) -> None:
         self.book, self.request, self.around = book, request, around
         self.subject = subject
         """What the steps of one domain need besides the request, such as a VM's flavor."""
         self.stamps = book.stamps
         self.window = request.window(book.now)
+        self.kept = kept.against(self.window)
         self._ranking: Ranking | None = None
         self._volumes: VolumeNeeds | None = None
 
@@ -61,13 +75,14 @@ class Scene:
     def used(self, account: Account) -> Amounts:
         """Exactly what this request has to fit beside."""
         request = self.request
-        return account.in_the_way(
+        used = account.in_the_way(
             self.book.now,
             self.window,
             running=request.running,
             evictable=request.evictable,
             parent=request.parent,
         )
+        return used if self.kept is NOTHING_KEPT else self.kept.beside(account, used)
 
     def everywhere(self, allowed: bool) -> Mask:
         return np.full(len(self.stamps), allowed)

@@ -53,6 +53,11 @@ class Sorts:
     def __len__(self) -> int:
         return len(self._samples)
 
+    @property
+    def cards(self) -> list[Card]:
+        """One card of each sort."""
+        return [card for card, _ in self._samples]
+
     def number(self, card: Card, *, counted: bool) -> int:
         key = (card.model, card.mode, card.memory_mib, card.cores, card.seats, counted)
         if key not in self._numbers:

@@ -6,13 +6,14 @@ otherwise errs towards free; the exact check on the chosen host settles the rest
 
 import math
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, PODS, Amounts, Share
 from moorage.ledger.book import Book, Stamps
-from moorage.ledger.claims import Window
+from moorage.ledger.claims import Tenure, Window
 from moorage.placement import kernel
 from moorage.placement.requests import Request
 from moorage.placement.shapes import Sorts
@@ -50,6 +51,22 @@ class Lens(Enum):
                 return Amounts()
 
 
+class Above(NamedTuple):
+    """The lens of a pod that preempts: only pods of at least this priority are sure to stay."""
+
+    priority: int
+
+    def used(self, account: Account, now: float) -> Amounts:
+        return Amounts.sum(
+            claim.amounts
+            for claim in account.claims.values()
+            if claim.running
+            and claim.tenure is Tenure.FIXED
+            and claim.priority >= self.priority
+            and not (claim.tenant and claim.tenant.terminating)
+        )
+
+
 CardRow = tuple[int, int, int, int, int]
 
 
@@ -59,7 +76,7 @@ def _less(card: CardRow, use: Share) -> CardRow:
 
 
 class Table:
-    def __init__(self, lens: Lens, sorts: Sorts, rows: int) -> None:
+    def __init__(self, lens: Lens | Above, sorts: Sorts, rows: int) -> None:
         self.lens, self.sorts = lens, sorts
         self.stamps = np.zeros(rows, np.int64)
         self.hosts = np.zeros((rows, 5), np.int64)

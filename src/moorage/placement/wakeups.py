@@ -1,119 +1,164 @@
 """Which parked work a change could help. Waking too much wastes a decision; too little strands a pod."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 
 from moorage.ledger.account import Account
-from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE
+from moorage.ledger.amounts import CPU, MEMORY, NO_SHARE, Amounts
 from moorage.ledger.book import Change, Ledger
 from moorage.ledger.claims import Tenant
 from moorage.placement.berths import berth_for
 from moorage.placement.engine import Engine
+from moorage.placement.neighbours import concerns
 from moorage.placement.node_rules import suits
 from moorage.placement.queue import Cohort, Parked, Queue
-from moorage.placement.reasons import Objection, Reason
-from moorage.placement.requests import Request
+from moorage.placement.reasons import ABOUT_OTHER_PODS, ABOUT_THE_TEAM, Objection
 from moorage.placement.room import fit
+from moorage.placement.table import Above
 
 # With more hosts changed than this, one decision per cohort is cheaper than a look at each host.
 _MOST_HOSTS = 16
-_ABOUT_OTHER_PODS = frozenset(
-    {
-        Reason.HOST_PORT,
-        Reason.POD_AFFINITY,
-        Reason.POD_ANTI_AFFINITY,
-        Reason.TOPOLOGY_SPREAD,
-        Reason.VOLUME_IN_USE,
-    }
-)
 
 
 class Wakeups:
     """Gathers the ledger's changes while anything is parked, to be looked at together."""
 
     def __init__(self, ledger: Ledger, engine: Engine, queue: Queue) -> None:
+        self.changes = 0
+        """Counts the changes that could help anything, parked or not."""
         self._ledger, self._engine, self._queue = ledger, engine, queue
         self._reshaped: set[str] = set()
         self._freed: set[str] = set()
         self._moved: set[Tenant] = set()
+        self._eased: set[str] = set()
         self._social: set[Cohort] = set()
         ledger.listeners.append(self._note)
+        ledger.teams.listeners.append(self._on_teams)
 
     @property
     def pending(self) -> bool:
         return bool(self._reshaped or self._freed or self._moved)
 
-    def parked(self, cohort: Cohort) -> None:
-        if not _ABOUT_OTHER_PODS.isdisjoint(self._queue.parked[cohort].refusal.reasons):
+    def parked(
+        self,
+        cohort: Cohort,
+        *,
+        gang: bool = False,
+        nominated: bool = False,
+        above: int | None = None,
+        behind: bool = False,
+    ) -> None:
+        parked = self._queue.parked[cohort]
+        parked.gang, parked.nominated, parked.above, parked.behind = gang, nominated, above, behind
+        if (gang and not nominated) or not ABOUT_OTHER_PODS.isdisjoint(parked.refusal.reasons):
             self._social.add(cohort)
 
+    def earmarks_eased(self) -> None:
+        self._wake(lambda _, parked: parked.behind)
+
+    def victims_eased(self) -> None:
+        self.changes += 1
+        lowest = min(self._ledger.tally.priorities, default=2**63)
+        self._wake(lambda _, parked: parked.above is not None and parked.above > lowest)
+
+    def _on_teams(self) -> None:
+        self.changes += 1
+        self._queue.shares_fell()
+        self._wake(lambda _, parked: parked.behind or not ABOUT_THE_TEAM.isdisjoint(parked.refusal.reasons))
+
     def _note(self, change: Change) -> None:
+        host, old, new = change
+        # A new hold may be the parent that running claims were waiting to be charged to.
+        reshaped, freed = (
+            bool(host) and old is None and new is None,
+            old is not None or (new and not new.running),
+        )
+        self.changes += bool(reshaped or freed)
+        if old and old.tenant and (new is None or new.amounts != old.amounts):
+            self._queue.shares_fell()
+            if self._queue.parked:
+                self._eased.add(old.tenant.namespace)
         if not self._queue.parked:
             return
-        host, old, new = change
-        if old is None and new is None:
-            self._reshaped.add(host)
-        elif old is not None or (new and not new.running):
-            # A new hold may be the parent that running claims were waiting to be charged to.
-            self._freed.add(host)
+        if reshaped or freed:
+            (self._reshaped if reshaped else self._freed).add(host)
         before, after = old and old.tenant, new and new.tenant
         if self._social and before != after:
             self._moved.update(tenant for tenant in (before, after) if tenant)
 
     def apply(self) -> None:
-        queue = self._queue
+        queue, labels, teams = self._queue, self._engine.around.namespace_labels, self._ledger.teams
         self._social &= queue.parked.keys()
         if self._reshaped:
             # A node's labels decide which pods are near each other, far beyond that node.
             queue.wake(self._social)
-        queue.wake(c for c in self._social if any(self._concerns(t, c.request) for t in self._moved))
+        queue.wake(c for c in self._social if any(concerns(t, c.request, labels) for t in self._moved))
+        if self._reshaped or self._freed:
+            # A gang's members differ, and its plan begins with a quick look at whether they could all fit.
+            self._wake(lambda _, parked: parked.gang and not parked.nominated)
+        if eased := {teams.find(namespace) for namespace in self._eased}:
+            self._wake(
+                lambda cohort, parked: (
+                    (parked.behind or not ABOUT_THE_TEAM.isdisjoint(parked.refusal.reasons))
+                    and teams.allowance(team := teams.find(cohort.namespace) or "").restricts(
+                        self._ledger.now
+                    )
+                    and team in eased
+                )
+            )
         if len(self._reshaped) + len(self._freed) > _MOST_HOSTS:
             reshaped = bool(self._reshaped)
-            queue.wake(c for c, parked in queue.parked.items() if reshaped or parked.refusal.screened.any())
+            self._wake(lambda _, p: not p.nominated and (reshaped or bool(p.refusal.screened.any())))
         else:
             for name in self._reshaped | self._freed:
                 if (account := self._ledger.account(name)) and account.known:
                     queue.wake(self._helped_by(account, reshaped=name in self._reshaped))
-        self._reshaped.clear()
-        self._freed.clear()
-        self._moved.clear()
+        for noted in (self._reshaped, self._freed, self._moved, self._eased):
+            noted.clear()
 
-    def _concerns(self, tenant: Tenant, request: Request) -> bool:
-        own, labels = request.tenant, self._engine.around.namespace_labels
-        if own is None:
-            return False
-        terms = (*request.needs, *own.repels, *(spread.term for spread in request.spreads))
-        return (
-            bool(own.ports and tenant.ports)
-            or any(key in own.volume_claims for key in tenant.volume_claims)
-            or any(term.selects(tenant, labels) for term in terms)
-            or any(term.selects(own, labels) for term in tenant.repels)
-        )
+    def _wake(self, wanted: Callable[[Cohort, Parked], bool]) -> None:
+        self._queue.wake(cohort for cohort, parked in self._queue.parked.items() if wanted(cohort, parked))
 
     def _helped_by(self, account: Account, *, reshaped: bool) -> Iterator[Cohort]:
-        # The least that is in any request's way, so that these few comparisons never reject wrongly.
-        host, row, used = account.host, account.row, account.permanent()
-        cpu, memory = (max(host.resources.get(r, 0) - used.resources.get(r, 0), 0) for r in (CPU, MEMORY))
-        free = [card.memory_mib - used.cards.get(card.id, NO_SHARE).memory_mib for card in host.cards]
-        free = [2**62, *sorted((mib for mib in free if mib > 0), reverse=True)]
-
+        host, row, now = account.host, account.row, self._ledger.now
         carved = any(card.profiles for card in host.cards)
-        now = self._ledger.now
         holds = account.claims.values() if account.has_holds else ()
         berths = {hold.berth for hold in holds if hold.berth and hold.window.covers(now)}
-
-        def could_fit(parked: Parked) -> bool:
-            shape, screened = parked.shape, parked.refusal.screened
-            ask = shape.demand.ask
-            roomy = shape.cpu <= cpu and shape.memory <= memory and ask.count < len(free)
-            return roomy and ask.memory_mib <= free[ask.count] and (row >= len(screened) or screened[row])
+        lowest = min((claim.priority for claim in account.claims.values() if claim.tenant), default=2**63)
+        # The least that is in any request's way, so that these few comparisons never reject wrongly.
+        could_fit = _rough_fit(account, account.permanent())
+        could_preempt = cache(lambda priority: _rough_fit(account, Above(priority).used(account, now)))
 
         for cohort, parked in self._queue.parked.items():
+            screened = parked.refusal.screened
             if reshaped:
                 # The host may pass the screens now, and have room only later.
-                parked.refusal.screened[row : row + 1] = True
-            if berths and berth_for(self._ledger, cohort.request) in berths:
+                screened[row : row + 1] = True
+            if parked.gang:
+                continue
+            if berths and not parked.nominated and berth_for(self._ledger, cohort.request) in berths:
                 yield cohort
+            elif not (carved or row >= len(screened) or screened[row]):
+                continue
+            elif parked.above is not None and parked.above > lowest:
+                if (carved or could_preempt(parked.above)(parked)) and suits(host, cohort.request):
+                    yield cohort
             elif (carved or could_fit(parked)) and suits(host, cohort.request):
                 scene = self._engine.scene(self._ledger, cohort.request)
                 if not isinstance(fit(scene, account), Objection):
                     yield cohort
+
+
+def _rough_fit(account: Account, used: Amounts) -> Callable[[Parked], bool]:
+    host = account.host
+    cpu, memory = (max(host.resources.get(r, 0) - used.resources.get(r, 0), 0) for r in (CPU, MEMORY))
+    free = [card.memory_mib - used.cards.get(card.id, NO_SHARE).memory_mib for card in host.cards]
+    free = [2**62, *sorted((mib for mib in free if mib > 0), reverse=True)]
+
+    def could_fit(parked: Parked) -> bool:
+        shape = parked.shape
+        ask = shape.demand.ask
+        roomy = shape.cpu <= cpu and shape.memory <= memory and ask.count < len(free)
+        return roomy and ask.memory_mib <= free[ask.count]
+
+    return could_fit

@@ -75,6 +75,8 @@ class Sandbox:
             settings = [
                 "install.replicas=0",
                 "functions.gateways=0",
+                "scheduling.podGroupDefinition=true",
+                "scheduling.schedulerNames=[moorage, volcano]",
                 f"scheduling.webhook.url=https://{webhook}/webhook",
             ]
             await apply_all(client, install.manifests(Settings(overrides=settings)))

@@ -22,7 +22,8 @@ from moorage.placement.requests import Request
 from moorage.placement.room import fit
 from moorage.placement.scene import Filter, Scene, Screen, screen
 from moorage.runtime.runtime import Runtime
-from moorage.scheduling.scheduler import Scheduler, is_ours
+from moorage.scheduling.intake import is_ours
+from moorage.scheduling.scheduler import Scheduler
 from moorage.scheduling.settings import SchedulingSettings
 
 _HOLD_SECONDS = 60

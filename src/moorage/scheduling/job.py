@@ -6,17 +6,23 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from moorage.api.config_data import SECRETS
+from moorage.api.disruptions import DISRUPTION_BUDGETS, DisruptionBudget
+from moorage.api.gangs import GROUP_KINDS, POD_GROUPS, VOLCANO_GROUPS
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.api.quotas import QUOTAS, Quota
 from moorage.kube.client import Client
+from moorage.placement.backfill import Backfill
 from moorage.runtime.job import Finding, Job, Rule, reading
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.template import Template
 from moorage.scheduling.audit import audit_fleet
+from moorage.scheduling.evictor import Evictor
 from moorage.scheduling.extender import Extender
 from moorage.scheduling.extender_routes import extender_routes
 from moorage.scheduling.fence import POLICIES, Fence
+from moorage.scheduling.gang_controller import GangController
+from moorage.scheduling.groups import Groups
 from moorage.scheduling.hami_metrics import ClosedNodes, HamiCollector
 from moorage.scheduling.manifests import FENCE, WEBHOOK, scheduling_manifests
 from moorage.scheduling.scheduler import Scheduler
@@ -28,9 +34,13 @@ from moorage.scheduling.webhook_identity import CONFIGURATIONS
 class Scheduling(Job):
     name = "scheduling"
     section = SchedulingSettings
-    reads = reading(QUOTAS)
+    reads = reading(QUOTAS, DISRUPTION_BUDGETS, *GROUP_KINDS)
     writes = (
-        Rule("", ("pods/binding",), ("create",)),
+        Rule("", ("pods/binding", "pods/eviction"), ("create",)),
+        *(
+            Rule(kind.group, ("podgroups", "podgroups/status"), ("patch",))
+            for kind in (POD_GROUPS, VOLCANO_GROUPS)
+        ),
         Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"), ("patch",)),
         Rule(POLICIES.group, (POLICIES.plural,), ("get", "list", "watch", "patch"), (FENCE,)),
         Rule(CONFIGURATIONS.group, (CONFIGURATIONS.plural,), ("get", "patch"), (WEBHOOK,)),
@@ -45,7 +55,12 @@ class Scheduling(Job):
             Webhook(runtime, settings) if settings.webhook.enabled and settings.webhook.listen else None
         )
         self._extender: Extender
+        self._groups = Groups(runtime)
+        runtime.cycle.earmarks.settings = Backfill(
+            settings.backfill.after_seconds, settings.backfill.earmarks
+        )
         runtime.informer(QUOTAS).subscribe(self._on_quota)
+        runtime.informer(DISRUPTION_BUDGETS).subscribe(self._on_budget)
 
     @classmethod
     def manifests(cls) -> Sequence[Template]:
@@ -72,7 +87,18 @@ class Scheduling(Job):
         self.runtime.card_metrics.register(HamiCollector(self.runtime))
         async with asyncio.TaskGroup() as group:
             group.create_task(self._fence.keep())
+            group.create_task(Evictor(self.runtime).run())
+            group.create_task(GangController(self.runtime, self._settings, self._groups).run())
             await scheduler.run()
+
+    def _on_budget(self, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
+        disruptions = self.runtime.engine.around.disruptions
+        if new:
+            disruptions.put(new)
+        elif old:
+            disruptions.remove(old)
+        if old and (new is None or new.spec != old.spec or new.allowed > old.allowed):
+            self.runtime.cycle.reconsider_victims()
 
     def _on_quota(self, old: Quota | None, new: Quota | None) -> None:
         quotas = self.runtime.engine.around.quotas

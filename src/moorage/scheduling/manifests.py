@@ -4,7 +4,8 @@ import json
 
 from moorage.api import hami, handover, mig
 from moorage.api.commitments import CHANGES
-from moorage.api.crd import Manifest
+from moorage.api.crd import KEPT_BY_HELM, Manifest
+from moorage.api.gangs import pod_group_definition
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
 from moorage.api.pods import EPOCH
 from moorage.api.reservations import RESERVATIONS
@@ -35,10 +36,16 @@ _OLD_NOTES = "(oldObject == null ? {} : oldObject.metadata.?annotations.orValue(
 def scheduling_manifests() -> list[Template]:
     return [
         *(When("scheduling.policies", part) for part in (*_guard(), *_fence())),
+        When("scheduling.podGroupDefinition", _kept(pod_group_definition())),
         # The controller keeps its authority here. With the Secret made for it, it needs no right to make any.
         When("scheduling.webhook.enabled", manifest("v1", "Secret", WEBHOOK)),
         When("scheduling.webhook.enabled", _webhook()),
     ]
+
+
+def _kept(definition: Manifest) -> Manifest:
+    """Deleting a definition deletes its objects, which are the users' own."""
+    return definition | {"metadata": definition["metadata"] | {"annotations": KEPT_BY_HELM}}
 
 
 def _guard() -> list[Manifest]:

@@ -17,6 +17,13 @@ class WaitReason(StrEnum):
 
     UNSCHEDULABLE = "Unschedulable"
     RECLAIMING = "Reclaiming"
+    PREEMPTING = "Preempting"
+    TEAM_LIMIT = "TeamLimitReached"
+    TEAM_BUDGET = "TeamBudgetSpent"
+    TEAM_AMBIGUOUS = "NamespaceInTwoTeams"
+    GANG_MISSING = "PodGroupMissing"
+    GANG_INVALID = "PodGroupInvalid"
+    GANG_INCOMPLETE = "GangIncomplete"
     INVALID = "InvalidRequest"
     UNSUPPORTED = "UnsupportedField"
     ERROR = "SchedulerError"
@@ -25,12 +32,13 @@ class WaitReason(StrEnum):
 class Reports:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._latest: dict[str, Condition] = {}
+        self._latest: dict[str, tuple[Condition, str]] = {}
 
-    def waiting(self, pod: Pod, reason: WaitReason, message: str) -> None:
+    def waiting(self, pod: Pod, reason: WaitReason, message: str, nominated: str = "") -> None:
+        """`nominated` is the node that is being cleared for the pod."""
         uid, key = pod.metadata.uid, pod.key
-        condition = self._latest[uid] = Condition(SCHEDULED, "False", reason, message)
-        if not _says(pod, condition):
+        self._latest[uid] = report = (Condition(SCHEDULED, "False", reason, message), nominated)
+        if not _says(pod, *report):
             self._runtime.background.submit((uid, SCHEDULED), lambda: self._write(key, uid))
 
     def forget(self, pod: Pod) -> None:
@@ -45,13 +53,14 @@ class Reports:
         runtime = self._runtime
         pod = runtime.pods.get(key)
         while pod and pod.metadata.uid == uid and not pod.spec.node_name:
-            condition = self._latest.get(uid)
-            if condition is None or _says(pod, condition):
+            report = self._latest.get(uid)
+            if report is None or _says(pod, *report):
                 return
+            condition, nominated = report
             dated = find_condition(
                 with_condition(pod.status.conditions, condition, runtime.clock()), SCHEDULED
             )
-            patch = {"status": {"conditions": [dated]}}
+            patch = {"status": {"conditions": [dated], "nominatedNodeName": nominated or None}}
             try:
                 await runtime.client.patch(
                     PODS, pod, patch, subresource="status", content_type=STRATEGIC, if_unchanged=True
@@ -63,10 +72,12 @@ class Reports:
                 return
 
 
-def _says(pod: Pod, wanted: Condition) -> bool:
+def _says(pod: Pod, wanted: Condition, nominated: str) -> bool:
     """Counts of nodes drift all the time, and are not worth a write by themselves."""
     stored = find_condition(pod.status.conditions, SCHEDULED)
     if stored is None or (stored.status, stored.reason) != (wanted.status, wanted.reason):
+        return False
+    if pod.status.nominated_node_name != nominated:
         return False
     if wanted.reason != WaitReason.UNSCHEDULABLE:
         return stored.message == wanted.message

@@ -7,24 +7,25 @@ set aside as invalid. Choosing and holding are one step, with no `await` between
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Sized
 
 from moorage.api.meta import Object
 from moorage.api.nodes import NAMESPACES
 from moorage.api.pods import Pod
 from moorage.api.quotas import QUOTAS, Quota
-from moorage.api.routing import left_to_another_job
 from moorage.errors import InputError
 from moorage.kube.backoff import backoff_seconds
 from moorage.ledger.book import Change
-from moorage.placement.cycle import Placed, Refused
+from moorage.placement.cycle import Placed, Refused, Started
 from moorage.placement.engine import Placement, Refusal
-from moorage.placement.pods import UnsupportedError, pod_owner, pod_request
+from moorage.placement.pods import UnsupportedError
 from moorage.placement.queue import Waiting
 from moorage.placement.reasons import Reason
 from moorage.placement.requests import Request
 from moorage.runtime.runtime import STORAGE_KINDS, Runtime
 from moorage.scheduling.binder import Attempt, Binder
+from moorage.scheduling.intake import as_waiting, is_ours
 from moorage.scheduling.metrics import SchedulerMetrics
 from moorage.scheduling.reports import Reports, WaitReason
 from moorage.scheduling.settings import SchedulingSettings
@@ -32,23 +33,18 @@ from moorage.scheduling.settings import SchedulingSettings
 _SLICE_SECONDS = 0.01
 # Changes wake the pods that they can help. This only keeps the messages of the others from going stale.
 _REFRESH_SECONDS = 120
-_NOT_FOR_LACK_OF_NODES = {Reason.RECLAIMING: WaitReason.RECLAIMING, Reason.PIPELINE_FAILED: WaitReason.ERROR}
-
-
-def is_ours(pod: Pod, settings: SchedulingSettings) -> bool:
-    """Whether the pod waits for this scheduler now."""
-    spec = pod.spec
-    idle = not (spec.node_name or spec.scheduling_gates or pod.terminating or pod.ended)
-    return idle and spec.scheduler_name in settings.scheduler_names and not left_to_another_job(pod)
+_NOT_FOR_LACK_OF_NODES: dict[str, WaitReason] = {reason: reason for reason in WaitReason}
+_NOT_FOR_LACK_OF_NODES[Reason.PIPELINE_FAILED] = WaitReason.ERROR
 
 
 class Scheduler:
     def __init__(self, runtime: Runtime, settings: SchedulingSettings) -> None:
-        self._runtime, self._settings, self._defaults = runtime, settings, settings.gpu_defaults
+        self._runtime, self._settings = runtime, settings
         self._cycle, self._storage = runtime.cycle, runtime.engine.around.storage
         self._metrics, self._reports = SchedulerMetrics(runtime.metrics), Reports(runtime)
         self._binder = Binder(runtime, settings, self._metrics, self._give_up)
         self._attempts: dict[str, Attempt] = {}
+        self._unsent: deque[Attempt] = deque()
         self._paused: set[str] = set()
         self._invalid: set[str] = set()
         self._failures: dict[str, int] = {}
@@ -56,7 +52,7 @@ class Scheduler:
         self._storage_changed = False
         self._quotas_eased: set[str] = set()
         self._binds = asyncio.TaskGroup()
-        states: dict[str, Sized] = {"queued": self._cycle.queue, "binding": self._attempts}
+        states: dict[str, Sized] = {"queued": self._cycle, "binding": self._attempts}
         states |= {"paused": self._paused, "invalid": self._invalid, "locking": self._binder.locks}
         for state, pods in states.items():
             self._metrics.pods.labels(state).set_function(pods.__len__)
@@ -64,6 +60,8 @@ class Scheduler:
     async def run(self) -> None:
         runtime = self._runtime
         runtime.ledger.listeners.append(self._on_change)
+        runtime.ledger.teams.listeners.append(self._stirred.set)
+        self._cycle.gangs.listeners.append(self._stirred.set)
         runtime.informer(QUOTAS).subscribe(self._on_quota)
         runtime.informer(NAMESPACES).subscribe(self._on_namespace)
         for kind in STORAGE_KINDS:
@@ -101,7 +99,7 @@ class Scheduler:
                 await asyncio.sleep(0)
                 continue
             self._stirred.clear()
-            idle = min(runtime.ledger.next_boundary - runtime.clock(), refresh_at - time.monotonic())
+            idle = min(self._cycle.next_alarm - runtime.clock(), refresh_at - time.monotonic())
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(idle, 0.001)):
                     await self._stirred.wait()
@@ -111,28 +109,45 @@ class Scheduler:
         began = time.monotonic()
         deadline = began + _SLICE_SECONDS
         while began < deadline and not self._binder.full:
+            # A large gang's binds take turns with other pods'.
+            if self._unsent:
+                self._binder.start(binds, self._unsent.popleft())
             match self._cycle.step(self._runtime.clock()):
+                case None if self._unsent:
+                    continue
                 case None:
                     return False
                 case Placed() as placed:
-                    self._binder.start(binds, self._attempt(placed))
-                case Refused(cohort, refusal):
+                    for attempt in self._attempt_all([placed]):
+                        self._binder.start(binds, attempt)
+                case Started(members):
+                    self._unsent += self._attempt_all(members)
+                case Refused(cohort, refusal, nominated):
                     for waiting in cohort:
-                        self._report(self._pod(waiting), waiting.request, refusal)
+                        self._report(
+                            self._pod(waiting), waiting.request, refusal, nominated.get(waiting.id, "")
+                        )
             self._metrics.decisions.observe((ended := time.monotonic()) - began)
             began = ended
         return True
 
-    def _attempt(self, placed: Placed) -> Attempt:
-        waiting, placement = placed
-        attempt = self._attempts[waiting.id] = Attempt(self._pod(waiting), placement, [])
-        self._reports.forget(attempt.pod)
-        if _uses_volumes(waiting.request):
-            choices = self._storage.choose(self._storage.needs(waiting.request), placement.host)
-            assert not isinstance(choices, str), "the volume filter has just passed this host"
-            attempt.volumes = choices
-            self._storage.assumed[waiting.id] = (placement.host.name, choices)
-        return attempt
+    def _attempt_all(self, members: list[Placed]) -> list[Attempt]:
+        """Empty if a volume has been taken while their plan was being made."""
+        attempts, problem = [], ""
+        for waiting, placement in members:
+            attempts.append(attempt := Attempt(self._pod(waiting), placement, []))
+            self._attempts[waiting.id] = attempt
+            self._reports.forget(attempt.pod)
+            if _uses_volumes(waiting.request):
+                choices = self._storage.choose(self._storage.needs(waiting.request), placement.host)
+                if isinstance(choices, str):
+                    problem = choices
+                    continue
+                attempt.volumes = choices
+                self._storage.assumed[waiting.id] = (placement.host.name, choices)
+        for attempt in attempts if problem else ():
+            self._give_up(attempt, problem)
+        return [] if problem else attempts
 
     def _pod(self, waiting: Waiting) -> Pod:
         return self._runtime.pods.items[str(waiting.owner)]
@@ -150,7 +165,9 @@ class Scheduler:
             if uid not in self._paused:
                 self._submit(new, arrival=not (old and is_ours(old, self._settings)))
         else:
-            self._cycle.withdraw(uid)
+            if self._cycle.waiting(uid):
+                self._cycle.withdraw(uid)
+                self._stirred.set()
             self._reports.forget(pod)
             self._invalid.discard(uid)
             self._failures.pop(uid, None)
@@ -158,7 +175,7 @@ class Scheduler:
     def _submit(self, pod: Pod, *, arrival: bool) -> None:
         meta = pod.metadata
         try:
-            request = pod_request(pod, self._defaults)
+            waiting = as_waiting(pod, self._settings)
         except InputError as error:
             self._cycle.withdraw(meta.uid)
             self._invalid.add(meta.uid)
@@ -166,18 +183,16 @@ class Scheduler:
             self._reports.waiting(pod, reason, str(error))
             return
         self._invalid.discard(meta.uid)
-        queued = self._cycle.queue.get(meta.uid)
-        if queued and queued.request == request:
+        queued = self._cycle.waiting(meta.uid)
+        if queued and (queued.request, queued.role) == (waiting.request, waiting.role):
             return
-        since = meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0.0
-        waiting = Waiting(meta.uid, pod_owner(pod), request, pod.spec.priority, since)
         if refusal := self._cycle.submit(waiting, arrival=arrival):
-            self._report(pod, request, refusal)
+            self._report(pod, waiting.request, refusal)
         self._stirred.set()
 
-    def _report(self, pod: Pod, request: Request, refusal: Refusal) -> None:
+    def _report(self, pod: Pod, request: Request, refusal: Refusal, nominated: str = "") -> None:
         if reason := _NOT_FOR_LACK_OF_NODES.get(refusal.reason):
-            self._reports.waiting(pod, reason, str(refusal))
+            self._reports.waiting(pod, reason, str(refusal), nominated)
             return
         problem = self._storage.needs(request).problem if _uses_volumes(request) else ""
         self._reports.waiting(

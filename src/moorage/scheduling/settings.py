@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from moorage.api.handover import Choice
 from moorage.api.pods import SCHEDULER_NAME
+from moorage.placement.backfill import Backfill
 from moorage.placement.gpu_requests import GpuDefaults
 from moorage.runtime.settings import JobSection, Section
 
@@ -28,6 +29,11 @@ class WebhookSettings(Section):
     certificate_days: Annotated[float, Meta(gt=0, le=3650)] = 365
 
 
+class BackfillSettings(Section):
+    after_seconds: Annotated[float, Meta(ge=0)] = Backfill().after_seconds
+    earmarks: Annotated[int, Meta(ge=0, le=64)] = Backfill().most
+
+
 class SchedulingSettings(JobSection):
     scheduler_names: Annotated[tuple[str, ...], Meta(min_length=1)] = (SCHEDULER_NAME,)
     binds_in_flight: Annotated[int, Meta(ge=1, le=1024)] = 48
@@ -36,6 +42,12 @@ class SchedulingSettings(JobSection):
     default_memory_mib: Annotated[int, Meta(ge=0, lt=2**20)] = 0
     default_cores: Annotated[int, Meta(ge=0, le=100)] = 0
     memory_factor: Annotated[int, Meta(ge=1, le=1024)] = 1
+    preemption: bool = True
+    gang_timeout_seconds: Annotated[float, Meta(gt=0)] = 60
+    """How long part of a gang may run without the rest, unless its PodGroup says."""
+    pod_group_definition: bool = False
+    """Whether the install defines the PodGroup of scheduler-plugins."""
+    backfill: BackfillSettings = msgspec.field(default_factory=BackfillSettings)
     policies: bool = True
     """Whether the install has the guard and the fence."""
     trusted_users: tuple[str, ...] = ()

@@ -1,9 +1,10 @@
 """Drives the scheduling cycle with a trace: filling an empty fleet, or by the trace's own clock."""
 
+import heapq
 import math
 import random
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -14,17 +15,22 @@ from moorage.errors import InputError
 from moorage.ledger.book import Ledger
 from moorage.ledger.claims import Owner
 from moorage.ledger.hosts import Host
-from moorage.placement.cycle import Cycle, Placed
+from moorage.ledger.teams import Allowance
+from moorage.placement.backfill import Backfill
+from moorage.placement.cycle import Cycle, Placed, Refused, Started
 from moorage.placement.engine import Engine
+from moorage.placement.gangs import Terms
 from moorage.placement.mix import fgd_weights
 from moorage.placement.packer import Packer
 from moorage.placement.queue import Waiting
 from moorage.placement.requests import CardPolicy, Policy, Request
 from moorage.placement.scene import Surroundings
 from moorage.placement.shapes import shape_of
-from moorage.simulator.trace import MILLI, TracePod
+from moorage.simulator.trace import MILLI, NO_TEAM, TracePod
 
 MOST_ARRIVALS = 2_000_000
+# The order of events within one second.
+_LEAVES, _ARRIVES, _LEAVES_AT_ONCE = range(3)
 
 
 class Seat(NamedTuple):
@@ -40,6 +46,9 @@ class Run:
     """Where each arrival went, by its position, if anywhere."""
     curve: list[tuple[float, float]] = field(default_factory=list)
     """Percent of all GPU allocated, against percent arrived or, in a timed run, against seconds."""
+    team_curve: list[dict[str, float]] = field(default_factory=list)
+    """In a timed run, each team's part of those."""
+    preempted: int = 0
 
     def by_load(self) -> dict[int, float]:
         """The published measure: mean allocation over the moments when the load rounds to each percent."""
@@ -90,11 +99,17 @@ class Replay:
         arrivals: Sequence[TracePod],
         packer: Packer,
         tick: Callable[[], None] = lambda: None,
+        teams: Mapping[str, Allowance] | None = None,
+        backfill: Backfill | None = None,
     ) -> None:
         self._ledger = Ledger(-math.inf)
         for host in hosts:
             self._ledger.put_host(host)
-        self._cycle = Cycle(self._ledger, Engine(Surroundings(packer)))
+        for team, allowance in (teams or {}).items():
+            self._ledger.teams.put(team, (team,), allowance)
+        self._cycle = Cycle(self._ledger, Engine(Surroundings(packer)), backfill or Backfill())
+        self._events: list[tuple[float, int, int]] = []
+        self._by_team: Counter[str] = Counter()
         self._policy, self._tick = packer.policy, tick
         self._run, self._percent, self._allocated = Run(arrivals), 100 / capacity_milli(hosts), 0
 
@@ -109,28 +124,35 @@ class Replay:
             self._run.curve.append((arrived * self._percent, self._allocated * self._percent))
         return self._run
 
-    def timed(self) -> Run:
-        """Each pod waits from its creation until it fits, and is deleted at its time, placed or not."""
-        coming, going = defaultdict(list), defaultdict(list)
-        for position, pod in enumerate(self._run.arrivals):
-            coming[pod.arrives].append(position)
-            going[pod.leaves].append(position)
-        for now in sorted((coming.keys() | going.keys()) - {math.inf}):
-            fleeting = set(going[now]).intersection(coming[now])
-            self._leave([position for position in going[now] if position not in fleeting])
-            for position in coming[now]:
-                self._arrive(position, now)
-            self._decide(now)
-            self._leave(sorted(fleeting))
-            self._decide(now)
-            self._run.curve.append((now, self._allocated * self._percent))
-        return self._run
+    def timed(self, until: float = math.inf) -> Run:
+        """Each pod waits from its creation until it fits. It goes at its deletion, or once it has run."""
+        pods, run = self._run.arrivals, self._run
+        for key, size in Counter(pod.gang for pod in pods if pod.gang).items():
+            self._cycle.gangs.define(key, Terms(size))
+        self._events = [(pod.arrives, _ARRIVES, position) for position, pod in enumerate(pods)]
+        self._events += [
+            (pod.leaves, _LEAVES if pod.arrives < pod.leaves else _LEAVES_AT_ONCE, position)
+            for position, pod in enumerate(pods)
+            if pod.leaves < math.inf
+        ]
+        heapq.heapify(events := self._events)
+        while events and (now := events[0][0]) <= until:
+            self._ledger.advance(now)
+            for last in (_ARRIVES, _LEAVES_AT_ONCE):
+                while events and events[0][:2] <= (now, last):
+                    _, what, position = heapq.heappop(events)
+                    self._arrive(position, now) if what == _ARRIVES else self._leave(position)
+                self._decide(now)
+            run.curve.append((now, self._allocated * self._percent))
+            run.team_curve.append({team: milli * self._percent for team, milli in self._by_team.items()})
+        if until < math.inf and run.curve and run.curve[-1][0] < until:
+            run.curve.append((until, run.curve[-1][1]))
+        return run
 
     def _arrive(self, position: int, now: float) -> None:
         pod = self._run.arrivals[position]
-        self._cycle.submit(
-            Waiting(str(position), Owner("Pod", "trace", pod.name), self._request(pod), since=now)
-        )
+        owner = Owner("Pod", pod.team or NO_TEAM, pod.name)
+        self._cycle.submit(Waiting(str(position), owner, self._request(pod), pod.priority, now))
         self._tick()
 
     def _request(self, pod: TracePod) -> Request:
@@ -142,14 +164,33 @@ class Replay:
 
     def _decide(self, now: float) -> None:
         while outcome := self._cycle.step(now):
-            if isinstance(outcome, Placed):
-                waiting, placement = outcome
-                cards = tuple(grant.card for grants in placement.grants for grant in grants)
-                self._run.seats[int(waiting.id)] = Seat(placement.host.name, cards, now - waiting.since)
-                self._allocated += self._run.arrivals[int(waiting.id)].gpu_milli
+            match outcome:
+                case Placed():
+                    self._start(outcome, now)
+                case Started(members):
+                    for placed in members:
+                        self._start(placed, now)
+                case Refused(nominated=nominated) if nominated:
+                    # A victim ends at once, and does not come back.
+                    for victim in sorted(self._cycle.nominations.doomed() & self._ledger.claims.keys()):
+                        self._leave(int(victim))
+                        self._run.preempted += 1
 
-    def _leave(self, positions: list[int]) -> None:
-        for position in positions:
-            self._cycle.withdraw(str(position))
+    def _start(self, placed: Placed, now: float) -> None:
+        (waiting, placement), position = placed, int(placed.waiting.id)
+        cards = tuple(grant.card for grants in placement.grants for grant in grants)
+        self._run.seats[position] = Seat(placement.host.name, cards, now - waiting.since)
+        self._count(pod := self._run.arrivals[position], 1)
+        if pod.runs < math.inf:
+            heapq.heappush(self._events, (now + pod.runs, _LEAVES, position))
+
+    def _leave(self, position: int) -> None:
+        self._cycle.withdraw(str(position))
+        if self._ledger.claim(str(position)):
             self._ledger.release(str(position))
-            self._allocated -= self._run.arrivals[position].gpu_milli * (position in self._run.seats)
+            self._count(self._run.arrivals[position], -1)
+
+    def _count(self, pod: TracePod, sign: int) -> None:
+        self._allocated += sign * pod.gpu_milli
+        if pod.team not in ("", NO_TEAM):
+            self._by_team[pod.team] += sign * pod.gpu_milli

@@ -1,6 +1,7 @@
 """Boils the runs of one policy down to figures and a curve."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -24,6 +25,13 @@ class Summary(msgspec.Struct, rename="camel", omit_defaults=True):
     at130: float | None = None
     peak: float | None = None
     mean_wait_seconds: float | None = None
+    backfill: str | None = None
+    preempted: int | None = None
+    teams: dict[str, float] | None = None
+    """Each team's percent of all the GPU time that the teams were given."""
+    gangs: int | None = None
+    gangs_started: int | None = None
+    longest_gang_wait_seconds: float | None = None
 
 
 def summarise(policy: str, runs: Sequence[Run], *, timed: bool) -> tuple[Summary, Curve]:
@@ -31,10 +39,19 @@ def summarise(policy: str, runs: Sequence[Run], *, timed: bool) -> tuple[Summary
     if timed:
         (run,) = runs
         steps = [(level, later - when) for (when, level), (later, _) in itertools.pairwise(run.curve)]
-        mean = fmean(*zip(*steps, strict=True)) if steps else run.curve[-1][1]
+        mean = (
+            fmean(*zip(*steps, strict=True)) if steps else max((level for _, level in run.curve), default=0)
+        )
         wait = fmean([seat.waited for seat in run.seats.values()] or [0])
-        peak = max(level for _, level in run.curve)
-        return Summary(policy, *counts, mean, peak=peak, mean_wait_seconds=wait), run.curve
+        peak = max((level for _, level in run.curve), default=0)
+        summary = Summary(policy, *counts, mean, peak=peak, mean_wait_seconds=wait, teams=_team_shares(run))
+        summary.preempted = run.preempted or None
+        if gangs := {pod.gang for pod in run.arrivals if pod.gang}:
+            waits = {run.arrivals[position].gang: seat.waited for position, seat in run.seats.items()}
+            waits.pop("", None)
+            summary.gangs, summary.gangs_started = len(gangs), len(waits)
+            summary.longest_gang_wait_seconds = max(waits.values(), default=None)
+        return summary, run.curve
     by_load = [run.by_load() for run in runs]
     reached = sorted({percent for levels in by_load for percent in levels})
     curve = {
@@ -42,3 +59,12 @@ def summarise(policy: str, runs: Sequence[Run], *, timed: bool) -> tuple[Summary
     }
     final = fmean(run.curve[-1][1] if run.curve else 0 for run in runs)
     return Summary(policy, *counts, final, curve.get(100), curve.get(130)), list(curve.items())
+
+
+def _team_shares(run: Run) -> dict[str, float] | None:
+    given: dict[str, float] = defaultdict(float)
+    for ((when, _), (later, _)), levels in zip(itertools.pairwise(run.curve), run.team_curve, strict=False):
+        for team, level in levels.items():
+            given[team] += level * (later - when)
+    total = sum(given.values())
+    return {team: 100 * part / total for team, part in sorted(given.items())} if total else None

@@ -1,12 +1,15 @@
 """Nodes and pods in the format of Alibaba's openb trace."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 from moorage.api.hami import MAX_CARDS_PER_NODE
 from moorage.errors import InputError, quoted
 from moorage.ledger.amounts import CPU, MEMORY
+from moorage.ledger.claims import Tenant
 from moorage.ledger.hosts import Card, Handover, Host
+from moorage.ledger.teams import Allowance
 from moorage.placement.requests import Ask, CardRules, Models, Request
 from moorage.tables import Row, read_table
 
@@ -16,6 +19,8 @@ MILLI = 1000
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIME_COLUMNS = ("creation_time", "deletion_time")
+_WORK_COLUMNS = ("team", "gang", "priority", "duration", "deadline")
+NO_TEAM = "(none)"
 
 
 class TracePod(NamedTuple):
@@ -25,6 +30,11 @@ class TracePod(NamedTuple):
     """Over all its cards."""
     arrives: float = 0
     leaves: float = 0
+    runs: float = math.inf
+    """For how long, from when it is placed."""
+    team: str = ""
+    gang: str = ""
+    priority: int = 0
 
 
 def read_nodes(path: Path) -> list[Host]:
@@ -44,22 +54,60 @@ def read_nodes(path: Path) -> list[Host]:
 def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
     requests: dict[Request, Request] = {}
     pods = []
-    for row in read_table(path, _POD_COLUMNS + _TIME_COLUMNS * timed, ("gpu_spec",)):
+    rows = list(
+        read_table(
+            path, _POD_COLUMNS + _TIME_COLUMNS[:timed], ("gpu_spec", *_TIME_COLUMNS[1:], *_WORK_COLUMNS)
+        )
+    )
+    if (
+        timed
+        and rows
+        and not any(column in row.cells for row in rows for column in ("deletion_time", "duration"))
+    ):
+        raise rows[0].error("deletion_time", "the header lacks it. --timed needs it, or duration.")
+    tenants = timed and any(row.optional(column) for row in rows for column in _WORK_COLUMNS)
+    for row in rows:
         count = row.integer("num_gpu", most=MAX_CARDS_PER_NODE)
         milli = row.integer("gpu_milli", 1, MILLI) if count else 0
         if not count and row.optional("gpu_milli") and row.integer("gpu_milli"):
             raise row.error("num_gpu", "it is 0, but gpu_milli asks for a share of a card")
         models = sorted({model.strip().casefold() for model in row.optional("gpu_spec").split("|")} - {""})
+        team, gang = row.optional("team") or NO_TEAM, row.optional("gang")
+        gang = gang and f"{team}/{gang}"
         request = Request(
+            tenant=Tenant(team, gang=gang) if tenants else None,
+            seconds=_seconds(row, "deadline") if timed else math.inf,
             resources=_resources(row),
             asks=(Ask(count, memory_mib=milli),) if count else (),
             rules=CardRules(Models(exact=tuple(models) if count else ())),
         )
         request = requests.setdefault(request, request)
-        pods.append(TracePod(row.text("name"), request, count * milli, *(_times(row) if timed else ())))
+        pod = TracePod(row.text("name"), request, count * milli)
+        if timed:
+            (arrives, leaves), runs = _times(row), min(_seconds(row, "duration"), request.seconds)
+            priority = row.integer("priority", -(2**31), 2**31 - 1) if row.optional("priority") else 0
+            pod = TracePod(*pod[:3], arrives, leaves, runs, team, gang, priority)
+        pods.append(pod)
     if not pods:
         raise InputError(f"{path}: it lists no pod")
     return pods
+
+
+def read_teams(path: Path) -> dict[str, Allowance]:
+    teams: dict[str, Allowance] = {}
+    for row in read_table(path, ("team",), ("weight", "gpus")):
+        if (name := row.text("team")) in teams:
+            raise row.error("team", f"the team {quoted(name)} is listed twice")
+        weight = float(row.number("weight")) if row.optional("weight") else 1.0
+        gpus = float(row.number("gpus")) if row.optional("gpus") else math.inf
+        if weight <= 0 or gpus < 0:
+            raise row.error(*(("gpus", "it is below 0") if gpus < 0 else ("weight", "it must be above 0")))
+        teams[name] = Allowance(weight, gpus)
+    return teams
+
+
+def _seconds(row: Row, column: str) -> float:
+    return row.integer(column, 1, 2**53) if row.optional(column) else math.inf
 
 
 def _resources(row: Row) -> tuple[tuple[str, int], ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli.options import Context, Format, Kubeconfig, Output
-from moorage.cli.output import print_json, print_table, tell
+from moorage.cli.output import print_json, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from moorage.simulator.summary import Summary
 
 _MOST_LOAD = 10
+_BACKFILL = ("on", "hold", "off")
 
 
 def simulate(
@@ -40,6 +42,13 @@ def simulate(
     seed: Annotated[int | None, typer.Option(help="The first seed of --load. Default: 0.")] = None,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many seeds to average.")] = 1,
     timed: Annotated[bool, typer.Option("--timed", help="Follow creation_time and deletion_time.")] = False,
+    teams: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Columns: team, and weight or gpus.")
+    ] = None,
+    backfill: Annotated[
+        list[str] | None, typer.Option(help="With --timed: on, hold or off; a comma list; or all.")
+    ] = None,
+    until: Annotated[int | None, typer.Option(min=0, help="With --timed: stop at this second.")] = None,
     placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve here.")] = None,
     output: Output = Format.TABLE,
@@ -47,32 +56,44 @@ def simulate(
     context: Context = None,
 ) -> None:
     """Replay a trace through the scheduler's own placement code. It contacts no cluster."""
+    from moorage.placement.backfill import Backfill
     from moorage.simulator.chart import draw
     from moorage.simulator.replay import Replay, packer_for, sample
     from moorage.simulator.summary import summarise
-    from moorage.simulator.trace import read_nodes, read_pods
+    from moorage.simulator.trace import read_nodes, read_pods, read_teams
 
     policies, ratio = _policies(policy or ["default"]), None if load is None else _ratio(load)
     if timed and ratio:
         raise InputError("--timed follows the trace's own clock, so it cannot be combined with --load")
+    if not timed and (teams or backfill or until is not None):
+        raise InputError("--teams, --backfill and --until need --timed")
+    modes = _chosen("--backfill", backfill or ["on"], _BACKFILL)
     if seeds > 1 and not ratio:
         raise InputError("--seeds needs --load: without it pods arrive in file order, the same every time")
-    if placements and len(policies) * seeds > 1:
+    if placements and len(policies) * len(modes) * seeds > 1:
         raise InputError("--placements describes one run. Give one --policy, and leave --seeds out.")
     for path in filter(None, (placements, svg)):
-        _check_target(path, inputs=(nodes, pods))
+        _check_target(path, inputs=(nodes, pods, teams or pods))
     hosts, trace = read_nodes(nodes), read_pods(pods, timed=timed)
     numbers = range(seed or 0, (seed or 0) + seeds)
     samples = [sample(hosts, trace, ratio, number) for number in numbers] if ratio else [(hosts, trace)]
 
+    allowances, end = read_teams(teams) if teams else {}, math.inf if until is None else until
+    if strangers := allowances.keys() - {pod.team for pod in trace}:
+        tell(f"{teams}: no pod is in the team {quoted(min(strangers))}")
+
     summaries, curves = [], {}
-    for chosen in policies:
+    for chosen, mode in itertools.product(policies, modes):
+        rules = Backfill(most=0) if mode == "off" else Backfill(lends=mode == "on")
         with _progress(chosen, sum(len(arrivals) for _, arrivals in samples)) as tick:
             replays = (
-                Replay(fleet, arrivals, packer_for(chosen, trace), tick) for fleet, arrivals in samples
+                Replay(fleet, arrivals, packer_for(chosen, trace), tick, allowances, rules)
+                for fleet, arrivals in samples
             )
-            runs = [replay.timed() if timed else replay.fill() for replay in replays]
-        summary, curves[chosen.value] = summarise(chosen, runs, timed=timed)
+            runs = [replay.timed(end) if timed else replay.fill() for replay in replays]
+        label = f"{chosen}, backfill {mode}" if backfill else chosen.value
+        summary, curves[label] = summarise(chosen, runs, timed=timed)
+        summary.backfill = mode if backfill else None
         summaries.append(summary)
     if placements:
         _write(placements, _placements(runs[0]))
@@ -90,11 +111,15 @@ def simulate(
 def _policies(texts: list[str]) -> "list[Policy]":
     from moorage.placement.requests import Policy
 
+    return [Policy(name) for name in _chosen("--policy", texts, tuple(Policy))]
+
+
+def _chosen(option: str, texts: list[str], known: tuple[str, ...]) -> list[str]:
     names = [name.strip().lower() for text in texts for name in text.split(",")]
     for name in names:
-        if name not in (*Policy, "all"):
-            raise InputError(f"--policy {quoted(name)} is not known. Use one of: {', '.join(Policy)}, all.")
-    return list(Policy) if "all" in names else [Policy(name) for name in dict.fromkeys(names)]
+        if name not in (*known, "all"):
+            raise InputError(f"{option} {quoted(name)} is not known. Use one of: {', '.join(known)}, all.")
+    return list(known if "all" in names else dict.fromkeys(names))
 
 
 def _ratio(text: str) -> float:
@@ -156,15 +181,32 @@ def _print_summaries(summaries: "list[Summary]") -> None:
         "AT 130% LOAD": "at130",
         "PEAK %": "peak",
         "MEAN WAIT s": "mean_wait_seconds",
+        "BACKFILL": "backfill",
+        "PREEMPTED": "preempted",
+        "GANGS": "gangs",
+        "STARTED": "gangs_started",
+        "LONGEST GANG WAIT s": "longest_gang_wait_seconds",
     }
-    shown = {header: name for header, name in figures.items() if getattr(first, name) is not None}
+    shown = {
+        head: name for head, name in figures.items() if any(getattr(s, name) is not None for s in summaries)
+    }
     print_table(
         ("POLICY", "PODS", "PLACED", *shown),
         (
-            (s.policy, round(s.pods), round(s.placed), *(f"{getattr(s, n):.2f}" for n in shown.values()))
+            (s.policy, round(s.pods), round(s.placed), *(_cell(getattr(s, n)) for n in shown.values()))
             for s in summaries
         ),
     )
+    for summary in summaries:
+        if summary.teams:
+            say()
+            print_table(
+                ("TEAM", "% OF GPU TIME"), ((team, _cell(part)) for team, part in summary.teams.items())
+            )
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,159 @@
+"""What `moorage defrag` does: a plan from a snapshot, and then one target at a time, each planned afresh."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+import msgspec
+
+from moorage.api.defrag import CLEARING, CLEARING_SEEN, Clearing, Goal
+from moorage.api.nodes import NODES
+from moorage.api.pods import Pod
+from moorage.errors import InputError, MoorageError
+from moorage.kube.eviction import evict
+from moorage.ledger.claims import Claim
+from moorage.placement.defrag import Defrag, Proposal, Target, pods_on
+from moorage.placement.pods import pod_request
+from moorage.placement.preemption import inside_commitment
+from moorage.placement.requests import Models, Request
+from moorage.runtime.runtime import Runtime
+from moorage.scheduling.intake import controller_of
+from moorage.scheduling.settings import SchedulingSettings
+
+_STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "moorage.dev/movable": "false"}
+_ANSWER_SECONDS = 15
+
+
+class Wanted(NamedTuple):
+    goal: Goal
+    model: str = ""
+    unmanaged: bool = False
+    """Whether pods that nothing would make again may be evicted."""
+
+
+class Defragger:
+    def __init__(self, runtime: Runtime, wanted: Wanted) -> None:
+        self._runtime, self._wanted = runtime, wanted
+        self._settings = runtime.settings.section("scheduling", SchedulingSettings)
+        models = Models(use=(wanted.model.lower(),) if wanted.model else ())
+        self._defrag = Defrag(runtime.engine, runtime.ledger, wanted.goal, models, self._again)
+        for pod in runtime.pods.items.values():
+            with contextlib.suppress(InputError):
+                runtime.engine.around.packer.observe(pod_request(pod, self._settings.gpu_defaults))
+
+    def propose(self, count: int, most_evictions: int) -> Proposal:
+        return self._defrag.propose(count, most_evictions)
+
+    def _again(self, claim: Claim) -> Request | str:
+        ledger, pod = self._runtime.ledger, self._runtime.pods.get(str(claim.owner))
+        account = ledger.account(claim.host)
+        if pod is None or account is None or pod.spec.scheduler_name not in self._settings.scheduler_names:
+            return "another scheduler would place a pod"
+        meta = pod.metadata
+        for applies, why in (
+            (pod.terminating, "a pod is ending already"),
+            (claim.tenant and claim.tenant.gang, "a pod is in a gang"),
+            (inside_commitment(account, claim, ledger.now), "it is promised to a team"),
+            (
+                any(meta.annotations.get(k) == v for k, v in _STAY.items()),
+                "a pod is annotated not to be moved",
+            ),
+            (
+                any(o.kind in ("DaemonSet", "Node") for o in meta.owner_references),
+                "a pod belongs to its node",
+            ),
+            (
+                not (controller_of(pod) or self._wanted.unmanaged),
+                "nothing would make a pod again (see --force)",
+            ),
+        ):
+            if applies:
+                return why
+        try:
+            return pod_request(pod, self._settings.gpu_defaults)
+        except InputError:
+            return "a pod's request could not be placed again"
+
+    @contextlib.asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """Keeps the snapshot up to date."""
+        tasks = [asyncio.create_task(informer.run()) for informer in self._runtime.informers.values()]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def free(self, target: Target, seconds: float) -> None:
+        """Return once the target is seen idle and its pods placed again. Raises MoorageError otherwise."""
+        runtime, shown = self._runtime, {move.pod for move in target.moves}
+        pods = [pod for key in shown if (pod := runtime.pods.get(key))]
+        controllers = tuple(sorted({uid for pod in pods if (uid := controller_of(pod))}))
+        until = runtime.clock() + seconds + _ANSWER_SECONDS
+        note = msgspec.json.encode(
+            Clearing(self._wanted.goal, tuple(target.cards), controllers, until)
+        ).decode()
+        before = {uid: len(self._placed(uid)) for uid in controllers}
+        await self._annotate(target.node, note)
+        try:
+            await _until(
+                lambda: (
+                    (n := runtime.nodes.get(target.node))
+                    and n.metadata.annotations.get(CLEARING_SEEN) == note
+                ),
+                _ANSWER_SECONDS,
+                "no controller with the teams job answered, so nothing there was evicted",
+            )
+            await self._evict(self._still_provable(target, shown))
+            await _until(
+                lambda: not self._pods_on(target), seconds, f"pods still run there after {seconds:g} s"
+            )
+            await _until(
+                lambda: all(len(self._placed(uid)) >= count for uid, count in before.items()),
+                until - runtime.clock(),
+                "it is idle, but not every evicted pod has been placed again",
+            )
+        finally:
+            await self._annotate(target.node, None)
+
+    def idle(self) -> int:
+        return self._defrag.idle()
+
+    def _still_provable(self, target: Target, shown: set[str]) -> list[Pod]:
+        proven = self._defrag.prove(target.node, tuple(target.cards))
+        if isinstance(proven, str):
+            raise MoorageError(f"the fleet has changed, so nothing there was evicted: {proven}")
+        if not {move.pod for move in proven} <= shown:
+            raise MoorageError("a pod has arrived that the plan did not show, so nothing there was evicted")
+        return [self._runtime.pods.items[move.pod] for move in proven]
+
+    async def _evict(self, pods: list[Pod]) -> None:
+        for dry_run in (True, False):
+            for pod in pods:
+                if not await evict(self._runtime.client, pod, dry_run=dry_run):
+                    raise MoorageError(f"a PodDisruptionBudget refuses the eviction of {pod.key}")
+
+    def _pods_on(self, target: Target) -> list[Claim]:
+        account = self._runtime.ledger.account(target.node)
+        return pods_on(account, tuple(target.cards)) if account else []
+
+    def _placed(self, controller: str) -> list[Pod]:
+        """A pod that has finished its work needs no place any more."""
+        pods = (pod for pod in self._runtime.pods.items.values() if controller_of(pod) == controller)
+        return [p for p in pods if p.spec.node_name and not (p.terminating or p.status.phase == "Failed")]
+
+    async def _annotate(self, name: str, note: str | None) -> None:
+        if node := self._runtime.nodes.get(name):
+            notes = {CLEARING: note, CLEARING_SEEN: None}
+            await self._runtime.client.patch(NODES, node, {"metadata": {"annotations": notes}})
+
+
+async def _until(reached: Callable[[], object], seconds: float, otherwise: str) -> None:
+    deadline = time.monotonic() + seconds
+    while not reached():
+        if time.monotonic() > deadline:
+            raise MoorageError(otherwise)
+        await asyncio.sleep(0.1)

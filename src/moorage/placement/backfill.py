@@ -1,0 +1,106 @@
+"""Large work that has waited a while earmarks the room that will be free soonest.
+
+An earmark binds only work that comes after its owner in the queue, so it overrules neither priority nor fair
+share, and the first in the queue always gets its room. Work that will end in time may use it meanwhile.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from moorage.ledger.account import Account
+from moorage.ledger.amounts import Amounts
+from moorage.ledger.book import Book
+from moorage.ledger.claims import Claim
+from moorage.ledger.tally import micro_gpus
+from moorage.placement.kept import NOTHING_KEPT, Earmark, Kept
+from moorage.placement.nominations import NOMINATION, Seat
+from moorage.placement.queue import Queue, Waiting
+from moorage.placement.table import Lens
+from moorage.placement.victims import Candidate, Option
+
+
+class Backfill(NamedTuple):
+    after_seconds: float = 30
+    """How long work waits before it earmarks, and then between fresh looks at which room is best."""
+    most: int = 4
+    """Earmarks at one time. With 0, small pods can keep a large one waiting for ever."""
+    lends: bool = True
+    """Whether work that will end in time may use earmarked room."""
+
+
+def _end(claim: Claim, now: float) -> float:
+    return now if claim.tenant and claim.tenant.terminating else claim.lasts(now).end
+
+
+class Endings:
+    """The rule that nobody is evicted: every pod ends in its own time, and so does a booking with an end."""
+
+    key: Hashable = "endings"
+    lens = Lens.EMPTY
+
+    def __init__(self, members: Iterable[Waiting]) -> None:
+        self._own = {member.id for member in members}
+
+    def candidates(self, book: Book, account: Account) -> list[Candidate]:
+        return [
+            Candidate(claim, _end(claim, book.now), 1, claim.id)
+            for claim in account.claims.values()
+            if (claim.running or claim.owner.kind == NOMINATION or claim.window.end < math.inf)
+            and claim.id not in self._own
+        ]
+
+    def widen(self, book: Book, chosen: Sequence[Candidate]) -> Option | Claim:
+        return Option(max(c.level for c in chosen), len(chosen), tuple(c.claim for c in chosen))
+
+    def count(self, victims: Iterable[Claim]) -> None:
+        pass
+
+
+def earmark(seats: Sequence[Seat], team: str, now: float) -> Earmark:
+    amounts: dict[str, Amounts] = {}
+    starts, gpus = now, 0
+    for _, (placement, awaited) in seats:
+        starts = max([starts, *(_end(claim, now) for claim in awaited)])
+        gpus += sum(micro for _, micro in micro_gpus(placement.host, placement.amounts))
+        # Nobody else can take what is inside the team's own slots.
+        if not placement.parent:
+            amounts.setdefault(placement.host.name, Amounts()).add(placement.amounts)
+    return Earmark(amounts, starts, team, gpus)
+
+
+class Earmarks:
+    def __init__(self, queue: Queue, settings: Backfill) -> None:
+        self.settings, self._queue = settings, queue
+        self.by_work: dict[str, tuple[Waiting, Earmark]] = {}
+        self.eased = False
+        """Set when room that was kept may be free again."""
+
+    def kept_from(self, work: Waiting) -> Kept:
+        if not self.by_work:
+            return NOTHING_KEPT
+        own = self._place(work)
+        ahead = tuple(mark for other, mark in self.by_work.values() if self._place(other) < own)
+        return Kept(ahead) if ahead else NOTHING_KEPT
+
+    def has_room_for(self, work: Waiting) -> bool:
+        return len(self.kept_from(work).earmarks) < self.settings.most
+
+    def put(self, work: Waiting, mark: Earmark) -> None:
+        old, mark = self.by_work.get(work.id), mark if self.settings.lends else replace(mark, starts=math.inf)
+        if old and vars(old[1]) == vars(mark):
+            mark = old[1]
+        elif old:
+            self.eased = True
+        self.by_work[work.id] = (work, mark)
+        if len(self.by_work) > self.settings.most:
+            self.drop(max((other for other, _ in self.by_work.values()), key=self._place).id)
+
+    def drop(self, work_id: str) -> None:
+        if self.by_work.pop(work_id, None):
+            self.eased = True
+
+    def _place(self, work: Waiting) -> tuple[object, ...]:
+        # Times are in whole seconds. Within one, work that has earmarked goes first.
+        return (*self._queue.standing(work), work.id not in self.by_work, work.id)

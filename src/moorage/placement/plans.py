@@ -1,0 +1,153 @@
+"""What becomes of work that one decision cannot settle: a gang, or a pod that does not fit as things are.
+
+In order: it starts; it preempts; it earmarks; it waits. Making a plan changes nothing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from moorage.ledger.book import Ledger
+from moorage.placement import limits
+from moorage.placement.backfill import Endings, earmark
+from moorage.placement.berths import berth_for
+from moorage.placement.engine import Engine, Refusal, refusal
+from moorage.placement.gangs import Lineup
+from moorage.placement.kept import Earmark
+from moorage.placement.queue import Waiting
+from moorage.placement.reasons import ABOUT_THE_TEAM, Reason
+from moorage.placement.seating import Seater, Seating
+from moorage.placement.steps import Steps
+from moorage.placement.table import Above, Lens
+from moorage.placement.victims import Rule
+
+# Each domain costs a whole plan, and those with the most free room come first.
+_DOMAINS_COMPARED = 4
+_MOST_POSTPONEMENTS = 4
+
+
+class Blocked(NamedTuple):
+    refusal: Refusal
+    earmark: Earmark | None = None
+    """Only if one was asked for."""
+
+
+class Plan:
+    def __init__(self, ledger: Ledger, engine: Engine, seater: Seater, work: Waiting, lineup: Lineup) -> None:
+        self._ledger, self._engine, self._seater, self._work, self._lineup = (
+            ledger,
+            engine,
+            seater,
+            work,
+            lineup,
+        )
+        self._team = ledger.teams.find(work.owner.namespace) or ""
+
+    def make(
+        self, known: Refusal | None, preemption: Callable[[], Rule] | None, *, earmarks: bool
+    ) -> Steps[Seating | Blocked]:
+        """`known` is why a pod does not fit as things are. A gang has not been tried yet."""
+        if blocked := self._over_the_limit():
+            return blocked if earmarks else Blocked(blocked.refusal)
+        outcome = known or (yield from self._first_that_fits())
+        if isinstance(outcome, Seating):
+            return outcome
+        if outcome and outcome.reason in ABOUT_THE_TEAM:
+            return Blocked(outcome)
+        members, roomy = self._lineup.choices[-1], self._seater.domains
+        if not roomy(self._lineup, members, Lens.EMPTY):
+            return Blocked(known or self._too_large())
+        if preemption and (seating := (yield from self._cheapest(preemption, Above(self._work.priority)))):
+            return seating
+        mark = (yield from self._earmark()) if earmarks else None
+        return Blocked(known or self._no_room(outcome), mark)
+
+    def _first_that_fits(self) -> Steps[Seating | Refusal | None]:
+        outcome: Seating | Refusal | None = None
+        for members in self._lineup.choices:
+            for domain in self._seater.domains(self._lineup, members, None):
+                outcome = yield from self._seater.seat(members, domain)
+                if isinstance(outcome, Seating):
+                    return self._seater.short_of(self._lineup, outcome) or outcome
+        return outcome
+
+    def _cheapest(
+        self,
+        rule: Callable[[], Rule],
+        lens: Lens | Above,
+        start: float = -math.inf,
+        cost: Callable[[Seating], tuple[float, int]] | None = None,
+    ) -> Steps[Seating | None]:
+        found, members = [], self._lineup.choices[-1]
+        for domain in self._seater.domains(self._lineup, members, lens):
+            outcome = yield from self._seater.seat(members, domain, rule(), start)
+            if isinstance(outcome, Seating) and not self._seater.short_of(self._lineup, outcome):
+                found.append(outcome)
+            if len(found) == _DOMAINS_COMPARED:
+                break
+        return min(found, key=cost or _harm, default=None)
+
+    def _earmark(self) -> Steps[Earmark | None]:
+        now, start = self._ledger.now, -math.inf
+
+        def wait(seating: Seating) -> tuple[float, int]:
+            return earmark(seating.seats, self._team, now).starts, _harm(seating)[1]
+
+        for _ in range(_MOST_POSTPONEMENTS):
+            seating = yield from self._cheapest(
+                lambda: Endings(self._lineup.choices[-1]), Lens.EMPTY, start, wait
+            )
+            if seating is None:
+                return None
+            mark = earmark(seating.seats, self._team, max(now, start))
+            # Work with a deadline that starts later also ends later, perhaps inside a booking.
+            ends = any(member.request.seconds < math.inf for member, _ in seating.seats)
+            booked = any((a := self._ledger.account(host)) and a.has_holds for host in mark.amounts)
+            if not (ends and booked and start < mark.starts < math.inf):
+                return mark
+            start = mark.starts
+        return Earmark(mark.amounts, math.inf, mark.team, mark.micro_gpus)
+
+    def _over_the_limit(self) -> Blocked | None:
+        """Judged for the whole lineup. Members that could lie inside slots are judged one by one instead."""
+        ledger, members, kept = self._ledger, self._lineup.choices[-1], self._seater.kept
+        scene = self._engine.scene(ledger, members[0].request, kept=kept)
+        if not limits.restricted_team(scene) or berth_for(ledger, scene.request) in ledger.berths:
+            return None
+        cards = limits.sorts_of_card(scene)
+        charges = {request: limits.least_charge(request, cards) for request in {m.request for m in members}}
+        wanted = sum(charges[member.request] for member in members)
+        # Its own nomination counts as the team's already.
+        objection = None if self._seater.favourites else limits.over(scene, self._team, {"": wanted})
+        if objection is None:
+            return None
+        possible = objection.reason is Reason.TEAM_LIMIT and limits.within_limit(scene, self._team, wanted)
+        mark = Earmark({}, math.inf, self._team, wanted) if possible else None
+        return Blocked(refusal(objection.reason, objection.problem), mark)
+
+    def _named(self) -> str:
+        topology = self._lineup.terms.required_topology
+        members = f"{len(self._lineup.choices[0])} {'more ' if self._work.half_bound else ''}members at once"
+        return f"gang {self._work.owner} needs {members}" + (f", in one {topology}" if topology else "")
+
+    def _too_large(self) -> Refusal:
+        alone = self._engine.place(self._ledger, self._work.request)
+        hint = f" For one member, {alone}" if isinstance(alone, Refusal) else ""
+        note = (
+            f"{Reason.GANG_TOO_LARGE}: {self._named()}, and they would not fit even if the fleet were empty."
+        )
+        return refusal(Reason.GANG_TOO_LARGE, note + hint)
+
+    def _no_room(self, cause: Refusal | None) -> Refusal:
+        note = f"{Reason.GANG_NO_ROOM}: {self._named()}, and there is no room for them all"
+        return refusal(Reason.GANG_NO_ROOM, f"{note}. For the first left over, {cause}" if cause else note)
+
+
+def _harm(seating: Seating) -> tuple[float, int]:
+    evicted = [
+        victim
+        for seat in seating.seats
+        for victim in seat.room.victims
+        if victim.running and not (victim.tenant and victim.tenant.terminating)
+    ]
+    return max((victim.priority for victim in evicted), default=-math.inf), len(evicted)

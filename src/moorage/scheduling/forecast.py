@@ -1,0 +1,52 @@
+"""What the scheduler would do next with a waiting pod: its own cycle, run on a snapshot of the cluster."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+from moorage.api.pods import Pod
+from moorage.errors import InputError
+from moorage.placement.engine import Refusal
+from moorage.placement.outcomes import Placed, Refused, Started
+from moorage.runtime.runtime import Runtime
+from moorage.scheduling.intake import as_waiting, is_ours
+from moorage.scheduling.settings import SchedulingSettings
+
+
+class Forecast(NamedTuple):
+    position: int = 0
+    """From 1. A gang counts once, and one that lacks members is not in the queue: 0."""
+    queued: int = 0
+    host: str = ""
+    """Where it would be placed now."""
+    refusal: Refusal | None = None
+    starts: float = math.inf
+    """When there is sure to be room, by the deadlines of pods and the ends of bookings."""
+    earmarked: tuple[str, ...] = ()
+    """The hosts on which that room is kept for it."""
+
+
+def forecast(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> Forecast:
+    """It fills the runtime's ledger with pods that are not bound, so give it a snapshot, and only once."""
+    cycle, uid, now = runtime.cycle, pod.metadata.uid, runtime.ledger.now
+    for other in runtime.pods.items.values():
+        if is_ours(other, settings):
+            with contextlib.suppress(InputError):
+                cycle.submit(as_waiting(other, settings))
+    cycle.catch_up(now)
+    own, order = cycle.entry_of(uid), cycle.queue.in_order()
+    found = Forecast(order.index(own) + 1 if own else 0, len(order))
+    while outcome := cycle.step(now):
+        match outcome:
+            case Refused(waiting, refusal) if any(one.id == uid for one in waiting):
+                found = found._replace(refusal=refusal)
+            case Placed() | Started():
+                for waiting_one, placement in outcome.members if isinstance(outcome, Started) else [outcome]:
+                    if waiting_one.id == uid:
+                        return found._replace(host=placement.host.name, refusal=None)
+    if (own := cycle.entry_of(uid)) is None or own.id in cycle.nominations.by_work:
+        return found
+    if kept := cycle.earmarks.by_work.get(own.id):
+        return found._replace(starts=kept[1].starts, earmarked=tuple(sorted(kept[1].amounts)))
+    mark = cycle.outlook(own)
+    return found._replace(starts=mark.starts) if mark else found

@@ -1,0 +1,13 @@
+"""The `teams` section of the settings."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from moorage.runtime.settings import JobSection
+
+
+class TeamSettings(JobSection):
+    save_usage_seconds: Annotated[float, Meta(ge=1, le=3600)] = 15
+    keep_usage_days: Annotated[int, Meta(ge=31, le=3660)] = 400
+    """A month's budget needs 31."""

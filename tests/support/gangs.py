@@ -1,0 +1,110 @@
+"""Manifests for teams and gangs, and a cycle that is driven by hand."""
+
+import msgspec
+
+from moorage.api.disruptions import DisruptionBudget
+from moorage.api.gangs import GROUP_LABEL, POD_GROUPS
+from moorage.ledger.teams import Allowance
+from moorage.placement.backfill import Backfill
+from moorage.placement.cycle import Cycle, Placed, Refused, Started
+from moorage.placement.gangs import Terms
+from moorage.scheduling.intake import as_waiting
+from moorage.scheduling.settings import SchedulingSettings
+from tests.support.builders import pod
+from tests.support.fleet import Fleet, typed_pod
+from tests.support.promises import custom
+
+
+def team(name, *namespaces, **spec):
+    return custom("Team", name, namespaces=namespaces, **spec)
+
+
+def pod_group(
+    name, minimum, namespace="default", annotations=None, api_version=POD_GROUPS.api_version, **spec
+):
+    meta = {"name": name, "namespace": namespace, "annotations": annotations or {}}
+    return {
+        "apiVersion": api_version,
+        "kind": "PodGroup",
+        "metadata": meta,
+        "spec": {"minMember": minimum, **spec},
+    }
+
+
+def members(gang, count, first=0, labels=None, **options):
+    """One whole card each, unless the options say otherwise."""
+    options = options if {"cards", "mib"} & options.keys() else {"cards": 1, **options}
+    labels = {GROUP_LABEL: gang, **(labels or {})}
+    return [pod(f"{gang}-{index}", labels=labels, **options) for index in range(first, first + count)]
+
+
+def disruption_budget(name, labels, namespace="default"):
+    meta, spec = (
+        {"name": name, "namespace": namespace},
+        {"minAvailable": 1, "selector": {"matchLabels": labels}},
+    )
+    return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": meta, "spec": spec}
+
+
+class Floor:
+    """Pods go by name here. Victims stay until `end` is called, as they do for their grace period."""
+
+    def __init__(self, fleet=None, backfill=None):
+        self.fleet = fleet or Fleet()
+        self.ledger, self.add = self.fleet.ledger, self.fleet.add
+        self.cycle = Cycle(self.ledger, self.fleet.engine, backfill or Backfill())
+        self.refusals, self.started, self._serial = {}, [], 0
+
+    def team(self, name, *namespaces, **allowance):
+        self.ledger.teams.put(name, namespaces or (name,), Allowance(**allowance))
+
+    def gang(self, name, minimum, namespace="default", **terms):
+        self.cycle.gangs.define(f"{namespace}/{name}", Terms(minimum, **terms))
+
+    def protect(self, labels, allowed):
+        manifest = disruption_budget("budget", labels) | {"status": {"disruptionsAllowed": allowed}}
+        self.fleet.engine.around.disruptions.put(msgspec.convert(manifest, DisruptionBudget))
+        self.cycle.reconsider_victims()
+
+    def queue(self, *manifests):
+        for manifest in manifests:
+            waiting = as_waiting(typed_pod(manifest, uid=manifest["metadata"]["name"]), SchedulingSettings())
+            self._serial += 1
+            waiting.since = self.ledger.now - 1 / self._serial
+            if refusal := self.cycle.submit(waiting):
+                self.refusals[waiting.id] = refusal
+
+    def step(self):
+        outcome = self.cycle.step(self.ledger.now)
+        if isinstance(outcome, Refused):
+            self.refusals |= {waiting.id: outcome.refusal for waiting in outcome.waiting}
+        for placed in outcome.members if isinstance(outcome, Started) else [outcome]:
+            if isinstance(placed, Placed):
+                self.started.append(placed.waiting.id)
+                self.refusals.pop(placed.waiting.id, None)
+        return outcome
+
+    def run(self, *manifests, after=0):
+        """Submit, and decide until there is nothing to do. Returns the pods that were placed."""
+        self.ledger.advance(self.ledger.now + after)
+        self.queue(*manifests)
+        before = len(self.started)
+        for _ in range(100_000):
+            if not self.step():
+                return self.started[before:]
+        raise AssertionError("the cycle never rests")
+
+    def end(self, *names):
+        for name in names:
+            self.cycle.withdraw(name)
+            self.ledger.release(name)
+        return self.run()
+
+    def why(self, name):
+        return self.refusals[name].reason
+
+    def host(self, name):
+        return self.ledger.claim(name).host
+
+    def victims(self):
+        return self.cycle.nominations.doomed() & self.ledger.claims.keys()
