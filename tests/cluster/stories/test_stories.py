@@ -19,6 +19,14 @@ def within(namespace, items):
     return [item for item in items.values() if item.metadata.namespace == namespace]
 
 
+async def takes_calls(user, function):
+    return (await user.call(function, "", 0))[0] == 200
+
+
+async def untainted(user, *names):
+    return not any([(await user.client.get(NODES, name)).spec.taints for name in names])
+
+
 async def test_a_reboot_crosses_a_commitment_and_a_function_under_load(user):
     await user.run(f"kubectl apply -f reboot/fleet.yaml && {WAIT} --for=condition=Ready commitment/chat")
     await user.run(f"kubectl apply -f reboot/function.yaml && {WAIT} --for=condition=Ready -n chat fn/answer")
@@ -52,8 +60,47 @@ async def test_a_reboot_crosses_a_commitment_and_a_function_under_load(user):
         assert states[0][NODES][name].boot_id != (await user.client.get(NODES, name)).boot_id
 
 
-async def takes_calls(user, function):
-    return (await user.call(function, "", 0))[0] == 200
+async def test_a_booking_starts_on_a_full_fleet_and_its_borrowers_burst_within_the_budget(user):
+    await user.run("kubectl apply -f booking/fleet.yaml")
+    await eventually(lambda: untainted(user, "h100-a", "h100-b"))
+    await user.run(
+        f"kubectl apply -f booking/borrowers.yaml && {WAIT} --for=condition=Available -n batch deploy --all"
+    )
+    await user.record(PODS)
+    await user.run(
+        "moorage commit create launch --team vision --gpus 4 --model H100 --per-node 2 --start +8s"
+    )
+    await user.run("kubectl apply -f booking/gang.yaml")
+
+    async def running(namespace):
+        pods = await user.client.list(PODS, namespace)
+        return sorted(pod.spec.node_name for pod in pods if pod.status.phase == "Running")
+
+    async def settled():
+        return (await running("vision"), await running("batch")) == (
+            ["h100-a", "h100-b"],
+            ["moorage-overflow"] * 2,
+        )
+
+    await eventually(settled, 90)
+
+    states = [state[PODS] for state in user.states()]
+    assert sorted(pod.spec.node_name for pod in within("batch", states[0])) == ["h100-a"] * 2 + ["h100-b"] * 2
+    start = (await user.client.get(COMMITMENTS, "launch")).spec.start
+    gang = await user.client.list(PODS, "vision")
+    assert all(SLOT in pod.metadata.annotations and pod.status.start_time >= start for pod in gang)
+    waiting = {
+        p.metadata.labels["app"]: p.key for p in await user.client.list(PODS, "batch") if not p.spec.node_name
+    }
+    over_budget, stays = await asyncio.gather(
+        *(user.run(f"moorage explain {waiting[app]}") for app in ("sweep", "backfill"))
+    )
+    assert ("OverBudget" in over_budget, "Waiting" in stays, "NodeClaim" in stays) == (True, True, False)
+    claims = [claim for claim in await user.client.list(NODE_CLAIMS) if claim.spec.pool_ref == "overflow"]
+    assert {claim.spec.pod_ref.name.partition("-")[0] for claim in claims} == {"sweep"}
+    # Everything that was ever rented, so the budget held at every moment.
+    prices = [rental["hourlyUSD"] for rental in await user.rentals(claims)]
+    assert (len(prices), sum(prices) <= 7) == (2, True)
 
 
 async def test_a_failed_card_is_fenced_its_slot_moves_and_explain_and_the_dashboard_say_so(user):
@@ -76,11 +123,8 @@ async def test_a_failed_card_is_fenced_its_slot_moves_and_explain_and_the_dashbo
         ]
         return ([slot.target_host for slot in slots], await on_the_card()) == (["v100-2"], ["notebook"])
 
-    async def spare_is_ready():
-        return not (await user.client.get(NODES, "v100-2")).spec.taints
-
     assert await on_the_card() == ["fn", "notebook"]
-    await eventually(spare_is_ready)
+    await eventually(lambda: untainted(user, "v100-2"))
     await user.run("kubectl apply -f failed-card/failure.yaml")
     await eventually(moved)
     assert await takes_calls(user, "speech/transcribe")
@@ -105,6 +149,7 @@ async def test_a_failed_card_is_fenced_its_slot_moves_and_explain_and_the_dashbo
 
 async def test_kill_all_ends_fleet_and_cloud_instances_and_frees_nothing_before_they_are_gone(user):
     await user.run("kubectl apply -f kill-all/fleet.yaml")
+    await eventually(lambda: untainted(user, "l4-1"))
     await user.run(
         f"kubectl apply -f kill-all/function.yaml && {WAIT} --for=condition=Ready -n images fn/upscale"
     )
