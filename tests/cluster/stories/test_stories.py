@@ -83,6 +83,7 @@ async def test_a_booking_starts_on_a_full_fleet_and_its_borrowers_burst_within_t
         )
 
     await eventually(settled, 90)
+    await user.run(f"{WAIT} --for=jsonpath='{{.status.phase}}'=Running -n vision podgroup/train")
 
     states = [state[PODS] for state in user.states()]
     assert sorted(pod.spec.node_name for pod in within("batch", states[0])) == ["h100-a"] * 2 + ["h100-b"] * 2
