@@ -44,6 +44,10 @@ class Result:
     """The scheduler's CPU per pod, from the first bind until the last Event."""
     events_seconds: float = 0
     """From the first bind."""
+    first_seconds: float = 0
+    """From starting the scheduler to its first bind."""
+    then: object = None
+    lease: object = None
 
 
 def fleet(count, *, stock=False):
@@ -101,8 +105,11 @@ def arrivals(cluster, kind, selector):
     return informer, times
 
 
-async def measure(cluster, pods, start, *, others=()):
-    """`start` begins the binding, and returns the scheduler's process if there is one."""
+async def measure(cluster, pods, start, *, others=(), then=None):
+    """`start` begins the binding, and returns the scheduler's process if there is one.
+
+    `then` is awaited with that process once all is bound, and its result is kept.
+    """
     await cluster.create_many([*others, *pods])
     (bound, binds), (written, events) = (
         arrivals(cluster, BOUND, "spec.nodeName!="),
@@ -112,6 +119,7 @@ async def measure(cluster, pods, start, *, others=()):
     await written.load()
     watches = [asyncio.create_task(informer.run()) for informer in (bound, written)]
     await asyncio.sleep(2)
+    began = time.monotonic()
     process = await start(cluster, pods)
 
     def cpu_seconds():
@@ -127,9 +135,12 @@ async def measure(cluster, pods, start, *, others=()):
             1000 * (cpu_seconds() - cpu_before) / len(pods),
             events[-1] - binds[0],
         )
-        process.stop(0)
+        result.first_seconds = binds[0] - began
     for watch in watches:
         watch.cancel()
+    if process:
+        result.then = await then(process) if then else None
+        process.stop(0)
     if start is start_moorage:
         await cluster.assert_audit_is_clean()
     for kind, namespace in ((PODS, "default"), (EVENTS, "default"), (LEASES, "moorage-system")):

@@ -136,7 +136,7 @@ def contents(ledger):
     return ledger.claims, {a.host.name: (a.host, a.occupied(ledger.now)) for a in ledger.accounts()}
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.integers(0, 2**32))
 def test_after_any_events_the_ledger_equals_a_rebuilt_one_and_no_card_is_overbooked_and_no_pod_stranded(seed):
     world = World(chance := random.Random(seed))

@@ -77,5 +77,6 @@ class Teams:
 
     def namespaces(self, team: str) -> frozenset[str]:
         if team.startswith("namespace/"):
-            return frozenset({team.removeprefix("namespace/")}.difference(self._teams))
+            name = team.removeprefix("namespace/")
+            return frozenset(() if name in self._teams else (name,))
         return frozenset(name for name in self._namespaces.get(team, ()) if len(self._teams[name]) == 1)

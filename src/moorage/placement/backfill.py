@@ -58,9 +58,9 @@ class Endings:
         pass
 
 
-def earmark(seats: Sequence[Seat], team: str, now: float) -> Earmark:
+def earmark(seats: Sequence[Seat], team: str, now: float, not_before: float = -math.inf) -> Earmark:
     amounts: dict[str, Amounts] = {}
-    starts, gpus = now, 0
+    starts, gpus = max(now, not_before), 0
     for _, (placement, awaited) in seats:
         starts = max([starts, *(_end(claim, now) for claim in awaited)])
         gpus += sum(micro for _, micro in micro_gpus(placement.host, placement.amounts))
@@ -74,14 +74,13 @@ class Earmarks:
     def __init__(self, queue: Queue, settings: Backfill) -> None:
         self.settings, self._queue = settings, queue
         self.by_work: dict[str, tuple[Waiting, Earmark]] = {}
-        self.eased = False
-        """Set when room that was kept may be free again."""
+        self.eased: list[Earmark] = []
+        """Those that have gone or changed, so that room that was kept may be free again."""
 
     def kept_from(self, work: Waiting) -> Kept:
         if not self.by_work:
             return NOTHING_KEPT
-        own = self._place(work)
-        ahead = tuple(mark for other, mark in self.by_work.values() if self._place(other) < own)
+        ahead = tuple(mark for other, mark in self.by_work.values() if self._is_before(other, work))
         return Kept(ahead) if ahead else NOTHING_KEPT
 
     def has_room_for(self, work: Waiting) -> bool:
@@ -92,14 +91,17 @@ class Earmarks:
         if old and vars(old[1]) == vars(mark):
             mark = old[1]
         elif old:
-            self.eased = True
+            self.eased.append(old[1])
         self.by_work[work.id] = (work, mark)
         if len(self.by_work) > self.settings.most:
             self.drop(max((other for other, _ in self.by_work.values()), key=self._place).id)
 
     def drop(self, work_id: str) -> None:
-        if self.by_work.pop(work_id, None):
-            self.eased = True
+        if old := self.by_work.pop(work_id, None):
+            self.eased.append(old[1])
+
+    def _is_before(self, one: Waiting, other: Waiting) -> bool:
+        return one.id != other.id and self._place(one) < self._place(other)
 
     def _place(self, work: Waiting) -> tuple[object, ...]:
         # Times are in whole seconds. Within one, work that has earmarked goes first.

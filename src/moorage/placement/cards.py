@@ -283,7 +283,8 @@ def misfit_objection(host: Host, misfit: Misfit, rules: CardRules) -> Objection:
         return Objection(reason, f"cards on the node: {len(cards)}; asked for: {ask.count}", fix)
     problem = ", ".join(sorted(f"{n}/{len(cards)} {r}" for r, n in misfit.reasons.items()))
     if passing := len(cards) - misfit.reasons.total():
-        return Objection(reason, problem, f"ask for {hami.GPU}: {passing} or fewer, or wait for pods to end")
+        otherwise = "repair the card" if reason is Reason.CARD_NOT_HEALTH else "wait for pods to end"
+        return Objection(reason, problem, f"ask for {hami.GPU}: {passing} or fewer, or {otherwise}")
     if reason in (Reason.CARD_MIG_INFEASIBLE, Reason.HANDOVER):
         return Objection(reason, problem, _FIXES[reason])
     return Objection(reason, problem, _smaller_share(host, misfit, rules) or _FIXES[reason])

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from moorage.api.defrag import Goal
 from moorage.errors import InputError
 from moorage.ledger.book import Ledger
+from moorage.ledger.tally import MICRO
 from moorage.placement.backfill import Backfill, Earmarks
 from moorage.placement.clearing import Clearer
 from moorage.placement.defrag import tightly
@@ -45,7 +46,10 @@ class Cycle:
         self.gangs = Muster(ledger, self.queue, self._drop_plan, self._forget)
         self.before_next: dict[Callable[[], None], None] = {}
         """Called once before the next decision, by those whose right to freed room comes before any pod's."""
-        self._wakeups, self._clearer = Wakeups(ledger, engine, self.queue), Clearer(ledger, engine)
+        self._wakeups, self._clearer = (
+            Wakeups(ledger, engine, self.queue, self.earmarks),
+            Clearer(ledger, engine),
+        )
         self._planner = Planner[Outcome](ledger)
         self._passed_over: list[Cohort] = []
         self._reports: deque[Refused] = deque()
@@ -148,9 +152,8 @@ class Cycle:
                 self._wake(work_id)
         while self._passed_over and not self._planner.touched_rows:
             self.queue.bring_back(self._passed_over.pop())
-        if self.earmarks.eased:
-            self.earmarks.eased = False
-            self._wakeups.earmarks_eased()
+        while self.earmarks.eased:
+            self._wakeups.earmarks_eased(set(self.earmarks.eased.pop().amounts))
         if self._wakeups.pending:
             self._wakeups.apply()
 
@@ -305,7 +308,12 @@ class Cycle:
     def _share(self, namespace: str) -> float:
         teams = self.ledger.teams
         team = teams.find(namespace)
-        return self.ledger.held_by(team).total() / teams.allowance(team).weight if team else 0.0
+        if team is None:
+            return 0.0
+        held = self.ledger.tally.held
+        micro = sum(sum(held[name].values()) for name in teams.namespaces(team) if name in held)
+        # Judging a team halfway through its next card favours neither small weights nor large.
+        return (micro + MICRO / 2) / teams.allowance(team).weight
 
     def _set_alarm(self, work_id: str, due: float) -> None:
         if self.queue.get(work_id) and due < self._alarm_at.get(work_id, math.inf):

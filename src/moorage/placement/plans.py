@@ -99,7 +99,7 @@ class Plan:
             )
             if seating is None:
                 return None
-            mark = earmark(seating.seats, self._team, max(now, start))
+            mark = earmark(seating.seats, self._team, now, start)
             # Work with a deadline that starts later also ends later, perhaps inside a booking.
             ends = any(member.request.seconds < math.inf for member, _ in seating.seats)
             booked = any((a := self._ledger.account(host)) and a.has_holds for host in mark.amounts)

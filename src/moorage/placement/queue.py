@@ -2,6 +2,9 @@
 
 Work with equal requests forms a cohort. One refusal parks the whole cohort, so a thousand replicas that
 cannot fit cost one decision. The cohorts of a namespace form a lane, and only lanes are ordered by share.
+
+One freed card could help any of a thousand cohorts, and will help one. So they are only hinted, and each is
+woken when its turn comes, if the room is still there.
 """
 
 import heapq
@@ -54,13 +57,18 @@ class Parked:
     """Its priority, if it may preempt."""
     behind: bool = False
     """Whether an earmark may have been in its way."""
+    hints: set[str] = field(default_factory=set)
+    """Hosts that may have room for it now."""
 
 
 class Queue:
     def __init__(self, share: Callable[[str], float] = lambda _: 0.0) -> None:
         """`share` gives, for a namespace, the GPUs that its team holds for each unit of weight."""
         self.parked: dict[Cohort, Parked] = {}
+        self.confirm: Callable[[Waiting, Parked], bool] = lambda *_: True
+        """Whether a hinted cohort is worth a decision after all."""
         self._share = share
+        self._hinted: dict[str, list[tuple[Rank, int, Cohort]]] = {}
         self._cohorts: dict[Hashable, Cohort] = {}
         self._cohort_of: dict[str, Cohort] = {}
         self._orders: dict[Cohort, list[tuple[Rank, Waiting]]] = {}
@@ -85,8 +93,12 @@ class Queue:
         return self._cohort_of[waiting_id]
 
     def refusal(self, waiting_id: str) -> Refusal | None:
+        """None if a decision will be made on it."""
         cohort = self._cohort_of.get(waiting_id)
-        return self.parked[cohort].refusal if cohort in self.parked else None
+        parked = self.parked.get(cohort) if cohort else None
+        if cohort and parked and parked.hints:
+            self.wake([cohort])
+        return parked.refusal if parked and not parked.hints else None
 
     def standing(self, waiting: Waiting) -> Standing:
         """The least comes first."""
@@ -156,6 +168,15 @@ class Queue:
             if self.parked.pop(cohort, None):
                 self._activate(cohort)
 
+    def hint(self, cohort: Cohort, host: str) -> None:
+        hints, namespace = self.parked[cohort].hints, cohort.namespace
+        if not hints:
+            entry = (self._head(cohort)[0], next(self._serial), cohort)
+            heapq.heappush(self._hinted.setdefault(namespace, []), entry)
+            self._lanes.setdefault(namespace, [])
+            self._unsorted.add(namespace)
+        hints.add(host)
+
     def set_aside(self, cohort: Cohort) -> None:
         """While a plan is being made for its first member."""
         self._aside.add(cohort)
@@ -177,19 +198,31 @@ class Queue:
         return standing
 
     def _first_in(self, namespace: str) -> Waiting | None:
+        head, hinted = self._first_active(namespace), self._hinted.get(namespace)
+        while hinted and (head is None or hinted[0][0] < head[0]):
+            cohort = heapq.heappop(hinted)[2]
+            if (parked := self.parked.get(cohort)) and parked.hints:
+                if self.confirm(self._head(cohort)[1], parked):
+                    self.wake([cohort])
+                    head = self._first_active(namespace)
+                parked.hints.clear()
+        if head is None:
+            self._lanes.pop(namespace, None)
+            self._hinted.pop(namespace, None)
+        return head and head[1]
+
+    def _first_active(self, namespace: str) -> tuple[Rank, Waiting] | None:
         lane = self._lanes.get(namespace)
         while lane:
             rank, serial, cohort = lane[0]
             if self._entry.get(cohort) == (rank, serial):
-                head_rank, head = self._head(cohort)
-                if head_rank == rank:
+                if (head := self._head(cohort))[0] == rank:
                     return head
                 del self._entry[cohort]
                 heapq.heappop(lane)
                 self._activate(cohort)
             else:
                 heapq.heappop(lane)
-        self._lanes.pop(namespace, None)
         return None
 
     def _head(self, cohort: Cohort) -> tuple[Rank, Waiting]:

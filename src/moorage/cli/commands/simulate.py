@@ -198,7 +198,7 @@ def _print_summaries(summaries: "list[Summary]") -> None:
         ),
     )
     for summary in summaries:
-        if summary.teams:
+        if summary.teams and len(summaries) == 1:
             say()
             print_table(
                 ("TEAM", "% OF GPU TIME"), ((team, _cell(part)) for team, part in summary.teams.items())
