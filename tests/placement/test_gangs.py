@@ -129,7 +129,7 @@ def test_the_rest_of_a_half_bound_gang_goes_before_more_urgent_pods(floor):
 
 
 def test_other_pods_are_placed_while_a_large_gang_is_planned(floor):
-    floor.add(*(node(f"n{index}", 8) for index in range(40)))
+    floor.add(*(node(f"n{index}", 8) for index in range(80)))
     floor.gang("job", 256)
     floor.queue(*members("job", 256))
 
@@ -139,6 +139,16 @@ def test_other_pods_are_placed_while_a_large_gang_is_planned(floor):
     assert len(started) == 320
     assert started[0] == "p0"
     assert all(a.excess(a.occupied(floor.ledger.now)) == Amounts() for a in floor.ledger.accounts())
+
+
+def test_later_pods_do_not_take_the_cards_of_a_gang_that_needs_most_of_them(floor):
+    floor.add(*(node(f"n{index}", 8) for index in range(16)))
+    floor.gang("job", 128)
+
+    started = floor.run(*members("job", 128), pod("card", cards=1), pod("cpu"))
+
+    assert (started[0], len(started)) == ("cpu", 129)
+    assert floor.why("card") is Reason.CARD_INSUFFICIENT_MEMORY
 
 
 def test_a_gang_takes_its_team_s_slots_back_from_borrowers_all_at_once():

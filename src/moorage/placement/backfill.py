@@ -14,11 +14,16 @@ from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import Book
 from moorage.ledger.claims import Claim
 from moorage.ledger.tally import micro_gpus
+from moorage.placement.engine import Refusal
+from moorage.placement.gangs import POD_GROUP
 from moorage.placement.kept import NOTHING_KEPT, Earmark, Kept
 from moorage.placement.nominations import NOMINATION, Seat
 from moorage.placement.queue import Queue, Waiting
+from moorage.placement.reasons import Reason
 from moorage.placement.table import Lens
 from moorage.placement.victims import Candidate, Option
+
+_HOPELESS = (Reason.GANG_TOO_LARGE, Reason.TEAM_AMBIGUOUS, Reason.TEAM_BUDGET)
 
 
 class Backfill(NamedTuple):
@@ -28,6 +33,10 @@ class Backfill(NamedTuple):
     """Earmarks at one time. With 0, small pods can keep a large one waiting for ever."""
     lends: bool = True
     """Whether work that will end in time may use earmarked room."""
+
+
+def _is_large(work: Waiting) -> bool:
+    return work.owner.kind == POD_GROUP or sum(ask.count for ask in work.request.asks) > 1
 
 
 def _end(claim: Claim, now: float) -> float:
@@ -74,6 +83,7 @@ class Earmarks:
     def __init__(self, queue: Queue, settings: Backfill) -> None:
         self.settings, self._queue = settings, queue
         self.by_work: dict[str, tuple[Waiting, Earmark]] = {}
+        self._due: dict[str, float] = {}
         self.eased: list[Earmark] = []
         """Those that have gone or changed, so that room that was kept may be free again."""
 
@@ -83,10 +93,32 @@ class Earmarks:
         ahead = tuple(mark for other, mark in self.by_work.values() if self._is_before(other, work))
         return Kept(ahead) if ahead else NOTHING_KEPT
 
-    def has_room_for(self, work: Waiting) -> bool:
-        return len(self.kept_from(work).earmarks) < self.settings.most
+    def is_due(self, work: Waiting, now: float) -> bool:
+        """Whether its next plan should choose room to earmark."""
+        due = self._due.get(work.id, work.since + self.settings.after_seconds)
+        return due <= now and _is_large(work) and len(self.kept_from(work).earmarks) < self.settings.most
 
-    def put(self, work: Waiting, mark: Earmark) -> None:
+    def next_look(self, work: Waiting, now: float) -> float | None:
+        """For work that has just been refused: when it is next due."""
+        if not (_is_large(work) and self.settings.most):
+            return None
+        patience = self.settings.after_seconds
+        due = self._due.get(work.id, work.since + patience)
+        self._due[work.id] = due = due if due > now else now + max(patience, 1)
+        return due
+
+    def update(self, work: Waiting, refusal: Refusal, mark: Earmark | None, *, sought: bool) -> None:
+        """Between two choices the earmark stays as it is, unless it has become pointless."""
+        if mark:
+            self._put(work, mark)
+        elif sought or refusal.reason in _HOPELESS:
+            self.drop(work.id)
+
+    def forget(self, work_id: str) -> None:
+        self.drop(work_id)
+        self._due.pop(work_id, None)
+
+    def _put(self, work: Waiting, mark: Earmark) -> None:
         old, mark = self.by_work.get(work.id), mark if self.settings.lends else replace(mark, starts=math.inf)
         if old and vars(old[1]) == vars(mark):
             mark = old[1]

@@ -4,21 +4,20 @@ Each step catches up with the ledger, takes the first work in the queue, and set
 slots, on free room, or by a plan (see `plans`).
 """
 
-import heapq
-import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
-from moorage.api.defrag import Goal
 from moorage.errors import InputError
 from moorage.ledger.book import Ledger
-from moorage.ledger.tally import MICRO
+from moorage.placement.alarms import Alarms
 from moorage.placement.backfill import Backfill, Earmarks
 from moorage.placement.clearing import Clearer
 from moorage.placement.defrag import tightly
 from moorage.placement.engine import Engine, Placement, Refusal, refusal
 from moorage.placement.gangs import Lineup, minimum_of
 from moorage.placement.kept import Earmark, Kept
+from moorage.placement.limits import share_of
 from moorage.placement.muster import Muster
 from moorage.placement.nominations import Nominations, Seat
 from moorage.placement.outcomes import Outcome, Placed, Planning, Refused, Started
@@ -35,12 +34,12 @@ from moorage.placement.wakeups import Wakeups
 
 __all__ = ["Cycle", "Placed", "Refused", "Started"]
 
-_LOOK_AGAIN_SECONDS = 1
+_REST_SECONDS = 0.5
 
 
 class Cycle:
     def __init__(self, ledger: Ledger, engine: Engine, backfill: Backfill = Backfill()) -> None:  # noqa: B008
-        self.ledger, self.engine, self.queue = ledger, engine, Queue(self._share)
+        self.ledger, self.engine, self.queue = ledger, engine, Queue(partial(share_of, ledger))
         self.nominations = Nominations(ledger, self.queue)
         self.earmarks = Earmarks(self.queue, backfill)
         self.gangs = Muster(ledger, self.queue, self._drop_plan, self._forget)
@@ -53,9 +52,7 @@ class Cycle:
         self._planner = Planner[Outcome](ledger)
         self._passed_over: list[Cohort] = []
         self._reports: deque[Refused] = deque()
-        self._alarms: list[tuple[float, str]] = []
-        self._alarm_at: dict[str, float] = {}
-        self._earmark_at: dict[str, float] = {}
+        self._alarms = Alarms()
 
     def __len__(self) -> int:
         """How many pods wait."""
@@ -68,7 +65,7 @@ class Cycle:
     @property
     def next_alarm(self) -> float:
         """When `step` may next have something to do although nothing changes."""
-        return min(self._alarms[0][0] if self._alarms else math.inf, self.ledger.next_boundary)
+        return min(self._alarms.next, self.ledger.next_boundary)
 
     def waiting(self, waiting_id: str) -> Waiting | None:
         return self.gangs.member(waiting_id) or self.queue.get(waiting_id)
@@ -145,13 +142,8 @@ class Cycle:
             self.before_next.popitem()[0]()
         self._reports += self.gangs.call()
         self.nominations.requeue()
-        while self._alarms and self._alarms[0][0] <= self.ledger.now:
-            due, work_id = heapq.heappop(self._alarms)
-            if self._alarm_at.get(work_id) == due:
-                del self._alarm_at[work_id]
-                self._wake(work_id)
-        while self._passed_over and not self._planner.touched_rows:
-            self.queue.bring_back(self._passed_over.pop())
+        for work_id in self._alarms.ringing(self.ledger.now):
+            self._wake(work_id)
         while self.earmarks.eased:
             self._wakeups.earmarks_eased(set(self.earmarks.eased.pop().amounts))
         if self._wakeups.pending:
@@ -178,24 +170,36 @@ class Cycle:
             return Planning()
         if isinstance(outcome, Placement):
             return self._start(work, outcome)
-        hopeful = outcome.reason not in ABOUT_THE_TEAM and outcome.screened.any() and self._may_earmark(work)
+        hopeful = (
+            outcome.reason not in ABOUT_THE_TEAM
+            and outcome.screened.any()
+            and self.earmarks.is_due(work, ledger.now)
+        )
         if hopeful or (self._may_preempt(work) and outcome.reason not in ABOUT_THE_TEAM):
             work.nominated = favourite
             return self._plan(work, Lineup(((work,),)), outcome)
         return self._refuse(work, Blocked(outcome))
 
     def _place(self, work: Waiting, kept: Kept, favourite: str) -> Placement | Refusal | None:
-        """None if it fits only on hosts that a plan has touched."""
+        """None if it fits only on room that a plan may need."""
         ledger, engine, touched = self.ledger, self.engine, self._planner.touched_rows
-        goal: Goal | None = engine.around.movers.get(work.controller)
-        for first in (
-            *((tightly(engine, ledger, goal, kept._replace(rows=touched)),) if goal else ()),
-            *((kept._replace(rows=touched),) if touched else ()),
-        ):
-            if isinstance(outcome := place(engine, ledger, work.request, first, favourite), Placement):
-                return outcome
-        outcome = place(engine, ledger, work.request, kept, favourite)
-        return None if touched and isinstance(outcome, Placement) else outcome
+        wary = kept._replace(rows=touched) if touched else kept
+        if goal := engine.around.movers.get(work.controller):
+            tight = place(engine, ledger, work.request, tightly(engine, ledger, goal, wary))
+            if isinstance(tight, Placement):
+                return tight
+        outcome = place(engine, ledger, work.request, wary, favourite)
+        if isinstance(outcome, Refusal):
+            return (
+                None
+                if touched and isinstance(place(engine, ledger, work.request, kept), Placement)
+                else outcome
+            )
+        ahead = (
+            self.queue.standing(other) <= self.queue.standing(work)
+            for other in self._planner.short_of_cards()
+        )
+        return None if work.request.asks and any(ahead) else outcome
 
     def _plan(self, work: Waiting, lineup: Lineup, known: Refusal | None = None) -> Outcome:
         self.queue.set_aside(self.queue.cohort(work.id))
@@ -206,22 +210,30 @@ class Cycle:
         before = self.nominations.by_work.get(work.id)
         still_there = before and all(self.waiting(seat.member.id) is seat.member for seat in before.seats)
         made: Seating | Blocked | None = None
-        earmarks = self._may_earmark(work)
+        earmarks = self.earmarks.is_due(work, ledger.now)
         if not (before and still_there and before.preempted and (yield from self.nominations.stands(before))):
             running.seater = Seater(ledger, self.engine, self._clearer, self.earmarks.kept_from(work), before)
             plan = Plan(ledger, self.engine, running.seater, work, lineup)
             rule = (lambda: self._preemption(work)) if self._may_preempt(work) else None
-            made = yield from plan.make(known, rule, earmarks=earmarks)
+            made = yield from plan.make(
+                known, rule, earmarks=earmarks, earmarked=work.id in self.earmarks.by_work
+            )
         if running.paused and isinstance(made, Seating):
             check_undisturbed(self.engine, ledger, made, running.placed_meanwhile)
-        if running.paused and changes != self._wakeups.changes:
-            # It was not parked, so it missed those changes.
-            self._set_alarm(work.id, ledger.now + (0 if before else _LOOK_AGAIN_SECONDS))
+        missed = running.paused and changes != self._wakeups.changes
         self._planner.done(work.id)
+        self._let_others_on()
         work.nominated = ""
         if isinstance(made, Seating):
-            return self._carry_out(work, made)
-        return self._refuse(work, made, earmarks) if made else self._keep_waiting(work)
+            result = self._carry_out(work, made)
+        else:
+            result = self._refuse(work, made, earmarks) if made else self._keep_waiting(work)
+        if missed and self.queue.get(work.id):
+            # It must look again, but a long plan that ran back to back would keep others waiting for ever.
+            self._wake(work.id)
+            self.queue.set_aside(self.queue.cohort(work.id))
+            self._alarms.set(work.id, ledger.now + _REST_SECONDS)
+        return result
 
     def _carry_out(self, work: Waiting, seating: Seating) -> Outcome:
         victims = [victim for seat in seating.seats for victim in seat.room.victims]
@@ -266,19 +278,9 @@ class Cycle:
     def _refuse(self, work: Waiting, blocked: Blocked, earmarked: bool = False) -> Refused:
         now, gang = self.ledger.now, self.gangs.lineup(work.id)
         self.nominations.cancel(work.id)
-        if blocked.earmark:
-            self.earmarks.put(work, blocked.earmark)
-        elif earmarked or blocked.refusal.reason in (
-            Reason.GANG_TOO_LARGE,
-            Reason.TEAM_AMBIGUOUS,
-            Reason.TEAM_BUDGET,
-        ):
-            self.earmarks.drop(work.id)
-        if self._is_large(work) and (gang or blocked.refusal.screened.any()):
-            patience = self.earmarks.settings.after_seconds
-            due = self._earmark_at.get(work.id, work.since + patience)
-            self._earmark_at[work.id] = due = due if due > now else now + max(patience, _LOOK_AGAIN_SECONDS)
-            self._set_alarm(work.id, due)
+        self.earmarks.update(work, blocked.refusal, blocked.earmark, sought=earmarked)
+        if (gang or blocked.refusal.screened.any()) and (due := self.earmarks.next_look(work, now)):
+            self._alarms.set(work.id, due)
         self.queue.bring_back(self.queue.cohort(work.id))
         cohort = self.queue.park(work, blocked.refusal)
         above = work.priority if work.preempts else None
@@ -297,44 +299,26 @@ class Cycle:
             self.ledger, disruptions, work.priority, gang, doomed, lambda key: minimum_of(self.gangs.get(key))
         )
 
-    def _is_large(self, work: Waiting) -> bool:
-        several = bool(self.gangs.lineup(work.id)) or sum(ask.count for ask in work.request.asks) > 1
-        return several and self.earmarks.settings.most > 0
-
-    def _may_earmark(self, work: Waiting) -> bool:
-        due = self._earmark_at.get(work.id, work.since + self.earmarks.settings.after_seconds)
-        return due <= self.ledger.now and self._is_large(work) and self.earmarks.has_room_for(work)
-
-    def _share(self, namespace: str) -> float:
-        teams = self.ledger.teams
-        team = teams.find(namespace)
-        if team is None:
-            return 0.0
-        held = self.ledger.tally.held
-        micro = sum(sum(held[name].values()) for name in teams.namespaces(team) if name in held)
-        # Judging a team halfway through its next card favours neither small weights nor large.
-        return (micro + MICRO / 2) / teams.allowance(team).weight
-
-    def _set_alarm(self, work_id: str, due: float) -> None:
-        if self.queue.get(work_id) and due < self._alarm_at.get(work_id, math.inf):
-            self._alarm_at[work_id] = due
-            heapq.heappush(self._alarms, (due, work_id))
-
     def _wake(self, work_id: str) -> None:
-        if self.queue.get(work_id):
-            self.queue.wake([self.queue.cohort(work_id)])
+        if self.queue.get(work_id) and work_id not in self._planner.running:
+            self.queue.wake([cohort := self.queue.cohort(work_id)])
+            self.queue.bring_back(cohort)
 
     def _drop_plan(self, work_id: str) -> None:
         if self._planner.cancel(work_id):
             self.queue.bring_back(self.queue.cohort(work_id))
+            self._let_others_on()
+
+    def _let_others_on(self) -> None:
+        while self._passed_over:
+            self.queue.bring_back(self._passed_over.pop())
 
     def _forget(self, work_id: str) -> None:
         """The work leaves the queue, and keeps nothing."""
         self._drop_plan(work_id)
-        if self._earmark_at.pop(work_id, None) and self.queue.get(work_id):
+        if self._alarms.cancel(work_id):
             # The next of its cohort has an alarm of its own to set.
             self._wake(work_id)
         self.queue.remove(work_id)
         self.nominations.cancel(work_id)
-        self.earmarks.drop(work_id)
-        self._alarm_at.pop(work_id, None)
+        self.earmarks.forget(work_id)

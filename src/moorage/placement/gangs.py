@@ -21,6 +21,7 @@ from moorage.placement.requests import Request
 from moorage.placement.shapes import shape_of
 
 MOST_MEMBERS = 8192
+POD_GROUP = "PodGroup"
 
 
 class Terms(NamedTuple):
@@ -92,7 +93,7 @@ class Gang:
         namespace = members[0].owner.namespace
         return Waiting(
             self.entry_id,
-            Owner("PodGroup", namespace, self.key.removeprefix(f"{namespace}/")),
+            Owner(POD_GROUP, namespace, self.key.removeprefix(f"{namespace}/")),
             members[0].request,
             min(member.priority for member in members),
             min(member.since for member in members),

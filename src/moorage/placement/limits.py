@@ -1,4 +1,4 @@
-"""A team's limits and budget. They never hold back a pod that lies wholly inside the team's own slots."""
+"""A team's share, limits and budget. None holds back a pod that lies wholly inside the team's slots."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from moorage.api.meta import moment
 from moorage.ledger.amounts import Amounts, Share
+from moorage.ledger.book import Ledger
 from moorage.ledger.hosts import Card, Host
 from moorage.ledger.tally import MICRO, micro_gpus
 from moorage.placement.charge import peak
@@ -23,6 +24,16 @@ _FIX = "wait for the team's pods to end, or raise the Team's spec.limit"
 def names_model(word: str, model: str) -> bool:
     """Whole words only, so that A10 is not A100."""
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(word.lower())}(?![a-z0-9])", model.lower()))
+
+
+def share_of(ledger: Ledger, namespace: str) -> float:
+    """What the namespace's team holds for each unit of its weight."""
+    teams, held = ledger.teams, ledger.tally.held
+    if (team := teams.find(namespace)) is None:
+        return 0.0
+    micro = sum(sum(held[name].values()) for name in teams.namespaces(team) if name in held)
+    # Judging a team halfway through its next card favours neither small weights nor large.
+    return (micro + MICRO / 2) / teams.allowance(team).weight
 
 
 def restricted_team(scene: Scene) -> str | None:

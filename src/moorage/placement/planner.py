@@ -1,7 +1,8 @@
 """Runs long plans a slice at a time, so that plain decisions go on between the slices.
 
 A plan runs its first slice at once, which is all that most need. One that is longer takes its turn, and other
-pods keep off the hosts that it has touched. If the ledger overtakes it twice, no decision comes in between.
+pods keep off the hosts that it has touched, or off all free cards if it needs most of them. If the ledger
+overtakes it twice, no decision comes in between.
 """
 
 from collections.abc import Callable, Collection
@@ -48,6 +49,10 @@ class Planner(Generic[R]):
     def touched_rows(self) -> Collection[int]:
         seater = self._current().seater if self.running else None
         return seater.trial.rows if seater and seater.trial else ()
+
+    def short_of_cards(self) -> list[Waiting]:
+        """The work whose plans cannot spare a free card, touched or not."""
+        return [plan.work for plan in self.running.values() if plan.seater and plan.seater.scarce]
 
     def is_due(self) -> bool:
         """Whether the next step is a slice, and not a plain decision."""

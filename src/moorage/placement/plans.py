@@ -44,7 +44,12 @@ class Plan:
         self._team = ledger.teams.find(work.owner.namespace) or ""
 
     def make(
-        self, known: Refusal | None, preemption: Callable[[], Rule] | None, *, earmarks: bool
+        self,
+        known: Refusal | None,
+        preemption: Callable[[], Rule] | None,
+        *,
+        earmarks: bool,
+        earmarked: bool = False,
     ) -> Steps[Seating | Blocked]:
         """`known` is why a pod does not fit as things are. A gang has not been tried yet."""
         if blocked := self._over_the_limit():
@@ -54,11 +59,14 @@ class Plan:
             return outcome
         if outcome and outcome.reason in ABOUT_THE_TEAM:
             return Blocked(outcome)
+        self._seater.scarce = False
         members, roomy = self._lineup.choices[-1], self._seater.domains
         if not roomy(self._lineup, members, Lens.EMPTY):
             return Blocked(known or self._too_large())
         if preemption and (seating := (yield from self._cheapest(preemption, Above(self._work.priority)))):
             return seating
+        # After a change of leader, the room that it had gathered has nothing else to protect it.
+        self._seater.scarce = not earmarked
         mark = (yield from self._earmark()) if earmarks else None
         return Blocked(known or self._no_room(outcome), mark)
 

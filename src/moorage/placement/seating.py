@@ -51,6 +51,8 @@ class Seater:
         self.favourites: Mapping[str, str] = before.hosts if before else {}
         self.trial: Transaction | None = None
         """The one being filled now."""
+        self.scarce = False
+        """Whether pods behind it in the queue could take so many cards that it would not fit."""
 
     def domains(self, lineup: Lineup, members: Sequence[Waiting], lens: Lens | Above | None) -> list[Domain]:
         """Where the members might all fit, judged by arrays alone, in the order to try.
@@ -64,6 +66,9 @@ class Seater:
         own = self._before or any(berth_for(ledger, m.request) in ledger.berths for m in members)
         sizes = list(self._copies(members, Lens.EMPTY if own else lens))
         anywhere: list[Domain] = [None] if all(copies.sum() >= count for copies, count in sizes) else []
+        if lens is None:
+            tight = bool(terms.required_topology) or any(copies.sum() < 2 * count for copies, count in sizes)
+            self.scarce = tight and not own
         if not label or not anywhere:
             return anywhere
         domains = self._engine.around.columns.domains(ledger, label)
