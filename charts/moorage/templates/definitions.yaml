@@ -2693,6 +2693,22 @@ spec:
                   type: "string"
                 readyInstances:
                   type: "integer"
+                traffic:
+                  description: "The last good split, used while the spec names an unknown version."
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      version:
+                        description: "A FunctionVersion's name or id, or latest."
+                        type: "string"
+                        maxLength: 253
+                        pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      weight:
+                        type: "integer"
+                        minimum: 0
+                        maximum: 1000000
+                    required: ["version", "weight"]
               required: []
             apiVersion:
               type: "string"
@@ -3063,6 +3079,9 @@ spec:
         - name: "Ready"
           type: "integer"
           jsonPath: ".status.readyInstances"
+        - name: "Killed"
+          type: "date"
+          jsonPath: ".spec.killed.at"
         - name: "Id"
           type: "string"
           jsonPath: ".metadata.uid"

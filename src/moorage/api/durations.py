@@ -18,6 +18,8 @@ Duration = Annotated[str, Meta(pattern=_PATTERN, max_length=64)]
 
 def seconds(duration: str) -> float:
     if not re.fullmatch(_PATTERN, duration):
-        raise InputError(f"{quoted(duration)} is not a duration such as 30s, 5m or 1h30m")
+        days = re.fullmatch("([0-9]{1,6})d", duration)
+        hint = f". There is no unit for days: write {int(days[1]) * 24}h." if days else ""
+        raise InputError(f"{quoted(duration)} is not a duration such as 30s, 5m or 1h30m{hint}")
     total = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_PART, duration))
     return min(total, _LONGEST_SECONDS)

@@ -164,6 +164,10 @@ class FunctionStatus(Wire):
     latest_version: str = ""
     phase: Phase | None = None
     ready_instances: int = 0
+    traffic: Annotated[
+        tuple[Share, ...],
+        Meta(description="The last good split, used while the spec names an unknown version."),
+    ] = ()
 
 
 class Function(Object):
@@ -341,7 +345,15 @@ TASKS = Kind(API, "Task", "tasks", Task, namespaced=True)
 _STATE = (Column("Status", ".status.phase"), Column("Ready", ".status.readyInstances", "integer"))
 DEFINITIONS = (
     CustomKind(FUNCTIONS, (*_STATE, Column("Id", ".status.functionId")), ("fn",)),
-    CustomKind(VERSIONS, (Column("Function", ".spec.name"), *_STATE, Column("Id", ".metadata.uid"))),
+    CustomKind(
+        VERSIONS,
+        (
+            Column("Function", ".spec.name"),
+            *_STATE,
+            Column("Killed", ".spec.killed.at", "date"),
+            Column("Id", ".metadata.uid"),
+        ),
+    ),
     CustomKind(API_KEYS, (Column("Scopes", ".spec.scopes"), Column("Expires", ".spec.expiresAt"))),
     CustomKind(TASKS, (Column("Status", ".status.phase"), Column("Exit", ".status.exitCode", "integer"))),
 )

@@ -20,6 +20,10 @@ FUNCTION_ID, VERSION_ID = f"{GROUP}/function-id", f"{GROUP}/function-version-id"
 """Labels on a function's pods, by which a kill finds those whose record is gone."""
 UNJUDGED = f"{GROUP}/unjudged"
 """Annotation on a chart's pods whose health says nothing of the instance's."""
+TASK_PREFIX = "task-"
+"""Before a task's id, in the name of its record and its pod."""
+KILL_REASON = f"{GROUP}/kill-reason"
+"""Annotation that a kill leaves on a Task."""
 TERMINATED = "terminated"
 
 

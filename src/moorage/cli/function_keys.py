@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -39,7 +40,7 @@ def create(
     from moorage.api.durations import seconds
     from moorage.api.functions import API_KEYS, Scope
     from moorage.functions.keys import DEFAULT_SCOPES, mint
-    from moorage.functions.kill import find
+    from moorage.functions.lookup import find
 
     for unknown in set(scope or ()) - set(Scope):
         raise InputError(f"there is no scope {quoted(unknown)}. Use: {', '.join(Scope)}.")
@@ -75,15 +76,27 @@ def list_keys(
     found = with_cluster(
         kubeconfig, context, lambda client: client.list(API_KEYS, namespace or client.namespace)
     )
-    rows = [(k.metadata.name, k.spec.scopes, k.spec.functions or ("*",), k.spec.expires_at) for k in found]
+    rows = [
+        (
+            k.metadata.name,
+            k.spec.scopes,
+            k.spec.functions or ("*",),
+            k.spec.expires_at,
+            k.spec.expires_at.timestamp() <= time.time(),
+        )
+        for k in found
+    ]
     if output is Format.JSON:
         print_json(
-            [dict(zip(("name", "scopes", "functions", "expiresAt"), row, strict=True)) for row in rows]
+            [
+                dict(zip(("name", "scopes", "functions", "expiresAt", "expired"), row, strict=True))
+                for row in rows
+            ]
         )
     else:
         print_table(
             ("NAME", "SCOPES", "FUNCTIONS", "EXPIRES"),
-            ((n, ",".join(s), ",".join(f), e) for n, s, f, e in rows),
+            ((n, ",".join(s), ",".join(f), f"{e} (expired)" if over else e) for n, s, f, e, over in rows),
         )
 
 

@@ -1,4 +1,4 @@
-"""`moorage function kill`, `kill-all`, `drain` and `undrain`."""
+"""`moorage function kill`, `kill-all`, `undeploy`, `drain` and `undrain`."""
 
 import sys
 from pathlib import Path
@@ -11,7 +11,8 @@ from moorage.cli.output import plain, print_json, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
-    from moorage.functions.kill import ClusterIdentity, Outcome, Victims
+    from moorage.functions.kill import ClusterIdentity, Outcome
+    from moorage.functions.lookup import Found
     from moorage.kube.client import Client
 
 Context = Annotated[
@@ -19,7 +20,15 @@ Context = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="The same as -o json.")]
 Within = Annotated[str, typer.Option("--namespace", "-n", help="Default: all namespaces.")]
-FunctionName = Annotated[str, typer.Argument(metavar="FUNCTION", help="Its id or its name.")]
+Home = Annotated[
+    str, typer.Option("--namespace", "-n", help="Default: the context's for a name, any for an id.")
+]
+FunctionName = Annotated[
+    str,
+    typer.Argument(
+        metavar="FUNCTION", help="Its id, NAMESPACE/NAME, or its name in the context's namespace."
+    ),
+]
 VersionName = Annotated[
     str, typer.Argument(metavar="[VERSION]", help="Its id or its name.", show_default=False)
 ]
@@ -48,7 +57,7 @@ def _agreed(question: str) -> bool:
 
 def _line(outcome: "Outcome") -> str:
     ids = f"function={outcome.function_id or '-'} version={outcome.function_version_id or '-'}"
-    return f"{outcome.namespace}/{outcome.name} {ids}"
+    return f"{outcome.namespace}/{outcome.name} {ids}" + (outcome.task and f" task={outcome.task}")
 
 
 def _kill(
@@ -66,18 +75,22 @@ def _kill(
     as_json: bool,
 ) -> None:
     from moorage.api.durations import seconds
-    from moorage.functions.kill import Kill, cluster_identity, find, outcome_of
+    from moorage.functions import lookup
+    from moorage.functions.kill import Kill, cluster_identity, outcome_of
 
     wait, everything = seconds(timeout), not wanted[1]
 
-    async def look(client: "Client") -> "tuple[ClusterIdentity, Victims]":
-        return await cluster_identity(client, expected), await find(client, *wanted, strays=True)
+    async def look(client: "Client") -> "tuple[ClusterIdentity, Found]":
+        cluster = await cluster_identity(client, expected)
+        if everything:
+            return cluster, await lookup.everything(client, wanted[0], strays=True)
+        return cluster, await lookup.find(client, *wanted, strays=True)
 
     cluster, victims = with_cluster(kubeconfig, context, look)
     label = cluster.name or cluster.id
-    shown = [*map(outcome_of, victims.records), *map(outcome_of, victims.idle)]
-    if not shown and not everything:
-        raise MoorageError(f"no scheduled function found for {quoted(wanted[1])}")
+    shown = [outcome_of(item, victims) for items in (victims.records, victims.idle) for item in items]
+    if not everything:
+        victims.require_scheduled(wanted[1])
     if shown and not dry_run:
         if everything and not label:
             raise MoorageError(
@@ -86,7 +99,8 @@ def _kill(
         for outcome in shown if everything or not yes else ():
             tell(_line(outcome))
         if everything and yes and typed != label:
-            raise MoorageError(f"kill-all --yes also needs --confirm {label}")
+            wrong = "" if typed is None else f"{quoted(typed)} is not this cluster: "
+            raise MoorageError(f"{wrong}kill-all --yes also needs --confirm {label}")
         if everything and not yes and _ask(f"Type {label} to kill these {len(shown)}:") != label:
             tell("Cancelled. Nothing was changed.")
             return
@@ -124,6 +138,10 @@ def _kill(
             say(f"{_line(outcome)} [{state}]")
         if not outcomes:
             tell("Nothing is running.")
+        for outcome in (one for one in outcomes if one.terminating):
+            tell(f"{outcome.namespace}/{outcome.name} waits for {outcome.waiting_for}.")
+        if victims.versions and outcomes and not (dry_run or failed):
+            tell("Killed versions stay listed, and stay down until they are deployed again.")
     if failed or terminating:
         raise MoorageError(f"of {len(outcomes)}, {failed} failed and {terminating} are still terminating")
 
@@ -131,7 +149,7 @@ def _kill(
 def kill(
     function: FunctionName,
     version: VersionName = "",
-    namespace: Within = "",
+    namespace: Home = "",
     reason: Reason = "",
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -157,6 +175,40 @@ def kill(
         timeout=timeout,
         **flags,
     )
+
+
+def undeploy(
+    function: FunctionName,
+    version: VersionName = "",
+    namespace: Home = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+    json: Json = False,
+) -> None:
+    """Give a version (default: all) no new calls. Its instances go when their calls have ended."""
+    from moorage.functions import operations
+
+    shown = with_cluster(
+        kubeconfig, context, lambda client: operations.to_undeploy(client, namespace, function, version)
+    )
+    keys = [one.key for one in shown]
+
+    async def run(client: "Client") -> None:
+        for one in shown:
+            await operations.undeploy(client, one)
+
+    if not dry_run:
+        if not (yes or _agreed(f"Undeploy {', '.join(keys)}?")):
+            return
+        with_cluster(kubeconfig, context, run)
+    if json or output is Format.JSON:
+        print_json({"dryRun": dry_run, "versions": keys})
+    else:
+        for key in keys:
+            say(f"{key} [{'would undeploy' if dry_run else 'undeploying'}]")
 
 
 def kill_all(

@@ -22,14 +22,13 @@ from moorage.api.functions import (
     VersionSpec,
 )
 from moorage.api.instances import owned_by
-from moorage.api.meta import GROUP, Condition, ObjectMeta, moment, with_condition
+from moorage.api.meta import Condition, ObjectMeta, moment, with_condition
+from moorage.errors import InputError
 from moorage.functions.catalog import Catalog, seen
+from moorage.functions.pods import check_limits
+from moorage.functions.traffic import APPLIED, Split
 from moorage.kube.client import Client
 from moorage.kube.reconciler import Reconciler, write_status
-
-APPLIED = f"{GROUP}/applied-generation"
-"""Annotation on a version made from a spec: the Function's generation that it last took its settings from."""
-LATEST = "latest"
 
 
 def new_deployment(scales: Sequence[Scale]) -> Deployment:
@@ -42,15 +41,6 @@ def version_name(function: Function, template: Template) -> str:
     return f"{function.metadata.name[:40].rstrip('.-')}-{hashlib.sha256(text).hexdigest()[:8]}"
 
 
-def weight(function: Function, version: FunctionVersion) -> int | None:
-    """None if the Function's traffic does not name the version."""
-    names = [version.metadata.name, version.metadata.uid]
-    if version.metadata.name == function.status.latest_version:
-        names.append(LATEST)
-    shares = [share.weight for share in function.spec.traffic if share.version in names]
-    return sum(shares) if shares else None
-
-
 def _unused(spec: FunctionSpec) -> str:
     if spec.scale.values and not spec.chart:
         return "scale.values needs a chart"
@@ -59,6 +49,14 @@ def _unused(spec: FunctionSpec) -> str:
         for field in msgspec.structs.fields(spec):
             if getattr(spec, field.name) != getattr(plain, field.name):
                 return f"{field.encode_name} needs an image or a chart"
+    return ""
+
+
+def _bad_limit(template: Template) -> str:
+    try:
+        check_limits(template)
+    except InputError as error:
+        return f"resources: {error}"
     return ""
 
 
@@ -82,19 +80,30 @@ class Declared:
         if function is None or function.metadata.deletion_timestamp:
             return
         template = function.spec.template
-        latest = await self._apply(function, template) if template else None
+        if bad_limit := _bad_limit(template) if template else "":
+            # What serves now goes on serving.
+            latest = self._catalog.versions.get(
+                f"{function.metadata.namespace}/{function.status.latest_version}"
+            )
+        else:
+            latest = await self._apply(function, template) if template else None
         versions, generation = self._catalog.versions_of(function), function.metadata.generation
         phases = [version.phase for version in versions]
         order = (Phase.ACTIVE, Phase.DEGRADING, Phase.DEPLOYING, Phase.DEGRADED, Phase.ERROR)
         phase = next((candidate for candidate in order if candidate in phases), Phase.INACTIVE)
-        known = {LATEST, *(name for v in versions for name in (v.metadata.name, v.metadata.uid))}
+        split = Split(function, versions, latest.metadata.name if latest else "")
         ready = Condition("Ready", str(phase in order[:2]), phase.title(), "", None, generation)
-        if unknown := [share.version for share in function.spec.traffic if share.version not in known]:
-            ready = Condition(
-                "Ready", "False", "UnknownVersion", f"traffic names {unknown[0]}", None, generation
-            )
-        elif unused := _unused(function.spec):
-            ready = Condition("Ready", "False", "UnusedField", unused, None, generation)
+        problems = {
+            "BadLimit": bad_limit,
+            "UnknownVersion": "".join(
+                f"traffic names {name}, which is no version, so the last good split holds"
+                for name in split.unknown[:1]
+            ),
+            "UnusedField": _unused(function.spec),
+            "TrafficNotServed": split.complaint,
+        }
+        if reason := next(filter(problems.get, problems), ""):
+            ready = Condition("Ready", "False", reason, problems[reason], None, generation)
         elif latest and (failure := latest.status.failure):
             ready.message = failure.message
         status = FunctionStatus(
@@ -104,18 +113,19 @@ class Declared:
             latest.metadata.name if latest else "",
             phase,
             sum(version.status.ready_instances for version in versions),
+            split.kept(),
         )
         function = await write_status(self._client, FUNCTIONS, function, status)
         for version in versions:
             deployment = version.deployment
             if not (latest and APPLIED in version.metadata.annotations and version.key != latest.key):
                 continue
-            if weight(function, version):
+            if version in split.weighted:
                 if not (version.spec.killed or latest.spec.killed) and (
                     deployment is None or deployment.ending
                 ):
                     await change(self._client, version, deployment=self._deployed(version, function))
-            elif deployment and not deployment.ending and latest.invocable:
+            elif deployment and not deployment.ending and latest.invocable and not split.unknown:
                 await change(
                     self._client, version, deployment=msgspec.structs.replace(deployment, ending=True)
                 )

@@ -30,7 +30,7 @@ from moorage.functions import charts
 from moorage.functions.catalog import Catalog, seen
 from moorage.functions.checkups import Checkups
 from moorage.functions.health import NEVER_READY_SECONDS, Trouble, troubles, unhealthy
-from moorage.functions.pods import address, fittings, function_pod, task_pod
+from moorage.functions.pods import address, check_limits, fittings, function_pod, task_pod
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.termination import all_gone, evict, mark_terminated, release
 from moorage.kube.client import Client
@@ -107,6 +107,8 @@ class Instances:
         )
         record = await write_status(client, RECORDS, record, status)
         try:
+            if work := task.spec.work if task else version and version.spec.template:
+                check_limits(work)
             if pod:
                 with suppress(ConflictError):
                     await client.create(INSTANCE_PODS, pod)

@@ -11,25 +11,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from moorage.api.functions import VERSIONS, FunctionVersion, Killed
+from moorage.api.functions import TASKS, VERSIONS, FunctionVersion, Killed
 from moorage.api.instances import (
-    FUNCTION_ID,
-    INSTANCE,
-    INSTANCE_PODS,
+    FINALIZER,
+    KILL_REASON,
     RECORDS,
-    VERSION_ID,
     InstanceRequest,
-    RecordStatus,
-    RequestSpec,
-    WorkloadType,
 )
-from moorage.api.meta import GROUP, ObjectMeta, moment
+from moorage.api.meta import GROUP, moment
 from moorage.api.nodes import NAMESPACES
-from moorage.api.routing import BURST
-from moorage.errors import InputError, MoorageError, quoted
-from moorage.functions.termination import all_gone, evict, mark_terminated, release
+from moorage.errors import MoorageError, quoted
+from moorage.functions.lookup import Found
+from moorage.functions.termination import KINDS, all_gone, evict, gone, mark_terminated, release
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, ForbiddenError, NotFoundError
+from moorage.kube.errors import ConflictError, ForbiddenError, NotFoundError, RefusedError
 
 CLUSTER_NAME = f"{GROUP}/cluster-name"
 _GRACE_SECONDS = 10
@@ -52,17 +47,6 @@ async def cluster_identity(client: Client, expected: str | None = None) -> Clust
     return found
 
 
-class Victims(NamedTuple):
-    versions: list[FunctionVersion]
-    records: list[InstanceRequest]
-
-    @property
-    def idle(self) -> list[FunctionVersion]:
-        """Versions with no instance, which the next call would wake."""
-        running = {record.spec.function_version_id for record in self.records}
-        return [v for v in self.versions if v.deployment and v.metadata.uid not in running]
-
-
 class Outcome(msgspec.Struct, rename="camel"):
     namespace: str
     name: str
@@ -70,49 +54,17 @@ class Outcome(msgspec.Struct, rename="camel"):
     function_version_id: str
     terminating: bool = False
     error: str = ""
+    task: str = ""
+    waiting_for: str = ""
 
 
-async def _strays(client: Client, namespace: str, records: list[InstanceRequest]) -> list[InstanceRequest]:
-    """Stand-ins for records that were removed by force while their pods stayed."""
-    recorded, found = {record.key for record in records}, {}
-    for pod in await client.list(INSTANCE_PODS, namespace, {"labelSelector": f"{INSTANCE},{FUNCTION_ID}"}):
-        meta, name = pod.metadata, pod.metadata.labels[INSTANCE]
-        if pod.instance_key not in recorded:
-            kind = WorkloadType.POD if meta.name == name else WorkloadType.MINI_SERVICE
-            found[pod.instance_key] = InstanceRequest(
-                ObjectMeta(name, meta.namespace),
-                RequestSpec(
-                    meta.labels[FUNCTION_ID], meta.labels.get(VERSION_ID, ""), may_burst=BURST in meta.labels
-                ),
-                RecordStatus(instances={name: {"instanceType": kind.value}}),
-            )
-    return list(found.values())
-
-
-async def find(
-    client: Client, namespace: str = "", function: str = "", version: str = "", *, strays: bool = False
-) -> Victims:
-    """A function is named by its id or its name, and so is a version."""
-    versions, records = await client.list(VERSIONS, namespace), await client.list(RECORDS, namespace)
-    if strays:
-        records += await _strays(client, namespace, records)
-    if not function:
-        return Victims(versions, records)
-    ids = {v.spec.function_id for v in versions if function in (v.spec.function_id, v.spec.name)}
-    if len(ids) > 1:
-        raise InputError(f"{len(ids)} functions are called {quoted(function)}. Give an id, or --namespace.")
-    wanted = ids.pop() if ids else function
-    versions = [v for v in versions if v.spec.function_id == wanted]
-    versions = [v for v in versions if version in ("", v.metadata.uid, v.metadata.name)]
-    version_ids = {version, *(v.metadata.uid for v in versions)}
-    records = [r for r in records if r.spec.function_id == wanted]
-    return Victims(versions, [r for r in records if not version or r.spec.function_version_id in version_ids])
-
-
-def outcome_of(item: InstanceRequest | FunctionVersion) -> Outcome:
+def outcome_of(item: InstanceRequest | FunctionVersion, found: Found) -> Outcome:
     meta = item.metadata
-    version_id = item.spec.function_version_id if isinstance(item, InstanceRequest) else meta.uid
-    return Outcome(meta.namespace, meta.name, item.spec.function_id, version_id)
+    if isinstance(item, FunctionVersion):
+        return Outcome(meta.namespace, meta.name, item.spec.function_id, meta.uid)
+    task = found.task_of(item)
+    spec, named = item.spec, task.metadata.name if task else item.spec.task_id
+    return Outcome(meta.namespace, meta.name, spec.function_id, spec.function_version_id, task=named)
 
 
 class Kill:
@@ -123,8 +75,10 @@ class Kill:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._versions: dict[tuple[str, str], FunctionVersion] = {}
         self._stopped: set[tuple[str, str]] = set()
+        self._victims = Found([], [])
 
-    async def run(self, victims: Victims) -> list[Outcome]:
+    async def run(self, victims: Found) -> list[Outcome]:
+        self._victims = victims
         self._versions = {(v.metadata.namespace, v.metadata.uid): v for v in victims.versions}
         items: list[InstanceRequest | FunctionVersion] = [*victims.records, *victims.idle]
         outcomes = list(await asyncio.gather(*map(self._one, items)))
@@ -145,7 +99,7 @@ class Kill:
         return outcomes + list(await asyncio.gather(*map(self._one, late)))
 
     async def _one(self, item: InstanceRequest | FunctionVersion) -> Outcome:
-        outcome = outcome_of(item)
+        outcome = outcome_of(item, self._victims)
         try:
             async with self._turns:
                 for instance in item.instances() if isinstance(item, InstanceRequest) else ():
@@ -154,7 +108,9 @@ class Kill:
                     return outcome
                 await self._keep_down((outcome.namespace, outcome.function_version_id))
             if isinstance(item, InstanceRequest):
-                outcome.terminating = not await self._terminate(item)
+                await self._note_reason(item)
+                outcome.waiting_for = await self._terminate(item)
+                outcome.terminating = bool(outcome.waiting_for)
         except MoorageError as error:
             outcome.error = str(error)
         return outcome
@@ -165,7 +121,28 @@ class Kill:
                 await self._client.patch(VERSIONS, version, {"spec": {"killed": self._killed}})
             self._stopped.add(key)
 
-    async def _terminate(self, shown: InstanceRequest) -> bool:
+    async def _note_reason(self, record: InstanceRequest) -> None:
+        if task := self._victims.task_of(record):
+            patch = {"metadata": {"annotations": {KILL_REASON: self._killed.reason}}}
+            async with self._turns:
+                with suppress(RefusedError):
+                    await self._client.patch(TASKS, task, patch)
+
+    async def _obstacle(self, record: InstanceRequest) -> str:
+        namespace = record.metadata.namespace
+        for instance in record.instances():
+            if not await gone(self._client, namespace, instance):
+                workload = await self._client.get(KINDS[instance.type], instance.name, namespace)
+                held = ", ".join(workload.metadata.finalizers) if workload else ""
+                return f"its {instance.type} to go" + (held and f", which has the finalizer {held}")
+        if not await all_gone(self._client, record):
+            return "the controller to delete its cloud instance"
+        if foreign := [name for name in record.metadata.finalizers if name != FINALIZER]:
+            return f"the record's finalizer {', '.join(foreign)}, which --force strips"
+        return "the controller to clear the record's finalizer"
+
+    async def _terminate(self, shown: InstanceRequest) -> str:
+        """What it still waits for when the time is up. Empty once all is gone."""
         meta, last, lookups = shown.metadata, shown, 0
         while True:
             async with self._turns:
@@ -176,12 +153,13 @@ class Kill:
                     await evict(self._client, meta.namespace, instance, grace=_GRACE_SECONDS)
                 if await all_gone(self._client, last):
                     if not present:
-                        return True
+                        return ""
                     with suppress(ConflictError, NotFoundError):
                         await self._remove(last)
             lookups += 1
             if time.monotonic() >= self._deadline and lookups > 1:
-                return False
+                async with self._turns:
+                    return await self._obstacle(last)
             await asyncio.sleep(min(0.05 * lookups, 1))
 
     async def _remove(self, record: InstanceRequest) -> None:

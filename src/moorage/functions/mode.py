@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from enum import StrEnum
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from moorage.api.config_data import CONFIG_MAPS, ConfigMap
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, ObjectMeta
 from moorage.kube.client import Client
+from moorage.kube.errors import ForbiddenError
 
 MODE_MAP = "moorage-functions"
 ADOPTED = f"{GROUP}/adopted-mode"
@@ -30,6 +32,13 @@ class ModeChange(msgspec.Struct, rename="camel"):
 
 def mode_of(stored: ConfigMap | None) -> Mode:
     return Mode.DRAINING if stored and stored.data.get("mode") == Mode.DRAINING else Mode.SERVING
+
+
+async def seen_draining(client: Client) -> bool:
+    """False for those who may not read the mode: a function's author needs no right in that namespace."""
+    with suppress(ForbiddenError):
+        return mode_of(await client.get(CONFIG_MAPS, MODE_MAP, SYSTEM_NAMESPACE)) is Mode.DRAINING
+    return False
 
 
 async def set_mode(client: Client, mode: Mode, *, dry_run: bool, wait_seconds: float) -> ModeChange:

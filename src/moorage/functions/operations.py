@@ -2,83 +2,40 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from moorage.api.functions import FUNCTIONS, VERSIONS, FunctionVersion, Phase, Scale, Template, VersionSpec
-from moorage.api.instances import INSTANCE, INSTANCE_PODS, InstanceRequest, owned_by
+from moorage.api.functions import (
+    FUNCTIONS,
+    VERSIONS,
+    Function,
+    FunctionVersion,
+    Phase,
+    Scale,
+    Template,
+    VersionSpec,
+)
+from moorage.api.instances import INSTANCE, INSTANCE_PODS, owned_by
 from moorage.api.meta import ObjectMeta
+from moorage.api.nodes import NODES, SIMULATED
 from moorage.api.pods import PODS
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.declared import change, new_deployment, version_name
-from moorage.functions.kill import Victims, find
+from moorage.functions.listing import trouble
+from moorage.functions.lookup import Found, find
+from moorage.functions.pods import check_limits
+from moorage.functions.traffic import APPLIED, Split
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, RefusedError
-
-
-class Row(msgspec.Struct, rename="camel"):
-    """A version, or records whose version is gone."""
-
-    function_id: str
-    function_version_id: str
-    namespace: str
-    name: str
-    action: str
-    request_status: str
-    phase: str
-    status: str
-    instance_count: int
-    instances: list[dict[str, str]]
-    errors: list[str]
-
-
-def rows(found: Victims) -> list[Row]:
-    versions = {(v.metadata.namespace, v.metadata.uid): v for v in found.versions}
-    groups: dict[tuple[str, str], list[InstanceRequest]] = {key: [] for key in versions}
-    for record in found.records:
-        groups.setdefault((record.metadata.namespace, record.spec.function_version_id), []).append(record)
-    return [_row(key, versions.get(key), records) for key, records in groups.items()]
-
-
-def _row(key: tuple[str, str], version: FunctionVersion | None, records: list[InstanceRequest]) -> Row:
-    order = ("ACTIVE", "DEPLOYING", "DRAINING", "FAILED")
-    best = min(records, key=lambda record: order.index(record.phase), default=None)
-    instances = [
-        {
-            "id": one.name,
-            "instanceType": one.type.value,
-            "status": one.status,
-            "lastReportedStatus": one.reported,
-        }
-        for record in records
-        if not record.problem
-        for one in record.instances()
-    ]
-    errors = [
-        f"{r.metadata.name}: {text}" for r in records if (text := r.problem or r.status.last_reconcile_error)
-    ]
-    if version and version.status.failure:
-        errors.append(version.status.failure.message)
-    return Row(
-        version.spec.function_id if version else records[0].spec.function_id,
-        key[1],
-        key[0],
-        version.spec.name if version else "",
-        best.spec.action if best else "",
-        best.status.request_status if best else "",
-        best.phase if best else "IDLE" if version and version.invocable else "INACTIVE",
-        "" if version is None else "KILLED" if version.spec.killed else version.phase,
-        len(instances),
-        instances,
-        errors,
-    )
+from moorage.kube.errors import ConflictError, RefusedError, StatusError
 
 
 async def create_version(client: Client, namespace: str, name: str, template: Template) -> FunctionVersion:
     """Makes the function too, if it is new."""
+    check_limits(template)
     existing = await client.get(FUNCTIONS, name, namespace)
     try:
         function = existing or await client.create(FUNCTIONS, {"metadata": ObjectMeta(name, namespace)})
@@ -97,42 +54,137 @@ async def create_version(client: Client, namespace: str, name: str, template: Te
         raise InputError(str(error)) if error.code in (409, 422) else error from None
 
 
+async def left_behind(client: Client, made: FunctionVersion) -> list[str]:
+    """The fields that the version before set, and that this one leaves at their defaults."""
+    found = await find(client, made.metadata.namespace, made.spec.function_id)
+    if not (others := [version for version in found.versions if version.key != made.key]):
+        return []
+    before = max(others, key=lambda version: version.metadata.creation_timestamp or 0)
+    return sorted(_set_fields(before.spec.template) - _set_fields(made.spec.template) - {"image", "chart"})
+
+
+def _set_fields(template: Template) -> set[str]:
+    def changed(item: msgspec.Struct) -> set[str]:
+        plain, fields = type(item)(), msgspec.structs.fields(item)
+        return {f.encode_name for f in fields if getattr(item, f.name) != getattr(plain, f.name)}
+
+    inner = {f"inference.{name}" for name in changed(template.inference)}
+    inner |= {f"resources.{name}" for name in template.resources}
+    return inner | (changed(template) - {"inference", "resources"})
+
+
+async def _survey(
+    client: Client, namespace: str, function: str, version: str
+) -> tuple[list[FunctionVersion], list[FunctionVersion], Function]:
+    """The versions that were named, all of the function's, and the Function."""
+    found = await find(client, namespace, function, version)
+    if not found.versions:
+        raise MoorageError(f"no function found for {quoted(function)}: {found.hint}")
+    home, function_id = found.versions[0].metadata.namespace, found.versions[0].spec.function_id
+    every = (await find(client, home, function_id)).versions if version else found.versions
+    for owner in await client.list(FUNCTIONS, home):
+        if owner.metadata.uid == function_id:
+            return found.versions, every, owner
+    raise MoorageError(f"the Function of {found.versions[0].key} was deleted")
+
+
 async def deploy(
     client: Client, namespace: str, function: str, version_id: str, changes: Mapping[str, Any]
+) -> tuple[list[FunctionVersion], list[str]]:
+    """Deploys the version named, or else those with a weight and, last, the newest. It lifts their kills.
+
+    Bounds that are not given stay. Returns the versions, and what their author should know.
+    """
+    named, every, owner = await _survey(client, namespace, function, version_id)
+    latest, split = owner.status.latest_version, Split(owner, every)
+    newest = max(named, key=lambda v: (v.metadata.name == latest, v.metadata.creation_timestamp))
+    chosen = [*(v for v in split.weighted if not version_id and v.key != newest.key), newest]
+    for version in chosen:
+        check_limits(version.spec.template)
+    deployed = [await _edit(client, version, lambda fresh: _deployed(fresh, changes)) for version in chosen]
+    notes, keys = [], {version.key for version in chosen}
+    if changes and any(APPLIED in version.metadata.annotations for version in chosen):
+        notes.append(
+            f"The next edit of the Function {owner.key} restores its spec.scale. Set the bounds there."
+        )
+    if any(split.weights.values()) and newest.key not in {version.key for version in split.weighted}:
+        notes.append(f"The Function's traffic gives {newest.metadata.name} no weight.")
+    for other in every if not split.weights else ():
+        if other.invocable and other.key not in keys:
+            command = f"undeploy {owner.metadata.namespace}/{other.spec.name} {other.metadata.name}"
+            notes.append(f"Another version shares the calls. To end it: moorage function {command}")
+    return deployed, notes
+
+
+def _deployed(version: FunctionVersion, changes: Mapping[str, Any]) -> dict[str, Any]:
+    old = version.spec.deployment
+    scales = [msgspec.structs.replace(scale, **changes) for scale in (old.scales if old else (Scale(),))]
+    deployment = new_deployment(scales)
+    if old and version.deployment:
+        deployment.id, deployment.created_at = old.id, old.created_at
+    return {"deployment": deployment, "killed": None}
+
+
+async def _edit(
+    client: Client, shown: FunctionVersion, fields: Callable[[FunctionVersion], dict[str, Any]]
 ) -> FunctionVersion:
-    """Deploys the newest version unless one is named, and lifts a kill. Bounds that are not given stay."""
     while True:
-        versions = (await find(client, namespace, function, version_id)).versions
-        if not versions:
-            raise MoorageError(f"there is no function {quoted(function)} with such a version")
-        owners = await client.list(FUNCTIONS, versions[0].metadata.namespace)
-        latest = {f.status.latest_version for f in owners if f.metadata.uid == versions[0].spec.function_id}
-        version = max(versions, key=lambda v: (v.metadata.name in latest, v.metadata.creation_timestamp))
-        old = version.spec.deployment
-        scales = [msgspec.structs.replace(scale, **changes) for scale in (old.scales if old else (Scale(),))]
-        deployment = new_deployment(scales)
-        if old and version.deployment:
-            deployment.id, deployment.created_at = old.id, old.created_at
+        fresh = await client.get(VERSIONS, shown.metadata.name, shown.metadata.namespace)
+        if fresh is None or fresh.metadata.uid != shown.metadata.uid:
+            raise MoorageError(f"{shown.key} was deleted")
         try:
-            return await change(client, version, deployment=deployment, killed=None)
+            return await change(client, fresh, **fields(fresh))
         except ConflictError:
             continue
         except RefusedError as error:
             raise InputError(str(error)) if error.code == 422 else error from None
 
 
+async def to_undeploy(client: Client, namespace: str, function: str, version: str) -> list[FunctionVersion]:
+    named, every, owner = await _survey(client, namespace, function, version)
+    deployed = [one for one in named if one.deployment]
+    if not deployed:
+        raise MoorageError(f"no scheduled function found for {quoted(function)}: it is not deployed")
+    weights = Split(owner, every).weights
+    for one in deployed:
+        if weights.get(one.metadata.name):
+            raise InputError(
+                f"the Function's traffic gives {one.metadata.name} a weight. Take that away first."
+            )
+    return deployed
+
+
+async def undeploy(client: Client, version: FunctionVersion) -> FunctionVersion:
+    """It takes no new call from now on. The controller removes each instance once its calls have ended."""
+
+    def ending(fresh: FunctionVersion) -> dict[str, Any]:
+        deployment = fresh.spec.deployment
+        return {"deployment": deployment and msgspec.structs.replace(deployment, ending=True)}
+
+    return await _edit(client, version, ending)
+
+
 async def wait_until_active(client: Client, version: FunctionVersion, seconds: float) -> FunctionVersion:
     deadline, meta = time.monotonic() + seconds, version.metadata
     while version.phase is not Phase.ACTIVE:
         if version.phase in (Phase.ERROR, Phase.INACTIVE) or time.monotonic() > deadline:
-            cause = f": {version.status.failure.message}" if version.status.failure else ""
-            raise MoorageError(f"{version.key} is deployed, but {version.phase}{cause}")
+            records = (await find(client, meta.namespace, version.spec.function_id, meta.uid)).records
+            failure = version.status.failure
+            cause = failure.message if failure else next(filter(None, map(trouble, records)), "")
+            raise MoorageError(f"{version.key} is deployed, but {version.phase}{cause and ': '}{cause}")
         await asyncio.sleep(0.2)
         version = await client.get(VERSIONS, meta.name, meta.namespace) or version
     return version
 
 
-async def logs(client: Client, found: Victims, tail: int) -> AsyncIterator[tuple[str, str]]:
+async def _simulated(client: Client, name: str) -> bool:
+    with suppress(RefusedError):
+        node = await client.get(NODES, name)
+        return node is not None and node.metadata.labels.get(SIMULATED) == "true"
+    return False
+
+
+async def logs(client: Client, found: Found, tail: int) -> AsyncIterator[tuple[str, str]]:
     """Each line, with its pod's name."""
     for record in found.records:
         namespace, own = record.metadata.namespace, {"labelSelector": f"{INSTANCE}={record.metadata.name}"}
@@ -142,7 +194,14 @@ async def logs(client: Client, found: Victims, tail: int) -> AsyncIterator[tuple
                     INSTANCE_PODS.path(namespace, pod.metadata.name, "log"),
                     {"container": container.name},
                 )
-                text = await client.call("GET", path, params=query | {"tailLines": str(tail)})
+                try:
+                    text = await client.call("GET", path, params=query | {"tailLines": str(tail)})
+                except StatusError as error:
+                    if error.code < 500 or not await _simulated(client, pod.spec.node_name):
+                        raise
+                    text = (
+                        f"simulated: no container runs on {pod.spec.node_name}, so there is no log".encode()
+                    )
                 for line in text.decode(errors="replace").splitlines():
                     yield pod.metadata.name, line
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from moorage.api import hami
+from moorage.api import hami, quantity
 from moorage.api.crd import Manifest
 from moorage.api.durations import seconds
 from moorage.api.functions import FunctionVersion, Scale, Task, Workload
@@ -20,13 +20,32 @@ from moorage.api.instances import (
     InstanceRequest,
     owned_by,
 )
-from moorage.api.pods import SCHEDULER_NAME
+from moorage.api.pods import SCHEDULER_NAME, Pod
 from moorage.api.routing import BURST, ENDPOINT, HANDOVER, PUBLISH_PORTS, WITHOUT
+from moorage.errors import InputError, quoted
 from moorage.functions.settings import FunctionSettings
+from moorage.placement.gpu_requests import GpuDefaults, read_asks
 
 BACKEND = "moorage"
 RESULT_FILE = "/var/task/result"
 SECRETS_MOUNT = {"name": "moorage-secrets", "mountPath": "/var/secrets", "readOnly": True}
+
+
+def check_limits(work: Workload) -> None:
+    """Refuses limits with which no pod could be made or placed."""
+    limits = {name: str(amount) for name, amount in work.resources.items()}
+    for name, text in limits.items():
+        try:
+            negative = quantity.parse(text) < 0
+        except InputError as error:
+            hint = (
+                f"{quoted(text)} is not a number of MiB, such as 8000" if name == hami.GPU_MEMORY else error
+            )
+            raise InputError(f"the limit {quoted(name)}: {hint}") from None
+        if negative:
+            raise InputError(f"the limit {quoted(name)}: {quoted(text)} is below zero")
+    pod = {"metadata": {}, "spec": {"containers": [{"name": "main", "resources": {"limits": limits}}]}}
+    read_asks(msgspec.convert(pod, Pod), GpuDefaults())
 
 
 def managed_secret(owner_name: str) -> str:

@@ -10,13 +10,15 @@ from moorage.api.durations import seconds
 from moorage.api.functions import TASKS, Task, TaskEvent, TaskPhase
 from moorage.api.instances import (
     INSTANCE_PODS,
+    KILL_REASON,
     RECORDS,
+    TASK_PREFIX,
     InstancePod,
     InstanceRequest,
     RequestSpec,
     RequestStatus,
 )
-from moorage.api.meta import Condition, moment, with_condition
+from moorage.api.meta import Condition, find_condition, moment, with_condition
 from moorage.functions.catalog import Catalog, seen
 from moorage.functions.health import troubles
 from moorage.functions.instances import create_record
@@ -24,8 +26,6 @@ from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
 from moorage.ledger.teams import Teams
-
-_PREFIX = "task-"
 
 
 class Verdict(NamedTuple):
@@ -49,7 +49,10 @@ def judge(pod: InstancePod, now: float) -> Verdict:
             return Verdict(TaskPhase.ERRORED, trouble.detail)
     if status.phase == "Running":
         return Verdict(TaskPhase.RUNNING)
-    return Verdict(TaskPhase.LAUNCHED if status.start_time else TaskPhase.QUEUED)
+    if status.start_time:
+        return Verdict(TaskPhase.LAUNCHED)
+    scheduled = find_condition(status.conditions, "PodScheduled")
+    return Verdict(TaskPhase.QUEUED, scheduled.message if scheduled else "")
 
 
 class Tasks:
@@ -60,7 +63,7 @@ class Tasks:
         self.reconciler = work = Reconciler("task", self._reconcile)
         work.follow(catalog.tasks, lambda task: (task.metadata.uid,))
         work.follow(catalog.records, lambda record: filter(None, (record.spec.task_id,)))
-        work.follow(catalog.pods, lambda pod: pod.metadata.name.split(_PREFIX, 1)[1:])
+        work.follow(catalog.pods, lambda pod: pod.metadata.name.split(TASK_PREFIX, 1)[1:])
 
     async def _reconcile(self, task_id: str) -> Requeue | None:
         task, now = self._catalog.task_by_id.one(task_id), time.time()
@@ -70,7 +73,7 @@ class Tasks:
                     if left.spec.task_id == task_id and not left.deleted:
                         await self._client.delete(RECORDS, left)
             return None
-        namespace, name = task.metadata.namespace, _PREFIX + task_id
+        namespace, name = task.metadata.namespace, TASK_PREFIX + task_id
         record = await self._client.get(RECORDS, name, namespace)
         pod = await self._client.get(INSTANCE_PODS, name, namespace)
         queued = task.status.phase in (None, TaskPhase.QUEUED)
@@ -91,7 +94,7 @@ class Tasks:
         elif record is None and task.status.phase is None:
             await self._start(task, name)
         elif not pod and (record is None or record.status.request_status not in ("", RequestStatus.PENDING)):
-            await self._report(task, Verdict(TaskPhase.ERRORED, _cause(record)))
+            await self._report(task, Verdict(TaskPhase.ERRORED, _cause(task, record)))
         return (
             Requeue(min(max(give_up, now + 1), now + 15)) if task.status.phase != TaskPhase.RUNNING else None
         )
@@ -108,7 +111,8 @@ class Tasks:
 
     async def _report(self, task: Task, verdict: Verdict) -> None:
         old, now, generation = task.status, time.time(), task.metadata.generation
-        if verdict.phase == old.phase:
+        before = find_condition(old.conditions, "Complete")
+        if verdict.phase == old.phase and verdict.detail == (before.message if before else ""):
             return
         reason = verdict.phase.title().replace("_", "")
         done = Condition(
@@ -122,10 +126,12 @@ class Tasks:
             phase=verdict.phase,
             exit_code=verdict.exit_code,
             result=verdict.result,
-            events=(*old.events, event),
+            events=old.events if verdict.phase == old.phase else (*old.events, event),
         )
         await seen(self._catalog.tasks, await write_status(self._client, TASKS, task, status))
 
 
-def _cause(record: InstanceRequest | None) -> str:
+def _cause(task: Task, record: InstanceRequest | None) -> str:
+    if (reason := task.metadata.annotations.get(KILL_REASON)) is not None:
+        return f"it was killed ({reason[:1024] or 'no reason given'})"
     return (record.status.last_reconcile_error if record else "") or "its pod was deleted or killed"

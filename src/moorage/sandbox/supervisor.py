@@ -95,7 +95,8 @@ class Sandbox:
         path = shlex.quote(f"{plane.binaries}:{Path(sys.executable).parent}")
         write_private(
             self.folder.env,
-            f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}\nexport PATH={path}:"$PATH"\n',
+            f'export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}\nexport PATH={path}:"$PATH"\n'
+            f"export MOORAGE_GATEWAY={self.endpoints['gateway']}\n",
         )
 
     async def _start_cloud(self, client: Client) -> list[str]:

@@ -171,6 +171,7 @@ async def test_kill_all_ends_fleet_and_cloud_instances_and_frees_nothing_before_
         return sum(bool(card["holders"]) for card in node["cards"]), len(live), float(hourly)
 
     assert await holdings() == (2, 2, 0.98)
+    assert (await user.run("printenv MOORAGE_GATEWAY")).strip() == user.endpoints["gateway"]
     # The simulated cloud answers at once, so these tell its instances from the fleet's.
     calls = [asyncio.create_task(user.call("images/upscale", "hello", 600)) for _ in range(4)]
     await eventually(lambda: sum(call.done() for call in calls) == 2)

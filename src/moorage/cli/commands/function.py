@@ -12,6 +12,7 @@ from moorage.cli.function_status import status
 from moorage.cli.function_stops import (
     Context,
     FunctionName,
+    Home,
     Json,
     Timeout,
     VersionName,
@@ -19,15 +20,16 @@ from moorage.cli.function_stops import (
     drain_or_undrain,
     kill,
     kill_all,
+    undeploy,
 )
 from moorage.cli.options import Format, Kubeconfig, Namespace, Output, with_cluster
 from moorage.cli.output import print_json, print_table, say, tell
-from moorage.errors import InputError, MoorageError, quoted
+from moorage.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from moorage.api.functions import FunctionVersion
-    from moorage.functions.kill import Victims
-    from moorage.functions.operations import Row
+    from moorage.functions.listing import Row
+    from moorage.functions.lookup import Found
     from moorage.kube.client import Client
 
 _PHASES = ("ACTIVE", "DEPLOYING", "DRAINING", "FAILED", "IDLE", "INACTIVE")
@@ -59,7 +61,7 @@ def _show(version: "FunctionVersion", as_json: bool) -> None:
 
 def _table(rows: list["Row"]) -> None:
     print_table(
-        ("FUNCTION ID", "VERSION ID", "NAMESPACE", "PHASE", "INSTANCES", "STATUS", "NAME"),
+        ("FUNCTION ID", "VERSION ID", "NAMESPACE", "PHASE", "INSTANCES", "STATUS", "NAME", "VERSION"),
         (
             (
                 r.function_id or "-",
@@ -68,24 +70,27 @@ def _table(rows: list["Row"]) -> None:
                 r.phase,
                 r.instance_count,
                 r.status or r.request_status,
-                r.name,
+                r.name or "-",
+                r.version_name or "-",
             )
             for r in rows
         ),
     )
 
 
-async def _found(client: "Client", namespace: str, function: str, version: str) -> "Victims":
-    from moorage.functions.kill import find
+async def _found(client: "Client", namespace: str, function: str, version: str) -> "Found":
+    from moorage.functions.lookup import find
 
-    found = await find(client, namespace, function or "-", version)
-    if not (found.records or any(one.deployment for one in found.versions)):
-        killed = [one.spec.killed for one in found.versions if one.spec.killed]
-        note = (
-            f": it was killed at {killed[0].at} ({killed[0].reason or 'no reason given'})" if killed else ""
-        )
-        raise MoorageError(f"no scheduled function found for {quoted(function)}{note}")
+    found = await find(client, namespace, function, version, reading=True)
+    found.require_scheduled(function)
     return found
+
+
+async def _rows(client: "Client", found: "Found") -> list["Row"]:
+    from moorage.functions.listing import rows
+    from moorage.functions.mode import seen_draining
+
+    return rows(found, draining=await seen_draining(client))
 
 
 def create(
@@ -112,7 +117,7 @@ def create(
 ) -> None:
     """Make a function, or a new version of one. Nothing runs until it is deployed."""
     from moorage.api.functions import Chart, Health, Inference, Template, Variable
-    from moorage.functions.operations import create_version
+    from moorage.functions.operations import create_version, left_behind
 
     if bool(image) == bool(chart) or bool(chart) != bool(service):
         raise InputError("give --image, or --chart with --service")
@@ -127,12 +132,15 @@ def create(
         chart=Chart(chart, service) if chart else None,
     )
     checked_name(name)
-    made = with_cluster(
-        kubeconfig,
-        context,
-        lambda client: create_version(client, namespace or client.namespace, name, template),
-    )
-    _show(made, json or output is Format.JSON)
+
+    async def run(client: "Client") -> None:
+        made = await create_version(client, namespace or client.namespace, name, template)
+        _show(made, json or output is Format.JSON)
+        if dropped := await left_behind(client, made):
+            tell(f"warning: a version has only its own flags. The last one also set {', '.join(dropped)}.")
+        tell(f"To run it: moorage function deploy {made.metadata.namespace}/{name} {made.metadata.name}")
+
+    with_cluster(kubeconfig, context, run)
 
 
 def deploy(
@@ -146,24 +154,42 @@ def deploy(
     ] = None,
     gpu: Annotated[str | None, typer.Option(help="The model of card.")] = None,
     timeout: Timeout = "10m",
-    namespace: Within = "",
+    namespace: Home = "",
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TABLE,
     json: Json = False,
 ) -> None:
-    """Deploy a version (default: the newest), change its bounds, or bring it back after a kill."""
+    """Deploy a version (default: the newest, and those with a weight), change its bounds, or lift a kill."""
     from moorage.api.durations import seconds
     from moorage.functions import operations
+    from moorage.functions.mode import seen_draining
 
     given = {"min": least, "max": most, "concurrency": concurrency, "idle_timeout": idle_timeout, "gpu": gpu}
     changes, wait = {name: value for name, value in given.items() if value is not None}, seconds(timeout)
 
-    async def run(client: "Client") -> "FunctionVersion":
-        deployed = await operations.deploy(client, namespace, function or "-", version, changes)
-        return await operations.wait_until_active(client, deployed, wait) if wait else deployed
+    if idle_timeout is not None:
+        try:
+            seconds(idle_timeout)
+        except InputError as error:
+            raise InputError(f"--idle-timeout: {error}") from None
 
-    _show(with_cluster(kubeconfig, context, run), json or output is Format.JSON)
+    async def run(client: "Client") -> "list[FunctionVersion]":
+        deployed, notes = await operations.deploy(client, namespace, function, version, changes)
+        if draining := await seen_draining(client):
+            notes.append(
+                "Functions are drained: nothing starts or takes calls until moorage function undrain."
+            )
+        for note in notes:
+            tell(f"warning: {note}")
+        if draining or not wait:
+            return deployed
+        return await asyncio.gather(*(operations.wait_until_active(client, one, wait) for one in deployed))
+
+    *others, newest = with_cluster(kubeconfig, context, run)
+    for other in others:
+        tell(f"{other.key} has a weight in the Function's traffic, so it was deployed too.")
+    _show(newest, json or output is Format.JSON)
 
 
 def invoke(
@@ -176,7 +202,7 @@ def invoke(
     data: Annotated[str, typer.Option("--data", "-d", help="The body, or - for stdin.")] = "{}",
     stream: Annotated[bool, typer.Option("--stream", help="Print the reply as it comes.")] = False,
     timeout: Timeout = "1h",
-    namespace: Within = "",
+    namespace: Home = "",
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -184,6 +210,8 @@ def invoke(
     from moorage.api.durations import seconds
     from moorage.functions import operations
 
+    if not re.match("https?://", gateway, re.IGNORECASE):
+        raise InputError(f"the gateway {quoted(gateway)} is not a URL: begin it with http:// or https://")
     if not re.fullmatch(_UUID, function) or not re.fullmatch(f"({_UUID})?", version):
         found = with_cluster(kubeconfig, context, lambda client: _found(client, namespace, function, version))
         for one in found.versions[:1]:
@@ -209,12 +237,14 @@ def list_functions(
     json: Json = False,
 ) -> None:
     """List versions, with their instances."""
-    from moorage.functions.kill import find
-    from moorage.functions.operations import rows
+    from moorage.functions.lookup import everything
+
+    async def look(client: "Client") -> list["Row"]:
+        return await _rows(client, await everything(client, namespace))
 
     if phase and phase.upper() not in _PHASES:
         raise InputError(f"there is no phase {quoted(phase)}. Use one of: {', '.join(_PHASES)}.")
-    found = rows(with_cluster(kubeconfig, context, lambda client: find(client, namespace)))
+    found = with_cluster(kubeconfig, context, look)
     found = [row for row in found if phase.upper() in ("", row.phase)]
     if json or output is Format.JSON:
         print_json(found)
@@ -226,18 +256,18 @@ def list_functions(
 def get(
     function: FunctionName,
     version: VersionName = "",
-    namespace: Within = "",
+    namespace: Home = "",
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TABLE,
     json: Json = False,
 ) -> None:
     """Show a deployed function's instances and errors."""
-    from moorage.functions.operations import rows
 
-    found = rows(
-        with_cluster(kubeconfig, context, lambda client: _found(client, namespace, function, version))
-    )
+    async def look(client: "Client") -> list["Row"]:
+        return await _rows(client, await _found(client, namespace, function, version))
+
+    found = with_cluster(kubeconfig, context, look)
     if json or output is Format.JSON:
         print_json(found)
         return
@@ -253,7 +283,7 @@ def logs(
     function: FunctionName,
     version: VersionName = "",
     tail: Annotated[int, typer.Option(min=0, max=100_000, help="Lines from each container.")] = 200,
-    namespace: Within = "",
+    namespace: Home = "",
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -275,6 +305,7 @@ def register(app: typer.Typer) -> None:
     for name, command in (
         ("create", create),
         ("deploy", deploy),
+        ("undeploy", undeploy),
         ("invoke", invoke),
         ("list", list_functions),
         ("get", get),

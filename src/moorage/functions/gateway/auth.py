@@ -87,7 +87,10 @@ class Doorkeeper:
         return found
 
     def version(self, function: Function, version_id: str) -> FunctionVersion:
-        found = self._catalog.version_by_id.one(version_id)
+        """By id, or by name."""
+        found = self._catalog.version_by_id.one(version_id) or self._catalog.versions.get(
+            f"{function.metadata.namespace}/{version_id}"
+        )
         if found is None or self._catalog.function_of(found) is not function:
             raise ProblemError(404, f"the function has no version {quoted(version_id)}")
         return found

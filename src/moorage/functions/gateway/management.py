@@ -23,13 +23,14 @@ from moorage.api.meta import ObjectMeta, moment
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import charts
 from moorage.functions.catalog import seen
-from moorage.functions.declared import APPLIED, change, new_deployment
+from moorage.functions.declared import change, new_deployment
 from moorage.functions.gateway import rates, wire
 from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.desk import Desk, Route, object_name
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.wire import Json
-from moorage.functions.pods import Fittings
+from moorage.functions.pods import Fittings, check_limits
+from moorage.functions.traffic import APPLIED
 from moorage.kube.errors import ConflictError
 
 _LIST = (Scope.LIST, Scope.LIST_DETAILS)
@@ -111,6 +112,7 @@ class Management(Desk):
         namespace = function.metadata.namespace if function else self.home(request, caller)
         body = await self.body(request, wire.CreateBody)
         spec = body.version("")
+        check_limits(spec.template)
         wire.secrets_file(body.secrets)
         if body.rate_limit:
             rates.check(body.rate_limit)
@@ -180,7 +182,7 @@ class Management(Desk):
             await self.client.delete(FUNCTIONS, function)
         await self.client.delete(VERSIONS, version)
         for _look in range(200):
-            if self.catalog.version_by_id.one(version_id):
+            if self.catalog.version_by_id.one(version.metadata.uid):
                 await asyncio.sleep(0.01)
 
     async def _deploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:

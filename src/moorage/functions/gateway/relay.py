@@ -17,13 +17,13 @@ from multidict import CIMultiDict
 
 from moorage.api.functions import Function, FunctionVersion, Phase
 from moorage.functions.catalog import Catalog
-from moorage.functions.declared import weight
 from moorage.functions.gateway.auth import Caller, Doorkeeper
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.queue import Berth, Queue
 from moorage.functions.links import Links, NotSentError, Reader, Reply
 from moorage.functions.settings import FunctionSettings
+from moorage.functions.traffic import Split
 
 R = TypeVar("R")
 
@@ -92,16 +92,18 @@ class Relay:
             raise ProblemError(503, "the cluster's functions are drained", 30)
         versions = [pinned] if pinned else self._catalog.versions_of(function)
         able = [version for version in versions if version.invocable]
-        if function.spec.traffic and not pinned:
-            weights = [weight(function, version) for version in able]
-            if any(weights):
-                return random.choices(able, [share or 0 for share in weights])[0]
-            able = [version for version, share in zip(able, weights, strict=True) if share is None]
+        split = Split(function, versions) if function.spec.traffic and not pinned else None
+        if split:
+            able, weights = split.takers()
+            if weights:
+                return random.choices(able, weights)[0]
         if able:
             return able[0] if len(able) == 1 else random.choice(able)
         states = (
             ", ".join(sorted({"KILLED" if v.spec.killed else v.phase for v in versions})) or "it has none"
         )
+        if split and split.complaint:
+            states = split.complaint
         degraded = any(version.phase is Phase.DEGRADED for version in versions)
         raise ProblemError(400 if degraded else 404, f"no version of the function takes calls: {states}")
 
