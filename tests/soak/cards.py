@@ -1,8 +1,8 @@
-"""No card is over-booked."""
+"""No card is over-booked, and no team holds more cards than its limit."""
 
 from collections import Counter
 
-from tests.soak.stored import asked, cards_of, grants, name_of, node_of, running_on
+from tests.soak.stored import asked, cards_of, ended, grants, name_of, node_of, running_on, team_of
 
 
 def overbooked(world, event):
@@ -25,3 +25,19 @@ def overbooked(world, event):
         if amount > cards[card][what]:
             holders = ", ".join(name_of(p) for p in pods if any(grant[0] == card for grant in grants(p)))
             yield card, f"{amount} of its {what} of {cards[card][what]} is held, by {holders}"
+
+
+def over_limit(world, event):
+    """A share counts as its part of the card's memory. The soak gives no bookings to a team with a limit."""
+    if event.kind != "pods" or not node_of(event.item):
+        return
+    team = team_of(world, event.item)
+    if limit := world["teams"].get(team, {"spec": {}})["spec"].get("limit"):
+        held = sum(
+            mib / cards_of(world["nodes"][node_of(pod)])[card]["devmem"]
+            for pod in world["pods"].values()
+            if team_of(world, pod) == team and node_of(pod) and not ended(pod)
+            for card, mib, _ in grants(pod)
+        )
+        if round(held, 4) > limit["gpus"]:
+            yield f"team {team}", f"it holds {held:.2f} GPUs, and its limit is {limit['gpus']}"

@@ -1,6 +1,6 @@
 """Takes the history one write at a time, and judges the state after each. It imports nothing of Moorage's."""
 
-from tests.soak.cards import overbooked
+from tests.soak.cards import over_limit, overbooked
 from tests.soak.history import World
 from tests.soak.money import Money
 from tests.soak.promises import Promises
@@ -22,6 +22,7 @@ class Checker:
             when = f" (revision {event.revision})"
             self._note("cards", overbooked(self.world, event), when)
             self._note("promises", self._promises.broken(event, old), when)
+            self._note("budget", over_limit(self.world, event), when)
             self.money.follow(event, old)
         return old
 

@@ -13,6 +13,7 @@ import time
 import aiohttp
 
 from moorage.api.functions import API_KEYS, Scope
+from moorage.api.gangs import GROUP_LABEL
 from moorage.api.meta import moment
 from moorage.api.pods import PREEMPTIBLE
 from moorage.api.routing import BURST
@@ -23,6 +24,7 @@ from tests.soak.stored import ROLE, condition, ended, instant, labels, notes
 from tests.support.builders import node, pod
 from tests.support.burst import burst_pod, job_pod, pool
 from tests.support.functions import function
+from tests.support.gangs import pod_group, team
 from tests.support.rollouts import REBOOT, package, rollout
 
 BUDGET_USD = 3
@@ -31,9 +33,11 @@ NODES = {f"h100-{i}": "NVIDIA H100" for i in range(6)} | {f"a100-{i}": "NVIDIA A
 BOOKING_TEAMS = ("vision", "speech")
 _NAMESPACES = (*BOOKING_TEAMS, "vision-dev", "batch", "research", "serving")
 _LEAVES_AT = "soak/leaves-at"
+_URGENT = {"priorityClassName": "urgent"}
 _WAVE_SECONDS = 100
-_MOST_PODS = 90
-_MADE_HERE = ("pods", "commitments", "functions", "noderollouts")
+_MOST_PODS = 130
+_JOBS_KEPT_SECONDS = 60
+_MADE_HERE = ("pods", "podgroups", "commitments", "functions", "noderollouts")
 
 
 def custom(kind, name, spec, **meta):
@@ -57,8 +61,11 @@ async def furnish(cluster):
     }
     await cluster.create(
         *(node(name, 4, CARD_MIB, model, labels={"pool": name[:4]}) for name, model in NODES.items()),
-        custom("Team", "vision", {"namespaces": ["vision", "vision-dev"]}),
-        custom("Team", "speech", {"namespaces": ["speech"]}),
+        team("vision", "vision", "vision-dev", weight=2),
+        team("speech", "speech"),
+        team("research", "research", limit={"gpus": 6}),
+        {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}}
+        | {"value": 1000},
         pool(budget=BUDGET_USD, burstAfter="1s", failover={"blocklistTTL": "2s"}),
         budget,
     )
@@ -72,11 +79,11 @@ class Churn:
         self._rig, self._cluster, self._world, self._tally = rig, rig.cluster, world, tally
         self._seed, self._key, self._began = seed, key, time.time()
         self._serial = itertools.count(world.revision * 1000)
-        self.problems = set()
+        self.problems, self._deleting = set(), set()
 
     async def run(self):
         paces = {self.add_pod: 0.6, self.add_cloud_pod: 3, self.book: 7, self.amend: 9, self.use_booking: 2}
-        paces |= {self.roll_out: 5, self.deploy: 20, self.call: 0.4, self.tidy: 1}
+        paces |= {self.roll_out: 5, self.deploy: 20, self.call: 0.4, self.tidy: 1, self.add_gang: 10}
         async with aiohttp.ClientSession() as self._session, asyncio.TaskGroup() as group:
             for act, seconds in paces.items():
                 group.create_task(self._stream(group, act, seconds))
@@ -126,14 +133,26 @@ class Churn:
                 ("borrower", {PREEMPTIBLE: "true"}, {}),
                 ("brief", {}, {"activeDeadlineSeconds": dice.randint(3, 10)}),
                 ("overflow", {BURST: "cloud"}, {}),
+                ("urgent", {}, _URGENT),
             ),
-            (3, 4, 2, 2),
+            (3, 4, 2, 2, 2),
         )[0]
         namespace = dice.choices(("batch", "research", "vision-dev"), (4, 4, 1))[0]
         manifest = self._shaped(dice, role, namespace, marks, **size, **more)
         if role == "overflow":
             manifest["spec"]["containers"][0]["command"] = ["sleep", "8"]
         await self._submit(manifest, role, dice.uniform(2, 35))
+
+    async def add_gang(self, dice):
+        """Some are urgent, some draw on their team's bookings, and some have a member to spare."""
+        name, size, seconds = self._name("gang"), dice.randint(2, 4), dice.uniform(15, 40)
+        namespace = dice.choice(("batch", "batch", "research", "vision-dev"))
+        shape = {"cards": dice.choice((1, 1, 2))} | dice.choice(({}, _URGENT))
+        leaves = {_LEAVES_AT: str(time.time() + seconds + 5)}
+        await self._cluster.create(pod_group(name, size, namespace, leaves, scheduleTimeoutSeconds=8))
+        for _ in range(size + (dice.random() < 0.3)):
+            member = self._shaped(dice, "member", namespace, {GROUP_LABEL: name}, **shape)
+            await self._submit(member, "member", seconds)
 
     async def add_cloud_pod(self, dice):
         name, options = self._name("cloud"), {"namespace": "batch", "gpu": dice.choice(("l4", "a40", "l40s"))}
@@ -234,17 +253,28 @@ class Churn:
 
     async def tidy(self, _):
         now = time.time()
-        for kind in ("pods", "commitments"):
+        for kind in ("pods", "podgroups", "commitments"):
             for item in [item for item in self._world[kind].values() if _LEAVES_AT in notes(item)]:
                 refused = kind == "commitments" and "acceptedSpec" not in item.get("status", {})
                 over = condition(item, "Ready") if refused else kind == "pods" and ended(item)
                 if over or float(notes(item)[_LEAVES_AT]) < now:
                     await self._delete(item)
+        # Stage Jobs are kept for an hour, in which they would look like a leak.
+        for job in list(self._world["jobs"].values()):
+            kept = now - instant(job["status"].get("completionTime"))
+            if "ttlSecondsAfterFinished" in job["spec"] and kept > _JOBS_KEPT_SECONDS:
+                await self._delete(job)
 
     async def _delete(self, item):
-        if "deletionTimestamp" not in item["metadata"]:
-            with contextlib.suppress(KubeError):
-                await self._cluster.delete(item, grace=None)
+        """Once at a time, or a slow API server would be buried in repeats."""
+        meta = item["metadata"]
+        if "deletionTimestamp" not in meta and meta["uid"] not in self._deleting:
+            self._deleting.add(meta["uid"])
+            try:
+                with contextlib.suppress(KubeError):
+                    await self._cluster.delete(item, grace=None)
+            finally:
+                self._deleting.discard(meta["uid"])
 
     async def take_everything_back(self):
         """Delete what users made. What Moorage made for them is Moorage's to remove."""

@@ -6,12 +6,13 @@ import os
 import random
 import re
 import signal
+import time
 
 from moorage.kube.errors import KubeError
 from moorage.sandbox import cloud, cloud_model
 from tests.soak.churn import NODES
 from tests.soak.rig import LEASE_SECONDS
-from tests.soak.stored import REGISTRATION, cards_of
+from tests.soak.stored import LEADER, REGISTRATION, cards_of, instant
 from tests.support.cluster import eventually
 
 _PATIENCE_SECONDS = 180
@@ -102,35 +103,49 @@ class Faults:
 
     async def freeze_leader(self, dice):
         """It wakes once its successor is at work. The write that it was about to send arrives only then."""
-        rig, thawed = self._rig, asyncio.Event()
-
-        def freeze(leader):
-            rig.frozen = leader
-            if leader.running:
-                os.kill(leader.pid, signal.SIGSTOP)
-
+        thawed = asyncio.Event()
         try:
-            leader = await self._ambush(dice.choice(_AMBUSHES), freeze, thawed)
-            await eventually(lambda: rig.leader(self._world) is not leader, _PATIENCE_SECONDS)
+            leader = await self._ambush(dice.choice(_AMBUSHES), self._freeze, thawed)
+            await eventually(lambda: self._rig.leader(self._world) is not leader, _PATIENCE_SECONDS)
             await asyncio.sleep(dice.uniform(0, 2 * LEASE_SECONDS))
         finally:
             thawed.set()
-            if rig.frozen and rig.frozen.running:
-                os.kill(rig.frozen.pid, signal.SIGCONT)
-            rig.frozen = None
+            self._thaw()
+
+    def _freeze(self, controller):
+        self._rig.frozen = controller
+        if controller.running:
+            os.kill(controller.pid, signal.SIGSTOP)
+
+    def _thaw(self):
+        frozen, self._rig.frozen = self._rig.frozen, None
+        if frozen and frozen.running:
+            os.kill(frozen.pid, signal.SIGCONT)
+
+    async def _standby(self):
+        leader = await self._leader()
+        return next(controller for controller in self._rig.controllers if controller is not leader)
 
     async def kill_gateway(self, _):
         self._rig.gateway.stop(0)
 
     async def kill_standby(self, _):
-        leader = await self._leader()
-        next(c for c in self._rig.controllers if c is not leader).stop(0)
+        (await self._standby()).stop(0)
 
     async def restart_apiserver(self, _):
-        plane = self._rig.plane
-        plane.apiserver.stop(0)
-        plane.apiserver.start()
-        await asyncio.to_thread(plane.wait_until_ready)
+        """A leader that is spared must not lose its lease to a slow start, so its standby sits this out."""
+        plane, world = self._rig.plane, self._world
+        try:
+            if self.sparing:
+                self._freeze(await self._standby())
+            plane.apiserver.stop(0)
+            plane.apiserver.start()
+            killed_at = time.time()
+            await eventually(
+                lambda: instant(world["leases"][LEADER]["spec"]["renewTime"]) > killed_at, _PATIENCE_SECONDS
+            )
+        finally:
+            self._thaw()
 
     async def drop_watches(self, _):
         self._rig.proxy.drop_watches()

@@ -15,7 +15,7 @@ import aiohttp
 
 STORE_AS_JSON = "--storage-media-type=application/json"
 _EVERY_KEY = {"key": "AA==", "range_end": "AA=="}
-_FOLLOWED = {"pods": "pods", "minions": "nodes", "jobs": "jobs", "leases": "leases"}
+_FOLLOWED = {"pods": "pods", "minions": "nodes", "jobs": "jobs", "leases": "leases", "events": "events"}
 _FOLLOWED_GROUPS = ("moorage.dev", "scheduling.x-k8s.io")
 
 

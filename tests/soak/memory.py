@@ -32,12 +32,13 @@ class Memory:
             if (count := len(samples)) >= 6:
                 sixths = (samples[count * i // 6 : count * (i + 1) // 6] for i in range(6))
                 mib = [round(statistics.median(mib for _, mib in part), 1) for part in sixths]
-                found[role] = {"seconds": round(samples[-1][0] - samples[0][0]), "mib": mib}
+                seconds = round(samples[-1][0] - samples[0][0])
+                found[role] = {"seconds": seconds, "mib": mib, "judged": seconds >= JUDGED_FROM_SECONDS}
         return found
 
     def growing(self):
         """The first third of a life is left for caches to fill."""
         for role, life in self.longest_lives().items():
             warm, last = life["mib"][2], life["mib"][-1]
-            if life["seconds"] >= JUDGED_FROM_SECONDS and last > warm * (1 + MOST_GROWTH):
+            if life["judged"] and last > warm * (1 + MOST_GROWTH):
                 yield f"the {role} grew from {warm} to {last} MiB"

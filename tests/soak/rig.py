@@ -23,9 +23,14 @@ from tests.support.proxy import fault_proxy
 
 LEASE_SECONDS = 6
 _CLOUD_KEY = "soak"
+# An API server that is killed in the middle of deleting a pod leaves the rest to the pod garbage collector.
+_KUBE_CONTROLLERS = [
+    f"{name}-controller" for name in ("job", "garbage-collector", "pod-garbage-collector", "disruption")
+]
 # Bookings last for seconds here, so every wait is short.
 _SETTINGS = (
     f"leader.leaseSeconds={LEASE_SECONDS}",
+    "scheduling.podGroupDefinition=true",
     "commitments.retrySeconds=10",
     "commitments.reclaimLeadSeconds=4",
     "commitments.reclaimGraceSeconds=2",
@@ -66,9 +71,7 @@ class Rig:
         cluster, logs, url = self.cluster, self.cluster.logs, self.proxy.url
         settings = [f"scheduling.webhook.url=https://127.0.0.1:{webhook_port}/webhook", *self._settings()]
         await cluster.apply(*install.manifests(Settings(overrides=settings)))
-        cluster.start_controller_manager(
-            "job-controller", "garbage-collector-controller", "disruption-controller"
-        )
+        cluster.start_controller_manager(*_KUBE_CONTROLLERS)
         cluster.start_simulated_kubelet()
         kubeconfig = await account_kubeconfig(cluster.client, self.plane, install.CONTROLLER_ACCOUNT, url)
         for name in "ab":

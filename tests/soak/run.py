@@ -66,7 +66,10 @@ class Soak:
         churn, faults = self._actors()
 
         def missing():
-            return [*tally.idle_jobs(), *(f"no fault: {n}" for n in faults.names if not tally.counts[n])]
+            return [
+                *tally.idle_jobs(long=long),
+                *(f"no fault: {n}" for n in faults.names if not tally.counts[n]),
+            ]
 
         async with _running(churn.run(), faults.run(10 if long else 4)):
             while (elapsed := time.monotonic() - began) < seconds:
@@ -98,7 +101,6 @@ class Soak:
         return Churn(*common, self.key), Faults(*common)
 
     async def _settle(self, churn):
-        await asyncio.to_thread(self.rig.plane.wait_until_ready)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._leftovers() and time.monotonic() < deadline:
             await churn.take_everything_back()

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 
-from tests.soak.stored import LEADER, cards_of, condition, grants, node_of, notes
+from tests.soak.stored import LEADER, cards_of, condition, grants, labels, node_of, notes
 
 SIGNS_OF_LIFE = {
     "share": "pods bound to cards",
@@ -13,7 +13,10 @@ SIGNS_OF_LIFE = {
     "maintain": "node turns done",
     "serve": "calls answered",
 }
+RARER_SIGNS = {"gangs": "gangs started", "preemption": "pods preempted"}
+"""A short run can do without these."""
 LONGEST_SILENCE_SECONDS = 300
+_GANG = "scheduling.x-k8s.io/pod-group"
 
 
 class Tally:
@@ -30,8 +33,8 @@ class Tally:
     def _longest_silence(self, what):
         return max(self._silence[what], time.time() - self._last.get(what, self._began))
 
-    def idle_jobs(self):
-        for job, sign in SIGNS_OF_LIFE.items():
+    def idle_jobs(self, *, long=False):
+        for job, sign in (SIGNS_OF_LIFE | (RARER_SIGNS if long else {})).items():
             if not self.counts[sign]:
                 yield f"{job}: no {sign}"
             elif (seconds := self._longest_silence(sign)) > LONGEST_SILENCE_SECONDS:
@@ -48,10 +51,22 @@ class Tally:
                 yield "pods bound to cards"
             elif not cards_of(self._world["nodes"].get(node_of(pod))):
                 yield "pods bound to the cloud"
+            yield from self._gang_of(pod)
             if notes(pod).get("moorage.dev/slot"):
                 yield "pods bound in slots"
         if old and (why := condition(pod, "DisruptionTarget")) and not condition(old, "DisruptionTarget"):
             yield f"pods evicted ({why['reason']})"
+
+    def _gang_of(self, pod):
+        name = labels(pod).get(_GANG)
+        if group := self._world["podgroups"].get(f"{pod['metadata']['namespace']}/{name}"):
+            members = (p for p in self._world["pods"].values() if labels(p).get(_GANG) == name)
+            if sum(map(bool, map(node_of, members))) == group["spec"]["minMember"]:
+                yield "gangs started"
+
+    def _events(self, old, event):
+        if not old and event.get("reason") == "Preempted":
+            yield "pods preempted"
 
     def _commitments(self, old, new):
         before, after = ((c or {}).get("status", {}).get("acceptedSpec") for c in (old, new))

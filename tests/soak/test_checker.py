@@ -98,6 +98,14 @@ def test_a_pod_cannot_hide_behind_a_small_allocation(story):
     assert story.failed == {"cards": ["default/large"]}
 
 
+def test_a_team_stays_within_its_limit(story):
+    story.put("teams", named("small", spec={"namespaces": ["default"], "limit": {"gpus": 0.5}}))
+    story.put("pods", running("one", 8000), running("other", 4000, namespace="elsewhere"))
+    assert story.failed == {}
+    story.put("pods", running("two", 2000))
+    assert story.failed == {"budget": ["team small"]}
+
+
 @pytest.mark.parametrize(("read_at", "failed"), [(NOW, {"promises": ["launch"]}), (NOW + 100, {})])
 def test_a_promise_needs_its_slots_until_it_ends(story, read_at, failed):
     story.book()
@@ -213,7 +221,7 @@ def test_a_job_that_did_nothing_or_fell_silent_fails_the_run(monkeypatch):
             tally.count(sign)
     assert list(tally.idle_jobs()) == ["burst: no pods bound to the cloud"]
     monkeypatch.setattr(time, "time", lambda: began + 400)
-    assert len(list(tally.idle_jobs())) == 5
+    assert len(list(tally.idle_jobs())) == len(SIGNS_OF_LIFE)
 
 
 @pytest.mark.parametrize(("mib_per_minute", "growing"), [(0, False), (1, True)])
