@@ -1,6 +1,7 @@
 """What a pod is charged: one formula for its resources and for its cards."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from moorage.api import hami, quantity
 from moorage.api.meta import find_condition
@@ -77,10 +78,16 @@ def _requested(container: Container) -> Mapping[str, str]:
 
 
 def _amounts(requests: Mapping[str, str]) -> Amounts:
+    """The caller must not change the result."""
+    return _parsed(tuple(requests.items()))
+
+
+@lru_cache(maxsize=4096)
+def _parsed(requests: tuple[tuple[str, str], ...]) -> Amounts:
     return Amounts(
         {
             name: value
-            for name, text in requests.items()
+            for name, text in requests
             if name not in hami.RESOURCES and (value := quantity.amount(name, text))
         }
     )
