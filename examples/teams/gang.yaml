@@ -27,6 +27,9 @@ metadata: {name: train, namespace: speech}
 spec:
   completions: 4
   parallelism: 4
+  # Without this, each preemption counts four failures against the Job's backoffLimit.
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget}]}]
   template:
     metadata:
       labels: {scheduling.x-k8s.io/pod-group: train}

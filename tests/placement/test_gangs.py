@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,6 +53,23 @@ def test_a_gang_that_can_never_start_is_named_and_never_holds_room(floor):
     assert floor.run(pod("plain", cards=2), after=3600) == ["plain"]
     assert (floor.why("big-0"), floor.why("lost-0")) == (Reason.GANG_TOO_LARGE, Reason.GANG_MISSING)
     assert not floor.cycle.earmarks.by_work
+
+
+@pytest.mark.parametrize(
+    ("terms", "selector", "cause"),
+    [
+        ({}, {"rack": "none"}, "default/job-1 fits no node"),
+        ({"required_topology": "rakc"}, {}, "no node has that label"),
+        ({"resources": (("nvidia.com/gpu", 500),)}, {}, "more nvidia.com/gpu than the fleet has"),
+    ],
+)
+def test_a_minimum_that_can_never_be_met_names_its_cause(floor, terms, selector, cause):
+    racked(floor, 2)
+    floor.gang("job", 2, **terms)
+
+    assert floor.run(*members("job", 1), *members("job", 1, first=1, nodeSelector=selector), after=60) == []
+    assert floor.why("job-0") is Reason.GANG_TOO_LARGE
+    assert cause in str(floor.refusals["job-0"])
 
 
 def test_members_above_the_minimum_are_elastic_and_those_that_ran_count(floor):

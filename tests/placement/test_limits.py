@@ -45,7 +45,7 @@ def test_a_gang_counts_whole_against_the_limit_and_its_team_s_small_pods_cannot_
     floor.gang("job", 3)
     floor.run(pod("old", cards=1), *members("huge", 4), *members("job", 3))
 
-    assert "4 are asked for at once" in str(floor.refusals["huge-0"])
+    assert "this needs 4 at once" in str(floor.refusals["huge-0"])
     assert floor.run(pod("next", cards=1), pod("stranger", namespace="other", cards=5), after=31) == [
         "stranger"
     ]

@@ -11,7 +11,7 @@ import msgspec
 from moorage.api.defrag import CLEARING, CLEARING_SEEN, Clearing, Goal
 from moorage.api.nodes import NODES
 from moorage.api.pods import Pod
-from moorage.errors import InputError, MoorageError
+from moorage.errors import InputError, MoorageError, quoted
 from moorage.kube.eviction import evict
 from moorage.ledger.claims import Claim
 from moorage.placement.defrag import Defrag, Proposal, Target, pods_on
@@ -38,6 +38,10 @@ class Defragger:
         self._runtime, self._wanted = runtime, wanted
         self._settings = runtime.settings.section("scheduling", SchedulingSettings)
         models = Models(use=(wanted.model.lower(),) if wanted.model else ())
+        if wanted.model and not any(
+            models.accepts(c) for a in runtime.ledger.accounts() for c in a.host.cards
+        ):
+            raise InputError(f"--model: no card's model contains {quoted(wanted.model)}")
         self._defrag = Defrag(runtime.engine, runtime.ledger, wanted.goal, models, self._again)
         for pod in runtime.pods.items.values():
             with contextlib.suppress(InputError):

@@ -18,7 +18,7 @@ from moorage.placement.pods import pod_request, slot_name
 from moorage.placement.reasons import Reason
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
-from moorage.scheduling.forecast import Forecast, forecast
+from moorage.scheduling.forecast import Forecast, forecast, why_not_preempting
 from moorage.scheduling.intake import is_ours
 from moorage.scheduling.reports import WaitReason
 from moorage.scheduling.settings import SchedulingSettings
@@ -50,7 +50,14 @@ def explain_pod(runtime: Runtime, jobs: list[Job], pod: Pod) -> Explanation:
     notes = [note for job in jobs for note in job.explain(pod)]
     settings = runtime.settings.section("scheduling", SchedulingSettings)
     if explanation.state == "Waiting" and is_ours(pod, settings):
-        _add_forecast(explanation, pod, forecast(runtime, settings, pod), runtime.ledger.now)
+        unhelpful, ahead = why_not_preempting(runtime, settings, pod), forecast(runtime, settings, pod)
+        _add_forecast(explanation, pod, ahead, runtime.ledger.now)
+        if (
+            unhelpful
+            and ahead.refusal
+            and (not ahead.refusal.note or ahead.refusal.reason is Reason.GANG_NO_ROOM)
+        ):
+            explanation.notes.append(unhelpful)
     explanation.notes += notes
     return explanation
 
@@ -60,7 +67,7 @@ def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: floa
     if refusal and (refusal.note or explanation.summary.startswith("It fits now")):
         if refusal.reason is not Reason.RECLAIMING or gang:
             explanation.summary, explanation.notes = f"{str(refusal).removesuffix('.')}.", []
-        if refusal.reason not in (Reason.GANG_NO_ROOM, Reason.GANG_TOO_LARGE, Reason.KEPT):
+        if refusal.reason not in (Reason.GANG_NO_ROOM, Reason.KEPT):
             explanation.refused = []
     elif ahead.host and gang:
         explanation.summary = f"Its gang {gang} fits now, with this member on {ahead.host}."
@@ -79,7 +86,9 @@ def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: floa
         unless = "more urgent work comes" if ahead.earmarked else "work that is ahead of it takes the room"
         explanation.notes.append(f"It starts by {start:%Y-%m-%d %H:%M:%S} UTC, unless {unless}.")
     elif ahead.earmarked:
-        explanation.notes.append("There is no start time: pods in its way have no activeDeadlineSeconds.")
+        explanation.notes.append(
+            "There is no start time: pods in its way have no spec.activeDeadlineSeconds."
+        )
 
 
 def _placed(runtime: Runtime, pod: Pod) -> Explanation:

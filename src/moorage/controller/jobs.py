@@ -1,13 +1,18 @@
 """Finds the jobs: every package of Moorage that has a `job` module."""
 
+import contextlib
 import importlib
 import pkgutil
 from pathlib import Path
 
 import moorage
+from moorage.api.config_data import CONFIG_MAPS
+from moorage.api.meta import SYSTEM_NAMESPACE
+from moorage.errors import InputError
 from moorage.kube.client import Client
+from moorage.kube.errors import ForbiddenError
 from moorage.runtime.job import Job
-from moorage.runtime.parts import InstallSettings
+from moorage.runtime.parts import SETTINGS_MAP, InstallSettings
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import LeaderSettings, Section, Settings
 
@@ -32,9 +37,19 @@ def enabled_jobs(settings: Settings) -> list[type[Job]]:
     return [job for job in all_jobs() if settings.section(job.name, job.section).enabled]
 
 
+async def _as_installed(client: Client, settings: Settings) -> Settings:
+    """Over the install's settings, unless they may not be read, or are another version's."""
+    with contextlib.suppress(ForbiddenError, InputError):
+        if stored := await client.get(CONFIG_MAPS, SETTINGS_MAP, SYSTEM_NAMESPACE):
+            installed = settings.over(stored.data.get("settings.yaml", ""), SETTINGS_MAP)
+            sections(installed)
+            return installed
+    return settings
+
+
 async def snapshot(client: Client, settings: Settings) -> tuple[Runtime, list[Job]]:
     """The ledger as a controller would build it now. It needs no controller, and writes nothing."""
-    runtime = Runtime(client, settings)
+    runtime = Runtime(client, settings if settings.from_file else await _as_installed(client, settings))
     jobs = [job(runtime) for job in all_jobs()]
     await runtime.load()
     return runtime, jobs

@@ -96,7 +96,8 @@ class Gang:
             Owner(POD_GROUP, namespace, self.key.removeprefix(f"{namespace}/")),
             members[0].request,
             min(member.priority for member in members),
-            min(member.since for member in members),
+            # Ages are in whole seconds. Within one the gang goes first, for whoever rebuilds the queue.
+            math.nextafter(min(member.since for member in members), -math.inf),
             preempts=all(member.preempts for member in members),
             nominated=next((member.nominated for member in members if member.nominated), ""),
             half_bound=half_bound,

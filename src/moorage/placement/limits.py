@@ -60,7 +60,7 @@ def over(scene: Scene, team: str, wanted: Mapping[str, int]) -> Objection | None
         if asked and most < math.inf and used + asked + (0 if word else ahead) > round(most * MICRO):
             limit = f"team {team} is limited to {most:g} {word + ' ' if word else ''}GPUs"
             if asked > round(most * MICRO):
-                problem = f"{limit}, and {asked / MICRO:.4g} are asked for at once"
+                problem = f"{limit}, and this needs {asked / MICRO:.4g} at once"
                 return Objection(Reason.TEAM_LIMIT, problem, "ask for less, or raise the Team's spec.limit")
             kept = " or kept for its earlier work" if ahead and not word else ""
             return Objection(Reason.TEAM_LIMIT, f"{limit}, and too many are in use{kept}", _FIX)

@@ -61,7 +61,7 @@ class Plan:
             return Blocked(outcome)
         self._seater.scarce = False
         members, roomy = self._lineup.choices[-1], self._seater.domains
-        if not roomy(self._lineup, members, Lens.EMPTY):
+        if not roomy(self._lineup, members, Lens.EMPTY) or self._seater.beyond_the_fleet(self._lineup):
             return Blocked(known or self._too_large())
         if preemption and (seating := (yield from self._cheapest(preemption, Above(self._work.priority)))):
             return seating
@@ -134,21 +134,28 @@ class Plan:
         return Blocked(refusal(objection.reason, objection.problem), mark)
 
     def _named(self) -> str:
-        topology = self._lineup.terms.required_topology
-        members = f"{len(self._lineup.choices[0])} {'more ' if self._work.half_bound else ''}members at once"
+        topology, count = self._lineup.terms.required_topology, len(self._lineup.choices[0])
+        more = " more" if self._work.half_bound else ""
+        members = f"{count}{more} members at once" if count > 1 else f"1{more} member"
         return f"gang {self._work.owner} needs {members}" + (f", in one {topology}" if topology else "")
 
     def _too_large(self) -> Refusal:
-        alone = self._engine.place(self._ledger, self._work.request)
-        hint = f" For one member, {alone}" if isinstance(alone, Refusal) else ""
-        note = (
-            f"{Reason.GANG_TOO_LARGE}: {self._named()}, and they would not fit even if the fleet were empty."
-        )
-        return refusal(Reason.GANG_TOO_LARGE, note + hint)
+        why = self._impossible() or "it would not fit even an empty fleet"
+        return refusal(Reason.GANG_TOO_LARGE, f"{Reason.GANG_TOO_LARGE}: {self._named()}, and {why}")
+
+    def _impossible(self) -> str:
+        """A cause more exact than its size."""
+        ledger, engine, terms = self._ledger, self._engine, self._lineup.terms
+        label = terms.required_topology
+        if label and not engine.around.columns.domains(ledger, label).codes.any():
+            return "no node has that label"
+        if (member := self._seater.misfit(self._lineup.choices[-1])) is not None:
+            return f"{member.owner} fits no node, even an empty one: {engine.place(ledger, member.request)}"
+        return self._seater.beyond_the_fleet(self._lineup)
 
     def _no_room(self, cause: Refusal | None) -> Refusal:
-        note = f"{Reason.GANG_NO_ROOM}: {self._named()}, and there is no room for them all"
-        return refusal(Reason.GANG_NO_ROOM, f"{note}. For the first left over, {cause}" if cause else note)
+        note = f"{Reason.GANG_NO_ROOM}: {self._named()}, and there is not that much room"
+        return refusal(Reason.GANG_NO_ROOM, f"{note}: {cause}" if cause else note)
 
 
 def _harm(seating: Seating) -> tuple[float, int]:

@@ -64,7 +64,7 @@ class Seater:
         label = terms.required_topology or terms.preferred_topology
         # Room that is held for this very work looks taken.
         own = self._before or any(berth_for(ledger, m.request) in ledger.berths for m in members)
-        sizes = list(self._copies(members, Lens.EMPTY if own else lens))
+        sizes = [(copies, len(alike)) for copies, alike in self._copies(members, Lens.EMPTY if own else lens)]
         anywhere: list[Domain] = [None] if all(copies.sum() >= count for copies, count in sizes) else []
         if lens is None:
             tight = bool(terms.required_topology) or any(copies.sum() < 2 * count for copies, count in sizes)
@@ -123,6 +123,19 @@ class Seater:
                 storage.assumed.pop(member_id, None)
         return Seating(trial, seats)
 
+    def misfit(self, members: Sequence[Waiting]) -> Waiting | None:
+        """A member that no host could take."""
+        sizes = self._copies(members, Lens.EMPTY)
+        return next((alike[0] for copies, alike in sizes if not copies.any()), None)
+
+    def beyond_the_fleet(self, lineup: Lineup) -> str:
+        """What the group wants more of than the fleet has, if anything."""
+        for name, wanted in lineup.terms.resources:
+            hosts = (account.host for account in self._ledger.accounts())
+            if wanted > sum(len(h.cards) if name == hami.GPU else h.resources.get(name, 0) for h in hosts):
+                return f"spec.minResources asks for more {name} than the fleet has"
+        return ""
+
     def short_of(self, lineup: Lineup, seating: Seating) -> Refusal | None:
         """Whether the fleet lacks what the group wants free beyond its members' own requests."""
         ledger, wanted = self._ledger, Counter(dict(lineup.terms.resources))
@@ -155,17 +168,20 @@ class Seater:
             return outcome
         return (yield from self._clearer.find(trial, request, outcome, rule, self.kept, favourite)) or outcome
 
-    def _copies(self, members: Sequence[Waiting], lens: Lens | Above | None) -> Iterator[tuple[Counts, int]]:
-        """For each sort of member: how many fit each host at most, and how many there are."""
-        ledger, sorts = self._ledger, dict[object, list[Request]]()
-        for request in (member.request for member in members):
+    def _copies(
+        self, members: Sequence[Waiting], lens: Lens | Above | None
+    ) -> Iterator[tuple[Counts, list[Waiting]]]:
+        """For each sort of member: how many fit each host at most, and the members of that sort."""
+        ledger, sorts = self._ledger, dict[object, list[Waiting]]()
+        for member in members:
+            request = member.request
             rules = (request.tolerations, request.node_selector, request.node_affinity)
-            sorts.setdefault((shape_of(request), Lens.of(request, ledger.now), rules), []).append(request)
-        for requests in sorts.values():
-            scene = self._engine.scene(ledger, request := requests[0], kept=self.kept)
+            sorts.setdefault((shape_of(request), Lens.of(request, ledger.now), rules), []).append(member)
+        for alike in sorts.values():
+            scene = self._engine.scene(ledger, request := alike[0].request, kept=self.kept)
             allowed = existing(scene) & tolerated(scene) & selected(scene)
             copies = self._engine.around.packer.copies(ledger, request, lens or Lens.of(request, ledger.now))
-            yield copies * (allowed if lens else allowed & not_kept(scene)), len(requests)
+            yield copies * (allowed if lens else allowed & not_kept(scene)), alike
 
 
 def place(

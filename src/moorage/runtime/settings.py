@@ -33,7 +33,18 @@ class LeaderSettings(Section):
 class Settings:
     def __init__(self, file: Path | None = None, overrides: Iterable[str] = ()) -> None:
         self.sections: dict[str, dict[str, Any]] = _read(file) if file else {}
-        for override in overrides:
+        self.from_file, self._overrides = file is not None, list(overrides)
+        self._override()
+
+    def over(self, text: str, source: str) -> "Settings":
+        """The settings in `text`, with the same overrides."""
+        other = Settings(None, self._overrides)
+        other.sections = _sections(text, source)
+        other._override()
+        return other
+
+    def _override(self) -> None:
+        for override in self._overrides:
             path, equals, value = override.partition("=")
             *parents, key = path.split(".")
             if not equals or not parents:
@@ -65,10 +76,14 @@ def _read(file: Path) -> dict[str, dict[str, Any]]:
         raise InputError(f"{file}: {error.strerror}") from error
     if len(data) > _LARGEST_FILE:
         raise InputError(f"{file}: a settings file may be at most 1 MiB")
+    return _sections(data, str(file))
+
+
+def _sections(data: str | bytes, source: str) -> dict[str, dict[str, Any]]:
     try:
-        sections = msgspec.convert(_parse(data, str(file)) or {}, dict[str, dict[str, Any] | None])
+        sections = msgspec.convert(_parse(data, source) or {}, dict[str, dict[str, Any] | None])
     except msgspec.ValidationError as error:
-        raise InputError(f"{file}: settings are sections of keys and values: {error}") from error
+        raise InputError(f"{source}: settings are sections of keys and values: {error}") from error
     return {name: section or {} for name, section in sections.items()}
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from moorage.api.pods import Pod
 from moorage.errors import InputError
 from moorage.placement.engine import Refusal
 from moorage.placement.outcomes import Placed, Refused, Started
+from moorage.placement.preemption import inside_commitment
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.intake import as_waiting, is_ours
 from moorage.scheduling.settings import SchedulingSettings
@@ -24,6 +26,28 @@ class Forecast(NamedTuple):
     """When there is sure to be room, by the deadlines of pods and the ends of bookings."""
     earmarked: tuple[str, ...] = ()
     """The hosts on which that room is kept for it."""
+
+
+def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> str:
+    """For a pod that is refused although less urgent ones hold cards. Empty if none do."""
+    ledger, kept = runtime.ledger, Counter[str]()
+    lower = [
+        c
+        for c in ledger.claims.values()
+        if c.running and c.priority < pod.spec.priority and c.amounts.card_count
+    ]
+    if not lower:
+        return ""
+    if not settings.preemption or pod.spec.preemption_policy == "Never":
+        cause = "its preemptionPolicy is Never" if settings.preemption else "scheduling.preemption is off"
+        return f"It preempts nobody: {cause}."
+    for claim in lower:
+        if (account := ledger.account(claim.host)) and inside_commitment(account, claim, ledger.now):
+            kept["inside commitments"] += 1
+        elif runtime.engine.around.disruptions.refused([claim], Counter()):
+            kept["protected by a PodDisruptionBudget"] += 1
+    counts = "".join(f"; {why}: {count}" for why, count in kept.items())
+    return f"Preemption would not make room. GPU pods of lower priority: {len(lower)}{counts}."
 
 
 def forecast(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> Forecast:

@@ -1,7 +1,7 @@
 """Reads each gang's terms from its PodGroup and its pods, and keeps the cycle told of them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from moorage.api import gangs, hami, quantity
@@ -48,6 +48,8 @@ def read_terms(wishes: Collection[Wish], group: AnyGroup | None) -> Terms:
     )
     if group is None:
         text, field = _agreed("minimum", minimums), next(iter(wishes)).convention.minimum_key
+        if not text:
+            raise InputError(f"no member has {field}")
         if not (text.isascii() and text.isdecimal() and len(text) < 10):
             raise InputError(f"{field}: {quoted(text)} is not a number of pods")
         return Terms(_bounded(int(text), field), (), required, preferred)
@@ -110,6 +112,17 @@ class Groups:
     def group(self, key: str) -> AnyGroup | None:
         convention = self.convention(key)
         return self.informers[convention.kind].get(key) if convention and convention.kind else None
+
+    def absentees(self, key: str, scheduler_names: Collection[str]) -> Iterator[str]:
+        """Why members that exist do not count towards the minimum."""
+        for pod in self.members.get(key, {}).values():
+            spec = pod.spec
+            if spec.node_name or pod.ended or pod.terminating:
+                continue
+            if spec.scheduler_name not in scheduler_names:
+                yield f"{pod.key} waits for {spec.scheduler_name}, and does not count: set its schedulerName."
+            elif spec.scheduling_gates:
+                yield f"{pod.key} does not count until its gate {spec.scheduling_gates[0].name} is removed."
 
     def _on_group(self, old: AnyGroup | None, new: AnyGroup | None) -> None:
         if group := new or old:

@@ -1,15 +1,16 @@
 """The job that schedules pods."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 
 from aiohttp import web
 
 from moorage.api.config_data import SECRETS
 from moorage.api.disruptions import DISRUPTION_BUDGETS, DisruptionBudget
-from moorage.api.gangs import GROUP_KINDS, POD_GROUPS, VOLCANO_GROUPS
+from moorage.api.gangs import GROUP_KINDS, POD_GROUPS, VOLCANO_GROUPS, gang_key
 from moorage.api.nodes import NODES
-from moorage.api.pods import PODS
+from moorage.api.pods import PODS, Pod
 from moorage.api.quotas import QUOTAS, Quota
 from moorage.kube.client import Client
 from moorage.placement.backfill import Backfill
@@ -24,11 +25,14 @@ from moorage.scheduling.fence import POLICIES, Fence
 from moorage.scheduling.gang_controller import GangController
 from moorage.scheduling.groups import Groups
 from moorage.scheduling.hami_metrics import ClosedNodes, HamiCollector
+from moorage.scheduling.intake import is_ours
 from moorage.scheduling.manifests import FENCE, WEBHOOK, scheduling_manifests
 from moorage.scheduling.scheduler import Scheduler
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.scheduling.webhook import Webhook
 from moorage.scheduling.webhook_identity import CONFIGURATIONS
+
+_MOST_NAMED = 3
 
 
 class Scheduling(Job):
@@ -90,6 +94,12 @@ class Scheduling(Job):
             group.create_task(Evictor(self.runtime).run())
             group.create_task(GangController(self.runtime, self._settings, self._groups).run())
             await scheduler.run()
+
+    def explain(self, pod: Pod) -> list[str]:
+        if not is_ours(pod, self._settings):
+            return []
+        absent = self._groups.absentees(gang_key(pod), self._settings.scheduler_names)
+        return list(itertools.islice(absent, _MOST_NAMED))
 
     def _on_budget(self, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
         disruptions = self.runtime.engine.around.disruptions

@@ -46,7 +46,9 @@ def summarise(policy: str, runs: Sequence[Run], *, timed: bool) -> tuple[Summary
         peak = max((level for _, level in run.curve), default=0)
         summary = Summary(policy, *counts, mean, peak=peak, mean_wait_seconds=wait, teams=_team_shares(run))
         summary.preempted = run.preempted or None
-        if gangs := {pod.gang for pod in run.arrivals if pod.gang}:
+        if gangs := {
+            pod.gang for pod in run.arrivals if pod.gang and run.curve and pod.arrives <= run.curve[-1][0]
+        }:
             waits = {run.arrivals[position].gang: seat.waited for position, seat in run.seats.items()}
             waits.pop("", None)
             summary.gangs, summary.gangs_started = len(gangs), len(waits)

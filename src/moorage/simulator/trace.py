@@ -96,6 +96,8 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
 def read_teams(path: Path) -> dict[str, Allowance]:
     teams: dict[str, Allowance] = {}
     for row in read_table(path, ("team",), ("weight", "gpus")):
+        if len(row.cells) < 2 and not teams:
+            raise row.error("weight", "the row has neither it nor gpus. Check the header.")
         if (name := row.text("team")) in teams:
             raise row.error("team", f"the team {quoted(name)} is listed twice")
         weight = float(row.number("weight")) if row.optional("weight") else 1.0

@@ -4,6 +4,9 @@ from collections import Counter
 
 from moorage.api.gangs import GROUP_LABEL, VOLCANO_GROUPS, pod_group_definition
 from moorage.api.pods import PODS
+from moorage.controller.install import manifests
+from moorage.runtime.parts import SETTINGS_MAP
+from moorage.runtime.settings import Settings
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
 from tests.support.gangs import members, pod_group
@@ -114,7 +117,7 @@ async def test_volcano_s_groups_are_enqueued_and_kueue_s_gates_are_left_alone(cl
     )
     odd = pod_group("odd", 1, api_version=VOLCANO_GROUPS.api_version, networkTopology={"mode": "hard"})
     await cluster.create(node("a", 4), group, odd)
-    await cluster.start_controller("scheduling.schedulerNames=[moorage, volcano]")
+    await cluster.start_controller(alias := "scheduling.schedulerNames=[moorage, volcano]")
     await phase_is(cluster, group, "Inqueue")
 
     def worker(name, gang="train", **options):
@@ -130,6 +133,11 @@ async def test_volcano_s_groups_are_enqueued_and_kueue_s_gates_are_left_alone(cl
     await cluster.create(gated, worker("free"), worker("strange", "odd"))
     assert (await cluster.waiting("free")).reason == "GangIncomplete"
     assert (await cluster.waiting("strange", saying="spec.networkTopology")).reason == "PodGroupInvalid"
+    settings = [m for m in manifests(Settings(overrides=[alias])) if m["metadata"]["name"] == SETTINGS_MAP]
+    await cluster.apply(*settings)
+    told = (await cluster.moorage("explain", "free"))[1]
+    await cluster.delete(*settings)
+    assert "default/gated does not count until its gate" in told
     await cluster.patch(gated, {"spec": {"schedulingGates": None}})
     await cluster.bound_count(2)
     await phase_is(cluster, group, "Running")

@@ -62,6 +62,7 @@ async def test_a_gang_is_preempted_whole_and_only_once_its_disruption_budget_all
 
     await cluster.create(pod("urgent", cards=1, priorityClassName="urgent"))
     assert (await cluster.waiting("urgent")).reason == "Unschedulable"
+    assert "Preemption would not make room" in (await cluster.moorage("explain", "urgent"))[1]
     assert not any(p.terminating for p in await cluster.client.list(PODS))
 
     await allow(2)

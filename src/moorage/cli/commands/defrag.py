@@ -69,7 +69,7 @@ def defrag(
         freed = 0
         if proposal.targets and not dry_run:
             evictions = sum(len(target.moves) for target in proposal.targets)
-            await asyncio.to_thread(confirm, f"Evict {evictions} pods?", yes=yes)
+            await asyncio.to_thread(confirm, f"Evict {evictions} pod{'s' * (evictions > 1)}?", yes=yes)
             freed = await _carry_out(defragger, proposal.targets, timeout)
             (say if output is Format.TABLE else tell)(f"Idle {goal} gained: {freed}.")
         if output is Format.JSON:

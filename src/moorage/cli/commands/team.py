@@ -73,7 +73,10 @@ def create(
     spec = _spec(namespaces or [name], weight, limits, budget)
 
     async def write(client: "Client") -> None:
-        _refuse_shared(name, spec, await client.list(TEAMS))
+        teams = await client.list(TEAMS)
+        if any(team.key == name for team in teams):
+            raise MoorageError(f"team {name} exists already. Change it with: moorage team set {name}")
+        _refuse_shared(name, spec, teams)
         body = {"apiVersion": TEAMS.api_version, "kind": TEAMS.name, "metadata": {"name": name}, "spec": spec}
         await client.call("POST", TEAMS.path(), body, params=_trial(dry_run))
 
@@ -219,7 +222,7 @@ def _limit(team: "Overview") -> str:
 
 def _budget(team: "Overview") -> str:
     used = team.budget_use.used_gpu_hours if team.budget_use else 0
-    return f"{used:.2f}/{team.budget.gpu_hours:g}/{team.budget.period}" if team.budget else "-"
+    return f"{used:.2f} of {team.budget.gpu_hours:g} a {team.budget.period}" if team.budget else "-"
 
 
 def register(app: typer.Typer) -> None:
