@@ -14,7 +14,7 @@ SIGNS_OF_LIFE = {
     "serve": "calls answered",
 }
 RARER_SIGNS = {"gangs": "gangs started", "preemption": "pods preempted"}
-"""A short run can do without these."""
+"""They come by chance, minutes apart at times, so a long run needs only one of each."""
 LONGEST_SILENCE_SECONDS = 300
 _GANG = "scheduling.x-k8s.io/pod-group"
 
@@ -37,7 +37,7 @@ class Tally:
         for job, sign in (SIGNS_OF_LIFE | (RARER_SIGNS if long else {})).items():
             if not self.counts[sign]:
                 yield f"{job}: no {sign}"
-            elif (seconds := self._longest_silence(sign)) > LONGEST_SILENCE_SECONDS:
+            elif job in SIGNS_OF_LIFE and (seconds := self._longest_silence(sign)) > LONGEST_SILENCE_SECONDS:
                 yield f"{job}: no {sign} for {seconds:.0f} s"
 
     def follow(self, event, old):
