@@ -24,7 +24,7 @@ SPARED = (0.25, 0.75)
 _LONG_SECONDS = 300
 _PATIENCE_SECONDS = 180
 _MUST_END = ("commitments", "commitmentchanges", "reservations", "nodeclaims", "noderollouts")
-_MUST_END += ("functions", "instancerequests")
+_MUST_END += ("functions", "functionversions", "instancerequests")
 
 
 class Soak:
@@ -111,9 +111,6 @@ class Soak:
         """Finished stage Jobs are kept for their logs."""
         world = self.world
         left = [f"{kind} {key}" for kind in _MUST_END for key in world[kind]]
-        # Kubernetes' garbage collector can miss the deletion of a Function that is at once made again.
-        phases = {key: v.get("status", {}).get("phase") for key, v in world["functionversions"].items()}
-        left += [f"function version {key}" for key, phase in phases.items() if phase != "INACTIVE"]
         left += [f"pod {key}" for key in world["pods"] if not key.startswith("moorage-system/")]
         left += [
             f"the cordon of {key}" for key, n in world["nodes"].items() if n["spec"].get("unschedulable")

@@ -241,7 +241,7 @@ rules:
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
     resources: ["functionversions"]
-    verbs: ["create", "update", "patch"]
+    verbs: ["create", "update", "patch", "delete"]
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]

@@ -54,7 +54,7 @@ class Functions(Job):
     kinds = (*functions.DEFINITIONS, *instances.DEFINITIONS)
     writes = (
         *_CATALOG,
-        Rule(GROUP, ("functionversions",), ("create", "update", "patch")),
+        Rule(GROUP, ("functionversions",), ("create", "update", "patch", "delete")),
         Rule(GROUP, ("instancerequests", "miniservices"), ("get", "create", "patch", "delete")),
         Rule(
             GROUP,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from moorage.api.functions import VERSIONS, Failure, FunctionVersion, Phase, VersionStatus
+from moorage.api.functions import FUNCTIONS, VERSIONS, Failure, FunctionVersion, Phase, VersionStatus
 from moorage.api.instances import RECORDS, InstanceRequest, RequestSpec
 from moorage.api.meta import Condition, moment, with_condition
 from moorage.functions import scaling
@@ -79,6 +79,8 @@ class Versions:
         if deployment is None:
             await self._delete(records)
             await self._report(version, Phase.INACTIVE, records, None)
+            if function is None and not records:
+                await self._delete_if_orphaned(version)
             return None
 
         now, before = time.time(), version.status
@@ -117,6 +119,17 @@ class Versions:
         await self._delete(self._drained(version_id, draining, load, owned=owned))
         unsettled = waits or draining or deployment.ending or any(member.leaving for member in members)
         return Requeue(now + 1) if unsettled else None
+
+    async def _delete_if_orphaned(self, version: FunctionVersion) -> None:
+        """The garbage collector can miss a Function that is deleted and made again while it has no watch."""
+        for owner in version.metadata.owner_references:
+            if owner.kind == FUNCTIONS.name:
+                stored = await self._client.get(FUNCTIONS, owner.name, version.metadata.namespace)
+                # With --cascade=orphan the reference goes before the Function, so this read comes second.
+                latest = await self._client.get(VERSIONS, version.metadata.name, version.metadata.namespace)
+                gone = stored is None or stored.metadata.uid != owner.uid
+                if gone and latest and owner in latest.metadata.owner_references:
+                    await self._client.delete(VERSIONS, version)
 
     def _members(self, version_id: str, live: list[InstanceRequest]) -> list[Member]:
         pods_of, patience = self._catalog.pods_of.all, self._settings.handover_seconds

@@ -67,6 +67,13 @@ async def test_calls_go_where_the_author_said_and_each_surprise_is_named(serving
     await until_call(200)
     assert await served_by() == old.metadata.uid
 
+    # No garbage collector runs here.
+    async def versions_are_gone():
+        return not await serving.versions()
+
+    await cluster.delete(manifest)
+    await eventually(versions_are_gone)
+
     assert "Write 8192" in await run("create c --image=a:1 --limit=nvidia.com/gpumem=8Gi", 2)
     first = json.JSONDecoder().raw_decode(
         await run(f"create c --image=a:1 --port={PORT} --limit=nvidia.com/gpu=1 --json")
