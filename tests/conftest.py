@@ -1,4 +1,7 @@
+import sys
+
 import pytest
+import structlog
 from hypothesis import HealthCheck, settings
 
 from tests.support.command import moorage  # noqa: F401
@@ -8,6 +11,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# What runs inside a test, such as a simulated kubelet, must not log into a command's captured output.
+structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.__stderr__))
 
 
 @pytest.fixture
