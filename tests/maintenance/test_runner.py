@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from moorage.errors import InputError
+from moorage.maintenance.runner.host import write_durably
 from moorage.maintenance.runner.package import load_package
 from tests.support.images import BUSYBOX
 from tests.support.packages import config_json, step
@@ -178,3 +180,12 @@ def test_an_invalid_package_is_refused_by_name(tmp_path, config, message):
 @pytest.mark.parametrize("name", ["sysctl", "module-options"])
 def test_the_example_packages_are_valid(name):
     assert load_package(EXAMPLES / name).package_name == name
+
+
+def test_packages_that_run_side_by_side_can_write_flags_in_one_folder(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda index: write_durably(tmp_path / f"flag-{index % 8}", str(index % 8)), range(80)))
+
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {
+        f"flag-{n}": str(n) for n in range(8)
+    }

@@ -23,9 +23,14 @@ def switched(name: str, *, default: bool) -> bool:
     return os.environ.get(name, str(default)).strip().lower() == "true"
 
 
+def draft_in(folder: Path) -> Path:
+    """Packages run side by side on one host and share folders, each in a PID namespace of its own."""
+    return folder / f".moorage-draft-{os.urandom(8).hex()}"
+
+
 def write_durably(path: Path, text: str = "") -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(".draft")
+    draft = draft_in(path.parent)
     with draft.open("w") as stream:
         stream.write(text)
         stream.flush()

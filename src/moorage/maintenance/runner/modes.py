@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from moorage.errors import MoorageError, quoted
-from moorage.maintenance.runner.host import Host, switched, write_durably
+from moorage.maintenance.runner.host import Host, draft_in, switched, write_durably
 from moorage.maintenance.runner.package import CHECK, Step, load_package
 
 _SKIPPABLE = ("apply", "post-interrupt")
@@ -125,7 +125,6 @@ def _overlay(source: Path, target: Path) -> None:
             _overlay(path, destination)
         else:
             # By a rename, so that a running program can be replaced, and no reader sees half a file.
-            draft = target / ".moorage-draft"
-            draft.unlink(missing_ok=True)
+            draft = draft_in(target)
             shutil.copy2(path, draft, follow_symlinks=False)
             draft.replace(destination)
