@@ -32,7 +32,8 @@ def test_up_shows_the_shares_ctrl_c_leaves_nothing_and_the_next_up_finds_the_sam
                 shown += (line := up.stdout.readline())
                 assert line, shown
             # Two on one card or all three, by the mix that has been learned when each arrives.
-            assert any(line.count("research/notebook-") >= 2 for line in shown.splitlines())
+            cards = [line for line in shown.splitlines() if line.startswith("a10-1 ")]
+            assert sorted(line.count("research/notebook-") for line in cards) in ([1, 2], [0, 3])
             assert "research/too-big" in shown
             listening = [c for p in processes_of(folder) for c in p.net_connections() if c.status == "LISTEN"]
             assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
