@@ -28,6 +28,7 @@ from aiohttp import web
 from moorage.sandbox import cloud_model as model
 from moorage.sandbox.cloud_model import Account, Rental, stamp
 from moorage.sandbox.control_plane import write_private
+from moorage.sandbox.echo import echo
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MOST_REMEMBERED = 20_000
@@ -251,12 +252,19 @@ class SimulatedCloud:
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="simulated\n")
 
-    async def _proxy(self, request: web.Request) -> web.Response:
-        """A published port answers as an echo server."""
+    async def _proxy(self, request: web.Request) -> web.StreamResponse:
+        """A published port answers as an echo server, for as long as its pod is rented."""
         rental = self._visible(request.match_info["id"])
         if rental is None or f"{request.match_info['port']}/http" not in rental.body.get("ports", ()):
             return problem(404, "no such port")
-        return web.Response(body=await request.read(), headers={"Content-Type": request.content_type})
+        answer = asyncio.create_task(echo(request))
+        try:
+            while self._visible(request.match_info["id"]):
+                if (await asyncio.wait([answer], timeout=0.2))[0]:
+                    return answer.result()
+        finally:
+            answer.cancel()
+        return problem(502, "the pod has gone")
 
 
 async def _main(port: int, store: Path) -> None:

@@ -20,7 +20,7 @@ def pod_address(pod: Pod) -> str:
     return f"127.{1 + a % 254}.{b}.{1 + c % 254}"
 
 
-async def _echo(request: web.BaseRequest) -> web.StreamResponse:
+async def echo(request: web.BaseRequest) -> web.StreamResponse:
     """`Echo-Seconds` delays the reply, or each event of a stream."""
     body, pause = await request.content.read(), 0.0
     with contextlib.suppress(ValueError):
@@ -39,7 +39,7 @@ async def _echo(request: web.BaseRequest) -> web.StreamResponse:
 
 
 class EchoServers:
-    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]] = _echo) -> None:
+    def __init__(self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]] = echo) -> None:
         self._handler = handler
         self._running: dict[str, tuple[str, web.ServerRunner]] = {}
 

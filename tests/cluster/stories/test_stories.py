@@ -172,10 +172,13 @@ async def test_kill_all_ends_fleet_and_cloud_instances_and_frees_nothing_before_
 
     assert await holdings() == (2, 2, 0.98)
     assert (await user.run("printenv MOORAGE_GATEWAY")).strip() == user.endpoints["gateway"]
-    # The simulated cloud answers at once, so these tell its instances from the fleet's.
+
+    async def all_run():
+        return "moorage_gateway_running_calls 4.0" in (await user.ask("gateway", "/metrics"))[1]
+
+    # An instance takes one call at a time, so two of these run on the fleet and two in the cloud.
     calls = [asyncio.create_task(user.call("images/upscale", "hello", 600)) for _ in range(4)]
-    await eventually(lambda: sum(call.done() for call in calls) == 2)
-    assert [call.result() for call in calls if call.done()] == [(200, "hello")] * 2
+    await eventually(all_run)
 
     await user.run("kubectl annotate pods --all -n images moorage.dev/simulate-shutdown-seconds=10")
     await user.ask("cloud", "/simulated/faults", "PUT", json={"errorBefore": 1})
@@ -189,5 +192,5 @@ async def test_kill_all_ends_fleet_and_cloud_instances_and_frees_nothing_before_
     await user.run(kill_all)
     assert await holdings() == (0, 0, 0)
     assert (await user.client.list(RECORDS), await user.client.list(PODS, "images")) == ([], [])
-    assert sorted(status for status, _ in await asyncio.gather(*calls)) == [200, 200, 502, 502]
+    assert [status for status, _ in await asyncio.gather(*calls)] == [502] * 4
     assert (await user.call("images/upscale", "", 0))[0] == 404
