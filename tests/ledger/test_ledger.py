@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import pytest
 
@@ -131,3 +132,22 @@ def test_a_team_owns_the_claims_of_its_namespaces(ledger):
     ledger.teams.put("speech", ["vision-dev"])
     with pytest.raises(InputError, match="speech and vision"):
         ledger.teams.of("vision-dev")
+
+
+def test_the_ledger_keeps_nothing_for_the_deadlines_of_claims_that_have_gone(ledger):
+    ledger.put(hold("booked", 100, start=500))
+    ledger.put(hold("twin", 100, start=500))
+    ledger.release("twin")
+    tracemalloc.start()
+    for number in range(3000):
+        ledger.put(running("pod", 100, window=Window(end=10**6 + number)))
+        ledger.release("pod")
+    kept_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    changes = []
+    ledger.listeners.append(changes.append)
+
+    ledger.advance(500)
+
+    assert kept_bytes < 100_000
+    assert [change.new.id for change in changes] == ["booked"]

@@ -77,7 +77,8 @@ class Ledger:
         self._by_holder: dict[str, set[str]] = {}
         self._pod_terms: Counter[PodTerm] = Counter()
         self._boundaries: list[tuple[float, str]] = []
-        self._scheduled: set[tuple[float, str]] = set()
+        self._scheduled: dict[tuple[float, str], int] = {}
+        """How many claims on a host start or end at an instant. The heap may still have others."""
         self.berths: dict[str, dict[str, str]] = {}
         """The hosts of the holds that have begun and not ended, by berth and claim id."""
         self.teams.listeners.append(self._on_teams)
@@ -140,9 +141,8 @@ class Ledger:
         if claim.berth:
             self._index(claim, claim.window.covers(self.now))
         for instant in claim.window:
-            if self.now < instant < math.inf and (instant, claim.host) not in self._scheduled:
-                self._scheduled.add((instant, claim.host))
-                heapq.heappush(self._boundaries, (instant, claim.host))
+            if self.now < instant < math.inf:
+                self._schedule((instant, claim.host), 1)
         if old and old.host != claim.host:
             self._tell(Change(old.host, old=old))
             old = None
@@ -157,9 +157,9 @@ class Ledger:
         """Move the clock, which never goes back. Claims whose windows open or close count as changed."""
         before, self.now = self.now, max(self.now, now)
         while self._boundaries and self._boundaries[0][0] <= self.now:
-            self._scheduled.discard(boundary := heapq.heappop(self._boundaries))
+            boundary = heapq.heappop(self._boundaries)
             account = self._accounts.get(boundary[1])
-            if account is None:
+            if not self._scheduled.pop(boundary, 0) or account is None:
                 continue
             self.stamps[account.row] = account.stamp = new_stamp()
             for claim in list(account.claims.values()):
@@ -179,6 +179,15 @@ class Ledger:
     def stir(self) -> None:
         """Rouse the listeners after a change to something that placement reads besides the ledger."""
         self._tell(Change(""))
+
+    def _schedule(self, boundary: tuple[float, str], sign: int) -> None:
+        if boundary not in self._scheduled:
+            heapq.heappush(self._boundaries, boundary)
+        if claims := self._scheduled.pop(boundary, 0) + sign:
+            self._scheduled[boundary] = claims
+        # Most pods end long before their deadlines, and a standby's clock never moves past any.
+        if len(self._boundaries) > 2 * len(self._scheduled) + 64:
+            self._boundaries = sorted(self._scheduled)
 
     def _index(self, claim: Claim, begun: bool) -> None:
         if begun:
@@ -223,6 +232,9 @@ class Ledger:
         self.tally.count(account.host, claim, -1)
         self.stamps[account.row] = account.stamp
         del self.claims[claim.id]
+        for instant in claim.window:
+            if self.now < instant < math.inf:
+                self._schedule((instant, claim.host), -1)
         if claim.berth:
             self._index(claim, False)
         held = self._by_holder[_holder(claim)]
