@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import time
 import urllib.request
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from moorage.errors import MoorageError
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 _handed_out: set[int] = set()
+_claims: deque[socket.socket] = deque()
+_MOST_CLAIMS = 32
 
 
 def free_port(preferred: int = 0) -> int:
@@ -30,9 +33,25 @@ def free_port(preferred: int = 0) -> int:
                 probe.bind(("127.0.0.1", port))
             except OSError:
                 continue
-        _handed_out.add(port)
-        return port
+        if _claim(port) or port in _handed_out:
+            _handed_out.add(port)
+            return port
     raise MoorageError("no loopback port is free")
+
+
+def _claim(port: int) -> bool:
+    """A child takes seconds to listen on its port. Meanwhile this keeps other sandboxes from choosing it."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        # An abstract name belongs to the network namespace, as the port does, and goes with the process.
+        claim.bind(f"\0moorage-port-{port}")
+    except OSError:
+        claim.close()
+        return False
+    _claims.append(claim)
+    if len(_claims) > _MOST_CLAIMS:
+        _claims.popleft().close()
+    return True
 
 
 class Process:
