@@ -12,6 +12,7 @@ from moorage.kube.errors import KubeError
 from moorage.placement.card_states import State
 from moorage.runtime.board import Tone
 from tests.support.builders import node, pod
+from tests.support.gangs import members
 from tests.support.lively import custom
 from tests.support.offline import TOKEN, Offline, OneToken, holding, refused
 
@@ -71,6 +72,18 @@ async def test_the_longest_wait_comes_first_and_other_schedulers_pods_are_left_o
         ("default/new", "Queued"),
     ]
     assert len(rows[0].message) == 1000
+
+
+async def test_the_members_of_a_gang_share_one_row(offline):
+    offline.add(*members("train", 30), pod("train", cards=1))
+
+    view = await offline.viewer.view(Query())
+
+    assert [(row.name, row.members) for row in view.waiting.rows] == [
+        ("default/train", 30),
+        ("default/train", 0),
+    ]
+    assert view.reasons == [("Queued", 31)]
 
 
 async def test_trouble_is_listed_first_and_what_has_ended_is_not_listed(offline):

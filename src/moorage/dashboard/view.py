@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from moorage.api.fields import seconds
+from moorage.api.gangs import gang_key
 from moorage.api.pods import Pod
 from moorage.dashboard.nodes import NodeList, NodeView
 from moorage.dashboard.pages import Page, Query, mentions, page
@@ -37,8 +38,12 @@ _BOARDS: dict[str, tuple[type[Row], int]] = {
 _WAITING_PAGE = 5
 
 
-class WaitingPod(msgspec.Struct):
+class Waiting(msgspec.Struct):
+    """A pod, or the members of one gang, for which the oldest speaks."""
+
     name: str
+    members: int
+    """0 for a pod that is in no gang."""
     reason: str
     message: str
     since: float
@@ -55,7 +60,8 @@ class View(msgspec.Struct):
     models: list[tuple[str, Split]]
     nodes: Page[NodeView]
     reasons: list[tuple[str, int]]
-    waiting: Page[WaitingPod]
+    """How many pods wait for each reason."""
+    waiting: Page[Waiting]
     boards: dict[str, Page[Row]]
 
 
@@ -94,17 +100,24 @@ class Viewer:
             boards=boards,
         )
 
-    def _waiting(self, query: Query) -> Steps[tuple[list[tuple[str, int]], Page[WaitingPod]]]:
+    def _waiting(self, query: Query) -> Steps[tuple[list[tuple[str, int]], Page[Waiting]]]:
         """Longest wait first. Pods are put in a list for each second, which leaves little to sort."""
         reasons, by_second, words = Counter[str](), defaultdict[float, list[Pod]](list), query.words
         for pod in list(self._runtime.unbound.values()):
-            reason, message = why_waiting(pod)
-            if not words or mentions(f"{pod.key} {reason} {message}".casefold(), words):
+            (reason, message), gang = why_waiting(pod), gang_key(pod)
+            if not words or mentions(f"{pod.key} {gang} {reason} {message}".casefold(), words):
                 reasons[reason] += 1
                 by_second[seconds(pod.metadata.creation_timestamp)].append(pod)
             yield
-        pods = [pod for second in sorted(by_second) for pod in by_second[second]]
-        return reasons.most_common(), page(pods, query.waiting, _WAITING_PAGE, _waiting_pod)
+        oldest, members = list[Pod](), Counter[str]()
+        for pod in (pod for second in sorted(by_second) for pod in by_second[second]):
+            members[gang := gang_key(pod)] += 1
+            if not gang or members[gang] == 1:
+                oldest.append(pod)
+            yield
+        return reasons.most_common(), page(
+            oldest, query.waiting, _WAITING_PAGE, lambda pod: _waiting_row(pod, members)
+        )
 
     def _boards(self, query: Query) -> Steps[dict[str, Page[Row]]]:
         found, words = defaultdict[type[Row], list[tuple[Any, Row]]](list), query.words
@@ -121,9 +134,10 @@ class Viewer:
         return boards
 
 
-def _waiting_pod(pod: Pod) -> WaitingPod:
-    reason, message = why_waiting(pod)
-    return WaitingPod(pod.key, reason, message[:_LONGEST_TEXT], seconds(pod.metadata.creation_timestamp))
+def _waiting_row(pod: Pod, members: Counter[str]) -> Waiting:
+    (reason, message), gang = why_waiting(pod), gang_key(pod)
+    since = seconds(pod.metadata.creation_timestamp)
+    return Waiting(gang or pod.key, members[gang] if gang else 0, reason, message[:_LONGEST_TEXT], since)
 
 
 def _shortened(row: Row) -> Row:

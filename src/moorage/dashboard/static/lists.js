@@ -11,14 +11,15 @@ const rows = (page, row) => page.total > 0 && h("ul.rows", null, page.rows.map((
 
 export function waiting(view, choices) {
   const page = view.waiting;
-  const reasons = view.reasons.map(([reason, pods]) =>
-    choice(".plain", { q: reason }, null, `${number(pods)} ${reason}`));
+  const reasons = view.reasons.map(([reason, n]) => choice(".plain", { q: reason }, null, `${number(n)} ${reason}`));
+  const pods = view.reasons.reduce((sum, [, n]) => sum + n, 0);
   return [
-    heading("Waiting", count(page.total, "pod"), pager("waiting", page)),
+    heading("Waiting", count(pods, "pod"), pager("waiting", page)),
     page.total > page.size && h(".reasons", null, reasons),
-    rows(page, (pod) => [
-      top(name(pod.name), h("span.pill.idle", null, pod.reason), figure(age(view.now - pod.since))),
-      h("p.message", null, pod.message),
+    rows(page, (row) => [
+      top(name(row.name), h("span.pill.idle", null, row.reason), figure(age(view.now - row.since))),
+      row.members > 0 && detail(`${count(row.members, "pod")} of this gang`),
+      h("p.message", null, row.message),
     ]) || empty(view, choices, [], "No pod is waiting."),
   ];
 }
