@@ -19,7 +19,7 @@ from moorage.kube.credentials import Target
 from moorage.kube.discovery import Discovery
 from moorage.kube.errors import ConflictError, NotFoundError, StatusError
 from moorage.runtime.job import Rule
-from moorage.runtime.parts import account
+from moorage.runtime.parts import account, user_of
 from moorage.runtime.settings import Settings
 from moorage.sandbox.binaries import ensure_binaries
 from moorage.sandbox.control_plane import ControlPlane
@@ -114,6 +114,14 @@ class Server(Process):
         text = await self.get("/metrics" if name.startswith("hami_") else "/metrics?cards=false")
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    async def sees_cards(self, count):
+        """Each kind has its own watch, so what is created after a node may reach a controller before it."""
+
+        async def check():
+            return round(await self.metric("moorage_cards")) == count
+
+        await eventually(check)
 
 
 Controller = functools.partial(Server, "controller")
@@ -212,6 +220,16 @@ class Cluster:
     async def account(self, name, *rules):
         """The kubeconfig of a service account that has just these rights."""
         await self.apply(*account(name, rules))
+        group, resources, verbs, names, _ = rules[0]
+        wanted = {"group": group, "resource": resources[0], "verb": verbs[0], "name": "".join(names[:1])}
+        review = {"spec": {"user": user_of(name), "resourceAttributes": wanted}}
+
+        async def granted():
+            # The API server's authorizer learns of roles and bindings by a watch.
+            path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+            return json.loads(await self.client.call("POST", path, review))["status"]["allowed"]
+
+        await eventually(granted)
         return await account_kubeconfig(self.client, self.plane, name)
 
     async def hami_account(self):

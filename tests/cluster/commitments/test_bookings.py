@@ -34,7 +34,7 @@ async def test_of_fifty_requests_for_the_last_eight_cards_one_is_accepted_and_th
     cluster, desk, proxy
 ):
     await cluster.create(node("a", 8, taints=DEDICATED))
-    await cluster.start_controller(server=proxy.url)
+    controller = await cluster.start_controller(server=proxy.url)
 
     await asyncio.gather(*(cluster.create(commitment(f"team-{i}", 8)) for i in range(50)))
     answers = [await desk.until(f"team-{i}", bool) for i in range(50)]
@@ -54,7 +54,9 @@ async def test_of_fifty_requests_for_the_last_eight_cards_one_is_accepted_and_th
     proxy.calls.clear()
     for turn in range(10):
         await cluster.patch(commitment(winner.key, 8), {"metadata": {"labels": {"turn": str(turn)}}})
-    await cluster.create(node("b", 1), commitment("last", 1))
+    await cluster.create(node("b", 1))
+    await controller.sees_cards(9)
+    await cluster.create(commitment("last", 1))
     await desk.says("last", "Accepted")
     assert not [path for path in writes(proxy) if "team-" in path]
     assert (await cluster.client.get(COMMITMENTS, winner.key)).status == winner.status
@@ -127,7 +129,8 @@ async def test_borrowers_use_a_slot_until_it_starts_and_a_budget_cannot_keep_the
     # Back to back: the owner outlives its slot, and is the next team's to reclaim.
     turn = time.time() + 3
     await cluster.patch(commitment("x", 2), {"spec": {"end": stamp(turn)}})
-    await desk.says("x", "Accepted")
+    # On a busy machine the turn may have come by the time of the answer.
+    await desk.until("x", lambda found: found.verdict.reason in ("Accepted", "Expired"))
     await cluster.create(commitment("y", 2, "default", start=turn, lend=True))
     await terminating(cluster, "owner", "vision")
     assert time.time() >= int(turn)

@@ -187,10 +187,11 @@ async def test_a_removed_node_takes_no_pods_and_its_pods_are_replaced_elsewhere(
         node("a", cards=3),
         {"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"name": "web"}, "spec": spec},
     )
-    await cluster.start_controller()
+    controller = await cluster.start_controller()
     orphans = await cluster.bound_count(2)
 
     await cluster.delete(node("a"))
+    await controller.sees_cards(0)
     await cluster.create(pod("late", cards=1))
     await cluster.waiting("late", saying="NoNodes")
     # Kubernetes' pod collector does the same, a minute later.
