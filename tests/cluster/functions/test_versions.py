@@ -78,7 +78,14 @@ async def test_calls_go_where_the_author_said_and_each_surprise_is_named(serving
     first = json.JSONDecoder().raw_decode(
         await run(f"create c --image=a:1 --port={PORT} --limit=nvidia.com/gpu=1 --json")
     )[0]["name"]
-    stuck = await run("deploy c --gpu=B200 --min=1 --timeout=2s", 1)
+    await run("deploy c --gpu=B200 --min=1 --timeout=0")
+
+    async def refused():
+        return "nodes fit" in json.dumps(await cluster.list(API, "InstanceRequest"))
+
+    await eventually(refused)
+    # Creation times are in whole seconds, so this wait also makes the next version the newer one.
+    stuck = await run("deploy c --timeout=1s", 1)
     assert "DEPLOYING: " in stuck and "not ready yet" not in stuck
     await run("deploy c --min=0")
     assert "also set inference.port, resources.nvidia.com/gpu" in await run("create c --image=a:2")
