@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from moorage.api.meta import Kind, Object
+from moorage.api.nodes import NODES
 from moorage.api.rollouts import ROLLOUTS
 from moorage.kube.reconciler import Requeue
 from moorage.maintenance import stage_jobs, state
@@ -147,6 +148,18 @@ class Yard:
     async def until(self, check):
         return await eventually(check, 150)
 
+    async def _until_seen(self, check):
+        """For a check that asks the API server: `node` and `entries` read a cache, which may be behind."""
+        found = await self.until(check)
+        stored = await self.cluster.client.list(NODES) if self.hosts else ()
+
+        def cached(one):
+            known = self.node(one.key)
+            return known and int(known.metadata.resource_version) >= int(one.metadata.resource_version)
+
+        await self.until(lambda: all(map(cached, stored)))
+        return found
+
     async def status(self, name, wanted, saying=""):
         """The rollout's status, once it is that for its latest spec."""
 
@@ -158,7 +171,7 @@ class Yard:
             return status if current and status.status == wanted and saying in status.message else None
 
         try:
-            return await self.until(check)
+            return await self._until_seen(check)
         except AssertionError as error:
             stored = await self.cluster.client.get(ROLLOUTS, name)
             raise AssertionError(f"{name} is not {wanted}: {stored.status}") from error
@@ -175,7 +188,7 @@ class Yard:
                 None,
             )
 
-        return await self.until(check)
+        return await self._until_seen(check)
 
     async def running(self, name, stage, node=None):
         return await self.until(

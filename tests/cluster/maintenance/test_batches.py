@@ -60,7 +60,8 @@ async def a_disruption_budget_blocks_the_drain_until_it_times_out(yard):
     await yard.create(
         *pool("pdb"), budget | {"spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "db"}}}}
     )
-    await yard.create(pod("db", on="pdb-0", labels={"app": "db"}))
+    # With no grace period, since its shutdown would count against the second drain's timeout.
+    await yard.create(pod("db", on="pdb-0", labels={"app": "db"}, terminationGracePeriodSeconds=0))
     await yard.until(lambda: (db := yard.hosts.pods.get("default/db")) and db.status.phase == "Running")
 
     await yard.create(rollout("pdb", REBOOTING, drain={"timeout": "5s"}))
