@@ -71,7 +71,7 @@ def comparable(manifests):
 
 
 def test_the_committed_chart_is_up_to_date():
-    committed = {str(path.relative_to(CHART)): path.read_text() for path in CHART.rglob("*.yaml")}
+    committed = {str(path.relative_to(CHART)): path.read_text() for path in CHART.rglob("*.*")}
 
     assert committed == chart_files(), "run scripts/chart"
 
@@ -85,6 +85,16 @@ def test_helm_renders_what_moorage_manifests_prints(values, tmp_path):
     rendered = helm("template", "moorage", CHART, f"--namespace={SYSTEM_NAMESPACE}", f"--values={file}")
 
     assert comparable(yaml.safe_load_all(rendered)) == comparable(install.manifests(Settings(file)))
+
+
+@pytest.mark.slow
+def test_helm_refuses_mistyped_settings_by_name():
+    slips = ("install.replicsa=2", "agents.enabled=false", "scheduling.webhook.handover=both")
+
+    with pytest.raises(AssertionError) as refusal:
+        helm("template", "moorage", CHART, f"--namespace={SYSTEM_NAMESPACE}", f"--set={','.join(slips)}")
+
+    assert all(word in str(refusal.value) for word in ("replicsa", "agents", "handover"))
 
 
 def test_a_job_has_its_rights_and_its_objects_only_while_it_is_on():

@@ -8,11 +8,13 @@ from importlib.metadata import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
 from moorage.api.crd import KEPT_BY_HELM
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.controller import install
+from moorage.controller.jobs import sections
 from moorage.runtime.settings import Settings
 from moorage.runtime.template import Digest, Setting, Text, When
 
@@ -38,12 +40,21 @@ def chart_files() -> dict[str, str]:
     files = {
         "Chart.yaml": f"# {_HEADER}\n{_yaml(chart)}",
         "values.yaml": f"# {_HEADER}\n# These are Moorage's settings.\n{_yaml(install.values(Settings()))}",
+        "values.schema.json": json.dumps(_values_schema(), indent=1) + "\n",
         "templates/namespace.yaml": _CHECK,
     }
     for name, templates in parts.items():
         lines = [line for template in templates for line in _entry("---", template, "")]
         files[f"templates/{name}.yaml"] = "\n".join([f"{{{{- /* {_HEADER} */}}}}", *lines, ""])
     return files
+
+
+def _values_schema() -> dict[str, Any]:
+    """With it, Helm refuses a mistyped setting before it installs a webhook whose controller cannot start."""
+    shapes = {name: type(section) for name, section in sections(Settings()).items()}
+    references, definitions = msgspec.json.schema_components(shapes.values())
+    properties = dict(zip(shapes, references, strict=True)) | {"global": {}}
+    return {"$comment": _HEADER, "properties": properties, "additionalProperties": False, "$defs": definitions}
 
 
 def _yaml(data: Any) -> str:
