@@ -5,13 +5,24 @@ import os
 import pkgutil
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from moorage.cli import commands
 from moorage.cli.output import complain
 from moorage.errors import MoorageError
+
+_PANELS = ("Try it", "Look at the fleet", "Run the fleet", "Install and run")
+
+
+class _ByPanel(TyperGroup):
+    """Help lists the panels in the order in which a new user needs them."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        found: dict[str, Any] = dict(self.commands)
+        return sorted(found, key=lambda name: _PANELS.index(found[name].rich_help_panel))
 
 
 def _show_version(asked: bool) -> None:
@@ -30,6 +41,7 @@ def _root(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=_ByPanel,
         callback=_root,
         no_args_is_help=True,
         add_completion=False,

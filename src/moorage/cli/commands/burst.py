@@ -215,4 +215,4 @@ def register(app: typer.Typer) -> None:
     group.command("list")(claims)
     for command in (offers, orphans, pause, resume):
         group.command()(command)
-    app.add_typer(group, name="burst", rich_help_panel="Look at the fleet")
+    app.add_typer(group, name="burst", rich_help_panel="Run the fleet")

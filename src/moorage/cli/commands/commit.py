@@ -408,4 +408,4 @@ def register(app: typer.Typer) -> None:
     group.command("list")(list_commitments)
     for command in (create, show, resize, move, split, cancel, availability, explain):
         group.command()(command)
-    app.add_typer(group, name="commit", rich_help_panel="Promise capacity")
+    app.add_typer(group, name="commit", rich_help_panel="Run the fleet")

@@ -226,4 +226,4 @@ def _budget(team: "Overview") -> str:
 
 
 def register(app: typer.Typer) -> None:
-    app.add_typer(commands, name="team", rich_help_panel="Teams")
+    app.add_typer(commands, name="team", rich_help_panel="Run the fleet")

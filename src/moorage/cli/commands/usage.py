@@ -74,4 +74,4 @@ def _day(option: str, text: str | None, default: date) -> date:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Teams")(usage)
+    app.command(rich_help_panel="Look at the fleet")(usage)
