@@ -67,3 +67,18 @@ def test_up_refuses_a_folder_whose_files_it_would_overwrite(moorage, tmp_path):
 
     assert moorage("up", "--dir", tmp_path, "--detach")[0] == 2
     assert (tmp_path / "kubeconfig").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("burst.catalogdir=x", "unknown field `catalogdir`"),
+        ("burst.providers={}", "sets burst.providers.runpod itself"),
+        ("burst.providers.runpod.url=http://127.0.0.1:1", "sets burst.providers.runpod itself"),
+        ("scheduling.enabled=false", "sets scheduling.enabled itself"),
+    ],
+)
+def test_up_refuses_a_setting_that_it_could_not_run_with(moorage, tmp_path, setting, message):
+    code, _, err = moorage("up", "--dir", tmp_path / "sandbox", "--set", setting)
+
+    assert (code, message in err, list(tmp_path.iterdir())) == (2, True, [])

@@ -1,7 +1,7 @@
 """Starts a sandbox's processes in order, restarts any that stops, and stops them all at the end.
 
-`python -m moorage.sandbox.supervisor FOLDER [--empty]` is the detached form. It reports progress on stdout,
-ending with READY or an error.
+`python -m moorage.sandbox.supervisor FOLDER [--empty] [SETTING...]` is the detached form. It reports progress
+on stdout, ending with READY or an error.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from moorage.api.pods import PODS
 from moorage.controller import install
 from moorage.dashboard import job as dashboard
 from moorage.dashboard.routes import PATH
-from moorage.errors import MoorageError
+from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import job as functions
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
@@ -41,6 +41,23 @@ from moorage.sandbox.setup import account_kubeconfig, admission_is_on, apply_all
 
 Progress = Callable[[str], None]
 _READY, _FAILED = "READY", "FAILED "
+_FIXED = (
+    "install",
+    "burst.providers.runpod",
+    "functions.enabled",
+    "functions.gateways",
+    "scheduling.enabled",
+    *(f"scheduling.webhook.{key}" for key in ("enabled", "allNamespaces", "listen", "url")),
+)
+"""Settings that join a sandbox's processes to each other, and keep its token from the real RunPod."""
+
+
+def check_overrides(overrides: Sequence[str]) -> None:
+    install.values(Settings(overrides=overrides))
+    for path in (override.partition("=")[0] for override in overrides):
+        for fixed in _FIXED:
+            if f"{path}.".startswith(f"{fixed}.") or fixed.startswith(f"{path}."):
+                raise InputError(f"--set {quoted(path)}: a sandbox sets {fixed} itself")
 
 
 class Sandbox:
@@ -61,7 +78,7 @@ class Sandbox:
         self._processes.append(Process(name, command, self.folder.logs / f"{name}.log", env).start())
         return self._processes[-1]
 
-    async def start(self, *, empty: bool) -> None:
+    async def start(self, *, empty: bool, overrides: Sequence[str]) -> None:
         plane = self.plane
         self._progress("Starting etcd and kube-apiserver")
         plane.etcd.start()
@@ -79,11 +96,11 @@ class Sandbox:
                 "scheduling.schedulerNames=[moorage, volcano]",
                 f"scheduling.webhook.url=https://{webhook}/webhook",
             ]
-            await apply_all(client, install.manifests(Settings(overrides=settings)))
+            await apply_all(client, install.manifests(Settings(overrides=[*settings, *overrides])))
             self.run_module("kubelet", "moorage.sandbox.kubelet", plane.kubeconfig)
-            settings += await self._start_cloud(client)
-            await self._start_controller(client, [*settings, f"scheduling.webhook.listen={webhook}"])
-            await self._start_gateway(client)
+            settings += [*await self._start_cloud(client), f"scheduling.webhook.listen={webhook}"]
+            await self._start_controller(client, [*settings, *overrides])
+            await self._start_gateway(client, overrides)
             await until("its webhook", lambda: admission_is_on(client))
             await until("kube-controller-manager", lambda: _has_account(client, "default"))
             if not empty and not self.state.populated:
@@ -122,12 +139,11 @@ class Sandbox:
         self.endpoints["dashboard"] = f"http://{address}{PATH}#token={self._viewer_token}"
         await asyncio.to_thread(controller.wait_until_serving, f"http://{address}/readyz")
 
-    async def _start_gateway(self, client: Client) -> None:
+    async def _start_gateway(self, client: Client, settings: Sequence[str]) -> None:
         address = f"127.0.0.1:{self.port('gateway')}"
         kubeconfig = await account_kubeconfig(client, self.plane, functions.ACCOUNT)
-        gateway = self.run_module(
-            "gateway", "moorage", "gateway", f"--kubeconfig={kubeconfig}", f"--listen={address}"
-        )
+        flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}", *(f"--set={s}" for s in settings))
+        gateway = self.run_module("gateway", "moorage", "gateway", *flags)
         self.endpoints["gateway"] = f"http://{address}"
         await asyncio.to_thread(gateway.wait_until_serving, f"http://{address}/readyz")
 
@@ -146,24 +162,26 @@ class Sandbox:
         self.plane.stop()
 
 
-async def run_sandbox(folder: Folder, *, empty: bool, progress: Progress, ready: Callable[[], None]) -> None:
+async def run_sandbox(
+    folder: Folder, *, empty: bool, overrides: Sequence[str], progress: Progress, ready: Callable[[], None]
+) -> None:
     """Runs until cancelled."""
     state = folder.open()
     with folder.locked():
         sandbox = Sandbox(folder, state, await asyncio.to_thread(ensure_binaries, progress), progress)
         try:
-            await sandbox.start(empty=empty)
+            await sandbox.start(empty=empty, overrides=overrides)
             await asyncio.to_thread(ready)
             await sandbox.supervise()
         finally:
             sandbox.stop()
 
 
-def start_detached(folder: Folder, *, empty: bool, progress: Progress) -> None:
+def start_detached(folder: Folder, *, empty: bool, overrides: Sequence[str], progress: Progress) -> None:
     folder.open()
     folder.logs.mkdir(exist_ok=True)
     log = folder.logs / "supervisor.log"
-    command = [sys.executable, "-m", __name__, str(folder.path), *["--empty"] * empty]
+    command = [sys.executable, "-m", __name__, str(folder.path), *["--empty"] * empty, *overrides]
     with log.open("ab") as errors:
         child = subprocess.Popen(
             command,
@@ -222,7 +240,7 @@ async def _populate(client: Client) -> None:
     await until("its example workloads", decided)
 
 
-async def _run_detached(folder: Folder, *, empty: bool) -> None:
+async def _run_detached(folder: Folder, *, empty: bool, overrides: Sequence[str]) -> None:
     def ready() -> None:
         print(_READY, flush=True)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -231,7 +249,13 @@ async def _run_detached(folder: Folder, *, empty: bool) -> None:
     assert task is not None
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, lambda: task.cancelling() or task.cancel())
     try:
-        await run_sandbox(folder, empty=empty, progress=lambda line: print(line, flush=True), ready=ready)
+        await run_sandbox(
+            folder,
+            empty=empty,
+            overrides=overrides,
+            progress=lambda line: print(line, flush=True),
+            ready=ready,
+        )
     except MoorageError as error:
         print(f"{_FAILED}{error}", flush=True)
     except asyncio.CancelledError:
@@ -242,4 +266,5 @@ async def _run_detached(folder: Folder, *, empty: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_run_detached(Folder(Path(sys.argv[1])), empty="--empty" in sys.argv))
+    given = [word for word in sys.argv[2:] if word != "--empty"]
+    asyncio.run(_run_detached(Folder(Path(sys.argv[1])), empty="--empty" in sys.argv, overrides=given))

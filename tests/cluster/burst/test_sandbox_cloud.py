@@ -15,8 +15,9 @@ def test_the_examples_run_on_the_sandboxs_simulated_cloud(tmp_path):
         return done.stdout
 
     moorage = [sys.executable, "-m", "moorage"]
+    settings = ["--set=burst.installationId=mine"]
     try:
-        subprocess.run([*moorage, "up", "--dir", tmp_path, "--empty", "--detach"], check=True)
+        subprocess.run([*moorage, "up", "--dir", tmp_path, "--empty", "--detach", *settings], check=True)
         shell(f"kubectl apply --dry-run=server -f {EXAMPLES}/pool.yaml")
         shell(f"kubectl apply -f {EXAMPLES}/job.yaml -f {EXAMPLES}/sandboxes.yaml")
         shell(f"kubectl apply -f {EXAMPLES}/live-check.yaml")
@@ -25,6 +26,7 @@ def test_the_examples_run_on_the_sandboxs_simulated_cloud(tmp_path):
         shell("kubectl wait --for=jsonpath='{.status.phase}'=Failed pod/live-check --timeout=90s")
         assert shell("kubectl get pod live-check -o jsonpath='{..terminated.exitCode}'") == "7"
         assert shell("kubectl logs job/overflow").endswith("\ndone\n")
+        assert "moorage-mine-" in (tmp_path / "cloud.json").read_text()
         claims = json.loads(shell("moorage burst list -o json"))
         assert [(claim["phase"], claim["accelerator"]) for claim in claims] == [
             *[("Bound", "l4:1")] * 2,

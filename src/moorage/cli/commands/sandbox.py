@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from moorage.cli.commands.fleet import print_status
-from moorage.cli.options import Context, Kubeconfig, run_until_stopped, with_cluster
+from moorage.cli.options import Context, Kubeconfig, Overrides, run_until_stopped, with_cluster
 from moorage.cli.output import say, tell
 
 Dir = Annotated[
@@ -23,6 +23,7 @@ def up(
     folder: Dir = None,
     empty: Annotated[bool, typer.Option("--empty", help="No nodes and no example workloads.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return once ready; stop with `down`.")] = False,
+    overrides: Overrides = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -31,8 +32,10 @@ def up(
     from moorage.controller.status import fleet_status
     from moorage.runtime.settings import Settings
     from moorage.sandbox.folder import Folder
-    from moorage.sandbox.supervisor import run_sandbox, start_detached
+    from moorage.sandbox.supervisor import check_overrides, run_sandbox, start_detached
 
+    overrides = overrides or []
+    check_overrides(overrides)
     sandbox = Folder(folder)
 
     def ready() -> None:
@@ -49,10 +52,10 @@ def up(
         print(f"To stop it, keeping its state: {stop if detach else 'Ctrl-C'}", flush=True)
 
     if detach:
-        start_detached(sandbox, empty=empty, progress=tell)
+        start_detached(sandbox, empty=empty, overrides=overrides, progress=tell)
         ready()
     else:
-        run_until_stopped(run_sandbox(sandbox, empty=empty, progress=tell, ready=ready))
+        run_until_stopped(run_sandbox(sandbox, empty=empty, overrides=overrides, progress=tell, ready=ready))
 
 
 def down(folder: Dir = None, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
