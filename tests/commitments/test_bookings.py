@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moorage.api.commitments import CommitmentSpec
 from moorage.commitments.draft import RejectionError
-from moorage.commitments.plan import Wish, plan
+from moorage.commitments.plan import Wish, plan, wishes_for
 from moorage.errors import InputError
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.book import StalePlanError
@@ -284,3 +284,13 @@ def test_a_plan_that_a_pod_overtakes_is_not_committed(world):
 
     with pytest.raises(StalePlanError):
         finish(steps)
+
+
+def test_a_slots_decision_scores_only_the_hosts_that_have_room(world):
+    world.add(*(node(f"a{n}", 1) for n in range(6)), node("z", 2))
+    spec = msgspec.convert(commitment("x", 2, gpus={"perNode": 2})["spec"], CommitmentSpec)
+
+    (decision,) = finish(plan(world.estate, wishes_for(world.estate, "x", spec))).draft.decisions.values()
+
+    assert (decision.target_host, decision.ordered_hosts) == ("z", ("z",))
+    assert ("room", 1) in [(step.step_name, step.hosts_left) for step in decision.step_results]

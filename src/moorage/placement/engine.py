@@ -99,7 +99,10 @@ class Engine:
     def named(self, name: str, domain: str) -> Pipeline:
         pipeline = self.pipelines.get(name)
         if pipeline is None or pipeline.domain != domain:
-            raise StepError(f"there is no pipeline {quoted(name)} in the scheduling domain {domain}")
+            raise StepError(
+                f"there is no pipeline {quoted(name)} that is Ready in the scheduling domain {domain}. "
+                "See: kubectl describe pipelines"
+            )
         return pipeline
 
     def place(

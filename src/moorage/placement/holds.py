@@ -71,7 +71,6 @@ def place_holds(
     close = scene.everywhere(False)
     close[[account.row for host in near if (account := book.account(host))]] = True
     ranked = rank(scene, _pipeline(engine, terms), close if only_near else None)
-    decision = ranked.decision()
     free, widest, own = (np.zeros(len(close), np.int64) for _ in range(3))
 
     def survey(row: int) -> Offer:
@@ -90,6 +89,7 @@ def place_holds(
         yield
     claims: list[Claim] = []
     claim_id, least = "", terms.per_node or 1
+    decision = ranked.narrowed("room", free >= least).decision()
     while units >= least and (rows := (free >= least).nonzero()[0]).size:
         sizes = np.minimum(widest, terms.per_node or units)
         for key in (own, close, sizes, ranked.total, -free):

@@ -1,7 +1,7 @@
 """A pipeline's order of all hosts, with what each step did: slots and VMs need more than the best."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Ranked:
     survivors: list[tuple[str, int]]
     """How many hosts each filter left."""
     parts: dict[str, Scores]
+
+    def narrowed(self, step: str, passing: Mask) -> "Ranked":
+        """As if one more filter had run."""
+        allowed = self.allowed & passing
+        return replace(self, allowed=allowed, survivors=[*self.survivors, (step, int(allowed.sum()))])
 
     def order(self, most: int | None = None) -> list[int]:
         """Rows, best first; ties go by name."""
