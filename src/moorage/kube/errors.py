@@ -2,7 +2,10 @@
 
 import msgspec
 
+from moorage.api.meta import GROUP
 from moorage.errors import MoorageError
+
+NOT_INSTALLED = "Moorage is not installed there: check the kubeconfig and its context, or install it"
 
 
 class KubeError(MoorageError):
@@ -62,4 +65,6 @@ def status_error(body: bytes, action: str, code: int | None = None) -> StatusErr
     code = code or status.code
     kind = _BY_CODE.get(code, RefusedError if 400 <= code < 500 and code != 408 else StatusError)
     hint = "; check the credentials in the kubeconfig" if code == 401 else ""
+    if code == 404 and not status.reason and f" /apis/{GROUP}/" in action:
+        hint = f"; {NOT_INSTALLED}"
     return kind(code, f"{action}: {status.message or 'no reason given'} (HTTP {code}){hint}", status.reason)

@@ -15,7 +15,7 @@ import structlog
 from moorage.api.meta import Kind, Object
 from moorage.kube.backoff import backoff_seconds
 from moorage.kube.client import Client, Params
-from moorage.kube.errors import KubeError, NotFoundError, StatusError, status_error
+from moorage.kube.errors import NOT_INSTALLED, KubeError, NotFoundError, StatusError, status_error
 
 T = TypeVar("T", bound=Object)
 Handler = Callable[[T | None, T | None], None]
@@ -89,9 +89,7 @@ class Informer(Generic[T]):
         except NotFoundError as error:
             if not self._optional:
                 hint = f"the cluster does not serve {self.kind.plural}.{self.kind.group}"
-                raise NotFoundError(
-                    404, f"{hint}. Run: moorage manifests --crds | kubectl apply -f -"
-                ) from error
+                raise NotFoundError(404, f"{hint}. {NOT_INSTALLED}") from error
         for key in (self.items.keys() | self.unreadable.keys()) - seen:
             self._forget(key)
         self._version = version

@@ -64,6 +64,10 @@ async def test_helm_installs_upgrades_under_a_running_leader_and_uninstalls_clea
             m for version, name in INSTALLED_KINDS if name == kind for m in await cluster.list(version, kind)
         ]
 
+    for command in (("status",), ("commit", "list")):
+        code, _, err = await cluster.moorage(*command)
+        assert (code, "Moorage is not installed there" in err) == (1, True), err
+
     release = ("moorage", CHART, f"--set=scheduling.webhook.url=https://{address}/webhook")
     await run("install", *release, "--create-namespace")
 
