@@ -1,5 +1,6 @@
 """Printing. Data goes to stdout, all else to stderr, and users' text is never taken for markup."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -26,6 +27,23 @@ def complain(text: str) -> None:
 
 def print_json(data: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(data), indent=2).decode())
+
+
+def print_yaml(documents: Iterable[object]) -> None:
+    """kubectl takes more bare words for booleans and numbers than PyYAML does: `y`, `1e3`, `08`."""
+    import yaml
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    def string(dumper: Dumper, text: str) -> yaml.Node:
+        doubtful = re.fullmatch(r"[yYnN]|[-+]?\.?[0-9][-+.0-9a-fA-FxXoO_]*", text)
+        return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if doubtful else None)
+
+    Dumper.add_representer(str, string)
+    # Through JSON, so that objects that share a part are not written as YAML aliases.
+    copies = msgspec.json.decode(msgspec.json.encode(list(documents)))
+    print(yaml.dump_all(copies, Dumper=Dumper, sort_keys=False), end="")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

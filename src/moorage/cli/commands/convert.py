@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from moorage.cli.options import Context, Format, Kubeconfig, Output
-from moorage.cli.output import print_json, tell
+from moorage.cli.output import print_json, print_yaml, tell
 
 
 def convert(
@@ -16,8 +16,6 @@ def convert(
     context: Context = None,
 ) -> None:
     """Rewrite the manifests of a system that Moorage replaces. It contacts no cluster."""
-    import yaml
-
     from moorage.api.conversion import convert_all
     from moorage.cli.documents import read_documents
     from moorage.controller.jobs import all_jobs
@@ -31,7 +29,7 @@ def convert(
     if output is Format.JSON:
         print_json(manifests)
     else:
-        print(yaml.safe_dump_all(manifests, sort_keys=False), end="")
+        print_yaml(manifests)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,12 +1,11 @@
 """`moorage manifests`."""
 
-import json
 from typing import Annotated
 
 import typer
 
 from moorage.cli.options import Config, Context, Format, Kubeconfig, Output, Overrides
-from moorage.cli.output import print_json
+from moorage.cli.output import print_json, print_yaml
 from moorage.errors import InputError
 
 
@@ -40,8 +39,7 @@ def manifests(
     if output is Format.JSON:
         print_json(found)
     else:
-        # Through JSON, so that objects that share a part are not written as YAML aliases.
-        print(yaml.safe_dump_all(json.loads(json.dumps(found)), sort_keys=False), end="")
+        print_yaml(found)
 
 
 def register(app: typer.Typer) -> None:
