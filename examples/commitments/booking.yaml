@@ -1,3 +1,4 @@
+# Change the dates to a window of your own: one that has passed holds nothing.
 apiVersion: moorage.dev/v1alpha1
 kind: Team
 metadata: {name: vision}

@@ -12,15 +12,3 @@ kind: FlavorGroup
 metadata: {name: h100}
 spec:
   gpus: {model: H100}
----
-# With this name it replaces the built-in pipeline for GPU slots.
-apiVersion: moorage.dev/v1alpha1
-kind: Pipeline
-metadata: {name: gpu-slots}
-spec:
-  schedulingDomain: slots
-  filters:
-  - name: filter_exclude_hosts
-    params: [{key: excludedHosts, stringListValue: [h100-2]}]
-  weighers:
-  - {name: spare-borrowers, multiplier: 2}

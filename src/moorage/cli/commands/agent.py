@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli.options import Config, Context, Kubeconfig, Overrides, run_until_stopped, with_cluster
-from moorage.cli.output import configure_logs, say
+from moorage.cli.output import configure_logs, say, tell
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
@@ -44,11 +44,13 @@ def clean_nodes(
     from moorage.api.nodes import NODES
 
     async def clean(client: "Client") -> None:
-        for node in await client.list(NODES):
-            if patch := without_agent(node):
-                if not dry_run:
-                    await client.patch(NODES, node, patch, if_unchanged=True)
-                say(node.key)
+        found = [(node, patch) for node in await client.list(NODES) if (patch := without_agent(node))]
+        if not found:
+            tell("No node has a stopped agent's registration.")
+        for node, patch in found:
+            if not dry_run:
+                await client.patch(NODES, node, patch, if_unchanged=True)
+            say(node.key)
 
     with_cluster(kubeconfig, context, clean)
 
