@@ -139,8 +139,8 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
 
     pinned = {"Hold": "end", "function-version-id": made["versionId"]}
     held = [asyncio.create_task(serving.call(fn, "held", pinned)) for _ in range(3)]
-    await eventually(lambda: serving.gateways[0].metric("moorage_gateway_queued_calls"))
     await eventually(lambda: serving.containers.runs[b"held"] == 2)
+    await eventually(lambda: serving.gateways[0].metric("moorage_gateway_queued_calls"))
     ended = await ask("DELETE", f"deployments/{at}?graceful=true", schema="FunctionResponse")
     assert "undeploying" in (await ask("POST", f"deployments/{at}", DEPLOY, status=400))["detail"]
     serving.containers.gate("end").set()
