@@ -137,11 +137,13 @@ async def _populate(sandbox):
             *_pods("research/pretrain", 1, "h100-4", cards=8),
             *_pods("research/ablation", 2, "h100-3", cards=2),
             *_pods("speech/asr", 2, "a100-1", cards=3),
-            *_pods("research/notebook", 7, "a100-1", mib=10240),
             *_pods("speech/tts", 1, "a100-2", cards=2, **slow),
             *_pods("serving/embed", 7, "l4-1", percent=50),
         ]
     )
+    await cluster.bound_count(13)
+    # Shares that came first could be spread over the cards that are needed whole.
+    await cluster.create_many(_pods("research/notebook", 7, "a100-1", mib=10240))
     await cluster.bound_count(20)
     launch = _booking("vision-launch", "vision", "H100", 16, 0, 3.5, lend=True)
     launch["spec"]["gpus"]["perNode"] = 8

@@ -260,9 +260,10 @@ async def test_a_frozen_leader_that_wakes_after_its_successor_has_rented_adds_no
 
     async def freeze_once_the_attempt_is_stored(request, body):
         if request.method == "PUT" and b'"instanceName"' in body:
-            proxy.intercept = None
             reply = await proxy.forward(request, body)
-            os.kill(frozen.pid, signal.SIGSTOP)
+            if reply.status == 200:
+                proxy.intercept = None
+                os.kill(frozen.pid, signal.SIGSTOP)
             return reply
         return None
 

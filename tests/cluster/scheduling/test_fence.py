@@ -119,7 +119,7 @@ async def test_the_fence_outlives_an_upgrade_and_a_reinstall_and_a_clean_hand_ov
     await cluster.install_policies()
     await eventually(lambda: admits(cluster, old))
 
-    leader.stop()
+    leader.stop(60)
     await cluster.create(pod("second", mib=100))
     new = (await cluster.bound("second")).metadata.annotations[EPOCH]
     assert (await admits(cluster, old), await admits(cluster, new)) == (False, True)

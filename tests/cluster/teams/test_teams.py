@@ -62,7 +62,15 @@ async def test_a_limit_and_a_budget_hold_pods_back_until_they_are_raised(cluster
         )
         return condition and condition.reason == "Spent"
 
+    async def scheduler_knows():
+        """It learns of the stored status by a watch. No node takes this pod, whenever that is."""
+        await cluster.create(probe := pod("probe", cards=1, cpu=10_000))
+        reason = (await cluster.waiting("probe")).reason
+        await cluster.delete(probe)
+        return reason == "TeamBudgetSpent"
+
     await eventually(spent)
+    await eventually(scheduler_knows)
     await cluster.create(pod("late", cards=1))
     assert (await cluster.waiting("late", saying="GPU-hours")).reason == "TeamBudgetSpent"
     (shown,) = json.loads(await team_command("list", "-o", "json"))
@@ -74,6 +82,7 @@ async def test_a_limit_and_a_budget_hold_pods_back_until_they_are_raised(cluster
 async def test_usage_survives_a_kill_and_a_name_stays_text_in_the_csv(cluster):
     await cluster.create(node("a", 4), team("vision", "default"))
     first = await cluster.start_controller("teams.saveUsageSeconds=1")
+    created = time.time()
     await cluster.create(pod("worker", cards=4))
     await cluster.bound("worker")
     began = time.time()
@@ -91,8 +100,9 @@ async def test_usage_survives_a_kill_and_a_name_stays_text_in_the_csv(cluster):
     second = await cluster.start_controller("teams.saveUsageSeconds=1", "teams.keepUsageDays=3660")
     await cluster.create(pod("probe"))
     await cluster.bound("probe")
-    await cluster.delete(pod("worker"))
     ended = time.time()
+    await cluster.delete(pod("worker"))
+    deleted = time.time()
 
     async def recorded():
         records = await cluster.client.list(USAGE_RECORDS)
@@ -103,7 +113,7 @@ async def test_usage_survives_a_kill_and_a_name_stays_text_in_the_csv(cluster):
 
     await eventually(all_stored)
     second.stop(0)
-    assert await recorded() < ended - began + 2
+    assert await recorded() < deleted - created + 2
     _, out, _ = await cluster.moorage("usage", "--period", "all", "-o", "csv")
     rows = {row["team"]: float(row["gpu_hours"]) for row in csv.DictReader(io.StringIO(out))}
     assert rows == {"'=1+1": 2, "vision": pytest.approx(await recorded() * 4 / 3600, abs=1e-5)}
