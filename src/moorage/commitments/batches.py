@@ -7,7 +7,7 @@ rolls it forward and then deletes it. So a crash leaves all of a batch or none.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import structlog
@@ -20,6 +20,7 @@ from moorage.commitments.status import commitment_status
 from moorage.commitments.store import Store, slots_in
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError
 from moorage.kube.reconciler import write_status
+from moorage.kube.together import each
 from moorage.ledger.book import StalePlanError
 from moorage.placement.steps import Steps, finish
 from moorage.runtime.pacing import pace
@@ -29,7 +30,6 @@ R = TypeVar("R")
 log = structlog.get_logger()
 
 _PAUSING_TRIES = 2
-_WRITES_IN_FLIGHT = 16
 _STATUS_SECONDS = 2
 
 
@@ -43,20 +43,6 @@ async def settle_on(attempt: Callable[[], Steps[R]]) -> R:
         with contextlib.suppress(StalePlanError):
             return await pace(attempt())
     return finish(attempt())
-
-
-async def _each(names: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
-    queue = iter(names)
-
-    async def worker() -> None:
-        for name in queue:
-            await work(name)
-
-    for outcome in await asyncio.gather(
-        *(worker() for _ in range(_WRITES_IN_FLIGHT)), return_exceptions=True
-    ):
-        if outcome is not None:
-            raise outcome
 
 
 class Batches:
@@ -111,11 +97,11 @@ class Batches:
             for entry in entries:
                 if entry.write:
                     await store.write(store.commitments, entry.name, entry.spec, request_id)
-            await _each(slots, lambda name: store.write(store.reservations, name, slots[name], request_id))
+            await each(slots, lambda name: store.write(store.reservations, name, slots[name], request_id))
             # The slots' own controller would get to this, but a moment after their commitment says Accepted.
             with contextlib.suppress(KubeError, TimeoutError):
                 async with asyncio.timeout(_STATUS_SECONDS):
-                    await _each(slots, store.report_slot)
+                    await each(slots, store.report_slot)
             for entry in entries:
                 await self._accept(entry)
                 log.info(

@@ -7,6 +7,7 @@ import time
 from moorage.api.meta import Condition, with_condition
 from moorage.api.rollouts import POLICIES, ROLLOUTS, PolicyStatus, RolloutStatus
 from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer, write_status
+from moorage.kube.together import together
 from moorage.maintenance.node_controller import FINALIZER
 from moorage.maintenance.planner import Plan, plan_all
 from moorage.maintenance.report import rollout_status
@@ -49,12 +50,8 @@ class RolloutController:
                     site.grant(plan.rollout, node, turn)
         self._runtime.engine.around.shunned = _shunned(self.plans)
         work = [self._store(plan, status) for plan, status in zip(self.plans, statuses, strict=True)]
-        outcomes = await asyncio.gather(
-            *work, self._keep_policies(), self._drop_old_data(), return_exceptions=True
-        )
-        if failure := next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None):
-            raise failure
-        wake_at = min((at for at in outcomes if isinstance(at, float)), default=math.inf)
+        outcomes = await together([*work, self._keep_policies(), self._drop_old_data()])
+        wake_at = min((at for at in outcomes if at is not None), default=math.inf)
         return Requeue(wake_at) if wake_at < math.inf else None
 
     async def _store(self, plan: Plan, status: RolloutStatus) -> float:

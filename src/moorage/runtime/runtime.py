@@ -1,6 +1,5 @@
 """One process's view of the cluster: shared informers, and the ledger that nodes and pods feed."""
 
-import asyncio
 import os
 import secrets
 import socket
@@ -18,6 +17,7 @@ from moorage.kube.background import Background
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer
 from moorage.kube.lease import Elector
+from moorage.kube.together import together
 from moorage.ledger.book import Ledger
 from moorage.placement.cycle import Cycle
 from moorage.placement.engine import Engine
@@ -89,10 +89,7 @@ class Runtime:
 
     async def load(self) -> None:
         """List everything once. Pods come last, so that what they refer to is already known."""
-        others = [informer for informer in self.informers.values() if informer is not self.pods]
-        for outcome in await asyncio.gather(*(i.load() for i in others), return_exceptions=True):
-            if outcome is not None:
-                raise outcome
+        await together(informer.load() for informer in self.informers.values() if informer is not self.pods)
         await self.pods.load()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:

@@ -4,8 +4,6 @@ If any eviction would be refused, none is made, and the plan is made again witho
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 import structlog
 from prometheus_client import Counter
@@ -13,23 +11,14 @@ from prometheus_client import Counter
 from moorage.api.pods import PODS, Pod
 from moorage.kube.eviction import evict
 from moorage.kube.reconciler import Reconciler, Requeue
+from moorage.kube.together import each
 from moorage.placement.nominations import Nomination
 from moorage.runtime.runtime import Runtime
 
-T = TypeVar("T")
-R = TypeVar("R")
 log = structlog.get_logger()
 
-_IN_FLIGHT = 16
 _SPARED_SECONDS = 15
 _LOOK_SECONDS = 0.5
-
-
-async def _each(items: Sequence[T], call: Callable[[T], Awaitable[R]]) -> list[R]:
-    results: list[R] = []
-    for start in range(0, len(items), _IN_FLIGHT):
-        results += await asyncio.gather(*map(call, items[start : start + _IN_FLIGHT]))
-    return results
 
 
 class Evictor:
@@ -52,10 +41,10 @@ class Evictor:
             return None
         # A victim that was placed a moment ago is evicted once it is seen bound, and so are the others.
         if all(pod.spec.node_name for pod in victims):
-            await _each(list(nomination.hosts.items()), lambda pair: self._record(*pair))
-            allowed = await _each(victims, lambda pod: evict(runtime.client, pod, dry_run=True))
+            await each(list(nomination.hosts.items()), lambda pair: self._record(*pair))
+            allowed = await each(victims, lambda pod: evict(runtime.client, pod, dry_run=True))
             if all(allowed) and self._cycle.nominations.by_work.get(work_id) is nomination:
-                allowed = await _each(victims, lambda pod: self._evict(pod, nomination))
+                allowed = await each(victims, lambda pod: self._evict(pod, nomination))
             if refused := [pod.metadata.uid for pod, done in zip(victims, allowed, strict=True) if not done]:
                 self._spare(refused)
                 self._cycle.rethink(work_id)
