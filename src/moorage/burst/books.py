@@ -96,21 +96,18 @@ class Books:
 
     async def record(self, claim: NodeClaim, status: ClaimStatus) -> NodeClaim:
         """Compare-and-swap, sent only while the lease will outlast it."""
-        runtime, limit = self.runtime, self.runtime.leader.write_seconds
+        runtime = self.runtime
         updated = replace(claim, status=finished(claim, status, runtime.clock()))
         if updated == claim:
             return claim
-        await runtime.elector.wait_until_held(limit)
+        await runtime.wait_for_lease()
         body = {
             "apiVersion": NODE_CLAIMS.api_version,
             "kind": NODE_CLAIMS.name,
             **msgspec.to_builtins(updated),
         }
-        path, params = NODE_CLAIMS.path("", claim.key, "status"), {"timeout": f"{limit:.2f}s"}
         try:
-            reply = await runtime.client.call(
-                "PUT", path, body, params=params, seconds=limit + 1, patient=False
-            )
+            reply = await runtime.write_in_time("PUT", NODE_CLAIMS.path("", claim.key, "status"), body)
         except RefusedError:
             self.intend(claim, None)
             raise

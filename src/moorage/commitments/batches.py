@@ -78,16 +78,9 @@ class Batches:
         await self._roll_forward(change)
 
     async def _create(self, change: CommitmentChange) -> None:
-        # Like a Binding, it must land while the lease holds or not at all.
-        seconds = self._runtime.leader.write_seconds
         body = {"apiVersion": CHANGES.api_version, "kind": CHANGES.name}
-        await self._runtime.client.call(
-            "POST",
-            CHANGES.path(),
-            body | {"metadata": change.metadata, "spec": change.spec},
-            params={"timeout": f"{seconds:.2f}s"},
-            seconds=seconds + 1,
-            patient=False,
+        await self._runtime.write_in_time(
+            "POST", CHANGES.path(), body | {"metadata": change.metadata, "spec": change.spec}
         )
 
     async def _roll_forward(self, change: CommitmentChange) -> None:

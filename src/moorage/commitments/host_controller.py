@@ -101,7 +101,7 @@ class HostController:
 
     async def _reclaim(self, notice: Notice) -> None:
         runtime, client, cap = self._runtime, self._runtime.client, self._settings.reclaim_grace_seconds
-        await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+        await runtime.wait_for_lease()
         pod, now = self._bound_pod(notice.borrower), runtime.clock()
         if pod is None:
             return

@@ -190,7 +190,7 @@ class Store:
         """Repeat a call that is safe to repeat, while this replica leads, until its outcome is known."""
         runtime, failures = self._runtime, 0
         while True:
-            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            await runtime.wait_for_lease()
             try:
                 return await call()
             except KubeError as error:

@@ -58,7 +58,7 @@ class NodeController:
 
     async def _reconcile(self, name: str) -> Requeue | None:
         site = self._site
-        await self._runtime.elector.wait_until_held(self._runtime.leader.write_seconds)
+        await self._runtime.wait_for_lease()
         site.claim(name)
         node, standings = site.nodes.get(name), dict(site.standings.get(name, {}))
         if any(FINALIZER not in r.stored.metadata.finalizers and not r.deleting for r in standings):

@@ -35,7 +35,7 @@ class RolloutController:
     async def _reconcile(self, _: str) -> Requeue | None:
         # A pass looks at every node, so the larger the fleet, the more events each pass waits to gather.
         await asyncio.sleep(self._pause_seconds)
-        await self._runtime.elector.wait_until_held(self._runtime.leader.write_seconds)
+        await self._runtime.wait_for_lease()
         site, began = self._site, time.monotonic()
         self.plans = plan_all(site.by_rollout(), site.fleet())
         statuses = [

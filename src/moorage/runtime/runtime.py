@@ -92,6 +92,18 @@ class Runtime:
         await together(informer.load() for informer in self.informers.values() if informer is not self.pods)
         await self.pods.load()
 
+    async def wait_for_lease(self) -> None:
+        """Return once the lease will outlast a write that is sent now."""
+        await self.elector.wait_until_held(self.leader.write_seconds)
+
+    async def write_in_time(self, method: str, path: str, body: object) -> bytes:
+        """After `wait_for_lease`: a write that lands while the lease holds, or not at all."""
+        seconds = self.leader.write_seconds
+        # A wait for Retry-After could outlast the lease.
+        return await self.client.call(
+            method, path, body, params={"timeout": f"{seconds:.2f}s"}, seconds=seconds + 1, patient=False
+        )
+
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new and not new.virtual:
             self.ledger.put_host(node_host(new))

@@ -113,7 +113,7 @@ class Binder:
     async def _send_until_answered(self, attempt: Attempt) -> None:
         runtime, unanswered = self._runtime, 0
         while True:
-            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            await runtime.wait_for_lease()
             if attempt.settled.is_set():
                 return
             if not unanswered:
@@ -154,14 +154,10 @@ class Binder:
         runtime.background.urgent += 1
         lapses = time.monotonic() + seconds
         try:
-            await runtime.client.call(
+            await runtime.write_in_time(
                 "POST",
                 PODS.path(meta.namespace, meta.name, "binding"),
                 binding(attempt.pod, attempt.placement, runtime.clock(), runtime.epoch),
-                params={"timeout": f"{seconds:.2f}s"},
-                seconds=seconds + 1,
-                # A wait for Retry-After could outlast the lease.
-                patient=False,
             )
         except BaseException as error:
             if not isinstance(error, RefusedError):

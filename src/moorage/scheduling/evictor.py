@@ -64,7 +64,7 @@ class Evictor:
 
     async def _evict(self, pod: Pod, nomination: Nomination) -> bool:
         runtime, by = self._runtime, nomination.work.owner
-        await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+        await runtime.wait_for_lease()
         if not await evict(runtime.client, pod):
             return False
         self._evicted.inc()

@@ -72,7 +72,7 @@ class GangController:
             message = f"Gang {key} has had fewer than its {minimum} members for {patience:g} s."
             for pod in members:
                 if pod.spec.node_name and not (pod.ended or pod.terminating):
-                    await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+                    await runtime.wait_for_lease()
                     if await evict(runtime.client, pod):
                         runtime.background.event(PODS, pod, "GangRolledBack", message, warning=True)
                         log.info("gang member rolled back", gang=key, pod=pod.key)

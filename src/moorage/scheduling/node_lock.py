@@ -92,7 +92,7 @@ class NodeLocks:
             if node is None:
                 raise MoorageError(f"node {name} was removed")
             if await self._is_free(node, pod):
-                await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+                await runtime.wait_for_lease()
                 with contextlib.suppress(ConflictError):
                     await self._write(node, hami.encode_lock(hami.Lock(runtime.clock(), pod.key)))
                     return

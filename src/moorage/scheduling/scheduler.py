@@ -83,7 +83,7 @@ class Scheduler:
         runtime, refresh_at = self._runtime, time.monotonic() + _REFRESH_SECONDS
         while True:
             await self._binder.wait_for_room()
-            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            await runtime.wait_for_lease()
             if time.monotonic() > refresh_at:
                 refresh_at = time.monotonic() + _REFRESH_SECONDS
                 self._cycle.retry()

@@ -20,7 +20,7 @@ class Records:
         usage, runtime = self._usage, self._runtime
         oldest = day_of(runtime.clock()) - timedelta(self._keep_days - 1)
         for day in sorted(usage.unsaved):
-            await runtime.elector.wait_until_held(runtime.leader.write_seconds)
+            await runtime.wait_for_lease()
             stored = await runtime.client.get(USAGE_RECORDS, day.isoformat())
             usage.unsaved.discard(day)
             try:
