@@ -137,7 +137,7 @@ class BoxController:
         if box.status.phase is BoxPhase.EXPIRED and pod and not pod.terminating:
             await self._client.delete(PODS, pod)
         wake = now + _RETRY_SECONDS if problem else expires_at(box)
-        return Requeue(wake) if wake < float("inf") and not box.ended else None
+        return None if box.ended else Requeue(wake)
 
     async def _reconcile_set(self, key: str) -> None:
         group = self._sets.get(key)

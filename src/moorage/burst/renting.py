@@ -130,7 +130,7 @@ class Renter:
         await self._books.record(claim, transitions.deferred(claim.status, reason, message, skipped))
         if not claim.status.bound_at:
             await handoff.give_back(self._runtime, pod)
-        return Requeue(until) if until < math.inf else None
+        return Requeue(until)
 
     async def _carry_out(
         self, claim: NodeClaim, pod: Pod, pool: NodePool, offer: Offer, skipped: Sequence[Skipped]

@@ -98,5 +98,4 @@ class CommitmentController:
         written = await write_status(self._runtime.client, COMMITMENTS, commitment, status)
         await self._store.seen(self._store.commitments, name, written)
         ends = seconds(accepted.end) if accepted and not accepted.over(estate.now) else math.inf
-        again = min(ends, estate.now + estate.settings.retry_seconds if short else math.inf)
-        return Requeue(again) if again < math.inf else None
+        return Requeue(min(ends, estate.now + estate.settings.retry_seconds if short else math.inf))

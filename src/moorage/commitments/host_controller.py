@@ -93,7 +93,7 @@ class HostController:
                 log.warning("borrower cannot be reclaimed", node=host, error=str(failure))
         if due:
             again_at = min(again_at, ledger.now + (_RETRY_SECONDS / 4 if failures else _RETRY_SECONDS))
-        return Requeue(again_at) if again_at < math.inf else None
+        return Requeue(again_at)
 
     def _bound_pod(self, claim: Claim) -> Pod | None:
         pod = self._runtime.pods.get(str(claim.owner)) if claim.tenant else None

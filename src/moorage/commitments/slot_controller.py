@@ -1,6 +1,5 @@
 """The controller of Reservations. A slot that has a host is never placed again unless it is at fault."""
 
-import math
 from collections.abc import Iterable
 
 import structlog
@@ -76,7 +75,7 @@ class SlotController:
         if self._needs_a_host(name, stored.spec):
             self._homeless.add(name)
             again_at = min(again_at, estate.now + estate.settings.retry_seconds)
-        return Requeue(again_at) if again_at < math.inf else None
+        return Requeue(again_at)
 
     async def _decide(self, name: str) -> None:
         store, estate = self._store, self._estate

@@ -71,9 +71,9 @@ class Declared:
 
     def __init__(self, client: Client, catalog: Catalog) -> None:
         self._client, self._catalog = client, catalog
-        self.reconciler = Reconciler("function", self._reconcile)
-        self.reconciler.follow(catalog.functions, lambda function: (function.metadata.uid,))
-        self.reconciler.follow(catalog.versions, lambda version: (version.spec.function_id,))
+        self.work = Reconciler("function", self._reconcile)
+        self.work.follow(catalog.functions, lambda function: (function.metadata.uid,))
+        self.work.follow(catalog.versions, lambda version: (version.spec.function_id,))
 
     async def _reconcile(self, function_id: str) -> None:
         function = self._catalog.function_by_id.one(function_id)

@@ -47,10 +47,10 @@ async def create_record(client: Client, namespace: str, name: str, spec: Request
 class Instances:
     def __init__(self, client: Client, catalog: Catalog, settings: FunctionSettings) -> None:
         self._client, self._catalog, self._settings = client, catalog, settings
-        self.reconciler = Reconciler("instance", self._reconcile, workers=16)
-        self._checkups = Checkups(self.reconciler.queue.add)
-        self.reconciler.follow(catalog.records)
-        self.reconciler.follow(catalog.pods, lambda pod: (pod.instance_key,))
+        self.work = Reconciler("instance", self._reconcile, workers=16)
+        self._checkups = Checkups(self.work.queue.add)
+        self.work.follow(catalog.records)
+        self.work.follow(catalog.pods, lambda pod: (pod.instance_key,))
 
     async def _reconcile(self, key: str) -> Requeue | None:
         record = self._catalog.records.get(key)

@@ -98,10 +98,10 @@ class Functions(Job):
         modes.follow(catalog.modes)
         reconcilers = (
             modes,
-            Declared(client, catalog).reconciler,
-            Versions(client, catalog, self.runtime.ledger, settings).reconciler,
-            Instances(client, catalog, settings).reconciler,
-            Tasks(client, catalog, teams).reconciler,
+            Declared(client, catalog).work,
+            Versions(client, catalog, self.runtime.ledger, settings).work,
+            Instances(client, catalog, settings).work,
+            Tasks(client, catalog, teams).work,
         )
         async with asyncio.TaskGroup() as group:
             loaded = [group.create_task(informer.catch_up()) for informer in catalog.informers]
@@ -110,8 +110,8 @@ class Functions(Job):
             await asyncio.wait(loaded)
             self._catalog = catalog
             self.runtime.metrics.register(FunctionCollector(catalog))
-            for reconciler in reconcilers:
-                group.create_task(reconciler.run())
+            for work in reconcilers:
+                group.create_task(work.run())
 
 
 def _installer_role() -> Manifest:

@@ -60,7 +60,7 @@ class Tasks:
 
     def __init__(self, client: Client, catalog: Catalog, teams: Teams) -> None:
         self._client, self._catalog, self._teams = client, catalog, teams
-        self.reconciler = work = Reconciler("task", self._reconcile)
+        self.work = work = Reconciler("task", self._reconcile)
         work.follow(catalog.tasks, lambda task: (task.metadata.uid,))
         work.follow(catalog.records, lambda record: filter(None, (record.spec.task_id,)))
         work.follow(catalog.pods, lambda pod: pod.metadata.name.split(TASK_PREFIX, 1)[1:])

@@ -44,7 +44,7 @@ class Versions:
     def __init__(self, client: Client, catalog: Catalog, ledger: Ledger, settings: FunctionSettings) -> None:
         self._client, self._catalog, self._ledger, self._settings = client, catalog, ledger, settings
         self._draining, self._leaving = _Spells(), _Spells()
-        self.reconciler = work = Reconciler("function version", self._reconcile, workers=8)
+        self.work = work = Reconciler("function version", self._reconcile, workers=8)
         work.follow(catalog.versions, lambda version: (version.metadata.uid,))
         work.follow(catalog.records, lambda record: filter(None, (record.spec.function_version_id,)))
         work.follow(
@@ -56,7 +56,7 @@ class Versions:
 
     def _on_change(self, change: Change) -> None:
         for version_id in versions_affected(self._ledger, self._catalog, change):
-            self.reconciler.queue.add(version_id)
+            self.work.queue.add(version_id)
 
     async def _reconcile(self, version_id: str) -> Requeue | None:
         catalog = self._catalog

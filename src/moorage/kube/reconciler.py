@@ -1,6 +1,7 @@
 """What every controller needs, written once: workers, retries, finalizers and status writes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +22,7 @@ log = structlog.get_logger()
 
 class Requeue(NamedTuple):
     at: float
-    """Unix seconds."""
+    """Unix seconds. Infinity is never, so a decision's time can be passed on as it is."""
 
 
 class Reconciler:
@@ -55,7 +56,7 @@ class Reconciler:
             key = await self.queue.take()
             failed = True
             try:
-                if requeue := await self._reconcile(key):
+                if (requeue := await self._reconcile(key)) and requeue.at < math.inf:
                     self.queue.add_after(key, requeue.at - time.time())
                 failed = False
             except ConflictError:

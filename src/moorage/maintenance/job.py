@@ -51,8 +51,8 @@ class Maintenance(Job):
         nodes, rollouts = NodeController(self.site, agent), RolloutController(self.site)
         self.runtime.metrics.register(RolloutCollector(lambda: rollouts.plans))
         async with asyncio.TaskGroup() as group:
-            group.create_task(nodes.reconciler.run())
-            group.create_task(rollouts.reconciler.run())
+            group.create_task(nodes.work.run())
+            group.create_task(rollouts.work.run())
 
     def board(self) -> Iterable[Row]:
         return rollout_rows(self.site, self.runtime.clock())

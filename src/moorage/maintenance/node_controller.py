@@ -42,19 +42,19 @@ _KEEP_SUCCEEDED_SECONDS, _KEEP_FAILED_SECONDS = 3600, 86400
 class NodeController:
     def __init__(self, site: Site, agent: Agent) -> None:
         self._site, self._agent, self._runtime, self._client = site, agent, site.runtime, site.runtime.client
-        self.reconciler = Reconciler("node maintenance", self._reconcile, workers=8)
+        self.work = Reconciler("node maintenance", self._reconcile, workers=8)
         self._unseen: dict[str, dict[str, str]] = {}
         """By node: Jobs that were asked for and that the watch has not shown yet, with their rollout."""
         self._evicted: dict[str, set[str]] = {}
         self._refusals: dict[str, dict[str, str]] = {}
-        site.listeners.append(lambda node: self.reconciler.queue.add(node) if node else None)
+        site.listeners.append(lambda node: self.work.queue.add(node) if node else None)
         site.runtime.ledger.listeners.append(lambda change: self._stir(change.host))
         for node in (*site.standings, *site.jobs):
-            self.reconciler.queue.add(node)
+            self.work.queue.add(node)
 
     def _stir(self, node: str) -> None:
         if any(standing.holds_slot for standing in self._site.standings.get(node, {}).values()):
-            self.reconciler.queue.add(node)
+            self.work.queue.add(node)
 
     async def _reconcile(self, name: str) -> Requeue | None:
         site = self._site
@@ -70,7 +70,7 @@ class NodeController:
             if node and not s.malformed
         }
         if node and await self._store(node, standings, steps):
-            self.reconciler.queue.add(name)
+            self.work.queue.add(name)
             return None
         await self._clear_jobs(name, node, standings)
         wake_at = math.inf
@@ -82,7 +82,7 @@ class NodeController:
             self._refusals.pop(name, None)
         else:
             wake_at = min(wake_at, self._runtime.clock() + site.settings.turn_seconds / 4)
-        return Requeue(wake_at) if wake_at < math.inf else None
+        return Requeue(wake_at)
 
     def _sight(self, rollout: Rollout, standing: Standing, node: Node) -> Sight:
         site, jobs = self._site, self._site.jobs.get(node.key, {})
@@ -196,7 +196,7 @@ class NodeController:
         for missing in unseen.keys() - wanted:
             if not await self._stop(missing):
                 del unseen[missing]
-                self.reconciler.queue.add(name)
+                self.work.queue.add(name)
         if not unseen:
             self._unseen.pop(name, None)
 

@@ -26,11 +26,11 @@ class RolloutController:
     def __init__(self, site: Site) -> None:
         self._site, self._runtime, self._client = site, site.runtime, site.runtime.client
         self.plans: list[Plan] = []
-        self.reconciler = Reconciler("rollouts", self._reconcile, workers=1)
+        self.work = Reconciler("rollouts", self._reconcile, workers=1)
         self._written_at: dict[str, float] = {}
         self._pause_seconds = 0.0
-        site.listeners.append(lambda _: self.reconciler.queue.add(_EVERYTHING))
-        self.reconciler.queue.add(_EVERYTHING)
+        site.listeners.append(lambda _: self.work.queue.add(_EVERYTHING))
+        self.work.queue.add(_EVERYTHING)
 
     async def _reconcile(self, _: str) -> Requeue | None:
         # A pass looks at every node, so the larger the fleet, the more events each pass waits to gather.
@@ -51,8 +51,7 @@ class RolloutController:
         self._runtime.engine.around.shunned = _shunned(self.plans)
         work = [self._store(plan, status) for plan, status in zip(self.plans, statuses, strict=True)]
         outcomes = await together([*work, self._keep_policies(), self._drop_old_data()])
-        wake_at = min((at for at in outcomes if at is not None), default=math.inf)
-        return Requeue(wake_at) if wake_at < math.inf else None
+        return Requeue(min((at for at in outcomes if at is not None), default=math.inf))
 
     async def _store(self, plan: Plan, status: RolloutStatus) -> float:
         """Returns when to look again, if no event will say so."""

@@ -103,7 +103,7 @@ class SimulatedKubelet:
         done = began + _number(pod, RUN_SECONDS, usual)
         deadline = began + (pod.spec.active_deadline_seconds or math.inf)
         if now < (end := min(done, deadline)):
-            return Requeue(end) if end < math.inf else None
+            return Requeue(end)
         if done <= deadline:
             await self.reboot_for(pod)
             await self._report(pod, pod_status(pod, now, exit_code=int(_number(pod, EXIT_CODE, 0)) % 256))
