@@ -38,5 +38,9 @@ READY_COLUMNS = (
 )
 
 
+def ready_condition(holds: bool, reason: str, message: str = "", generation: int = 0) -> Condition:
+    return Condition(READY, str(holds), reason, message, observed_generation=generation)
+
+
 def seconds(time: datetime | None, default: float = math.inf) -> float:
     return default if time is None else time.timestamp()

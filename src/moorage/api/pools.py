@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
+from moorage.api.fields import READY_COLUMNS
 from moorage.api.meta import GROUP, VERSION, Condition, FrozenWire, Kind, Object, Wire
 
 
@@ -154,8 +155,7 @@ NODE_POOL_DEFINITION = CustomKind(
         Column("Strategy", ".spec.strategy"),
         Column("USD/h", ".status.hourlyUSD", "number"),
         Column("Budget", ".spec.budget.maxHourlyUSD", "number"),
-        Column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
-        Column("Reason", '.status.conditions[?(@.type=="Ready")].reason'),
+        *READY_COLUMNS,
     ),
     ("np",),
 )

@@ -8,8 +8,8 @@ import msgspec
 
 from moorage.api.crd import Manifest
 from moorage.api.durations import seconds
+from moorage.api.fields import ready_condition
 from moorage.api.meta import (
-    Condition,
     Kind,
     Object,
     ObjectMeta,
@@ -77,9 +77,7 @@ def box_status(box: Sandbox, pod: Pod | None, now: float, problem: str = "") -> 
         phase = BoxPhase.READY if cloud and cloud.status == "True" else BoxPhase.INITIALIZING
     else:
         phase = BoxPhase.PROVISIONING if reason in ("Provisioning", "OutcomeUnknown") else BoxPhase.PENDING
-    ready = Condition(
-        "Ready", str(phase is BoxPhase.READY), reason or phase, message, None, box.metadata.generation
-    )
+    ready = ready_condition(phase is BoxPhase.READY, reason or phase, message, box.metadata.generation)
     return BoxStatus(
         observed_generation=box.metadata.generation,
         conditions=with_condition(old.conditions, ready, now),
@@ -174,7 +172,7 @@ class BoxController:
         message = (
             problem or f"{ready} of {wanted} are ready, and {sum(box.ended for box in boxes)} have ended"
         )
-        condition = Condition("Ready", str(reason == "AllReady"), reason, message, None, meta.generation)
+        condition = ready_condition(reason == "AllReady", reason, message, meta.generation)
         conditions = with_condition(group.status.conditions, condition, self._runtime.clock())
         status = SetStatus(meta.generation, conditions, len(boxes), ready, selector)
         await write_status(self._client, SANDBOX_SETS, group, status)

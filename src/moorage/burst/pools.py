@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from moorage.api.fields import ready_condition
 from moorage.api.meta import Condition, with_condition
 from moorage.api.node_claims import NODE_CLAIMS, ClaimPhase, NodeClaim
 from moorage.api.nodes import NODES, VIRTUAL, Node
@@ -95,7 +96,7 @@ class PoolController:
             problems.insert(0, ("NodeNameTaken", f"a real node is named {node.key}. Rename the pool."))
         reason = problems[0][0] if problems else "Paused" if pool.spec.paused else "Valid"
         message = "; ".join(text for _, text in problems)
-        return Condition("Ready", str(reason == "Valid"), reason, message, None, pool.metadata.generation)
+        return ready_condition(reason == "Valid", reason, message, pool.metadata.generation)
 
     async def _reconcile_node(self, name: str) -> Requeue | None:
         runtime, client, now = self._runtime, self._runtime.client, self._runtime.clock()

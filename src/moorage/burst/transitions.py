@@ -6,7 +6,8 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
-from moorage.api.meta import Condition, with_condition
+from moorage.api.fields import ready_condition
+from moorage.api.meta import with_condition
 from moorage.api.node_claims import Attempt, ClaimPhase, ClaimStatus, Ending, NodeClaim, Skipped
 from moorage.api.pools import Block, Scope
 from moorage.burst.blocks import instant, merged
@@ -189,7 +190,7 @@ def finished(claim: NodeClaim, status: ClaimStatus, now: float) -> ClaimStatus:
         phase = ClaimPhase.BOUND if status.bound_at else ClaimPhase.PROVISIONING
     # The cost moves in steps, so that a poll that finds nothing new writes nothing.
     stepped = math.floor(now / _COST_EVERY_SECONDS) * _COST_EVERY_SECONDS
-    ready = Condition("Ready", str(status.reason == Why.RUNNING), status.reason or Why.PROVISIONING)
+    ready = ready_condition(status.reason == Why.RUNNING, status.reason or Why.PROVISIONING)
     return replace(
         status,
         phase=phase,

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from moorage.api.fields import READY, PlainStatus
+from moorage.api.fields import PlainStatus, ready_condition
 from moorage.api.flavors import FlavorGroup
-from moorage.api.meta import Condition, with_condition
+from moorage.api.meta import with_condition
 from moorage.api.pipelines import PIPELINES, Domain, PipelineObject
 from moorage.commitments.pipelines import UnknownStepError, built_in_pipelines, compile_pipeline
 from moorage.commitments.store import Store
@@ -73,8 +73,6 @@ class Definitions:
     async def _report(self, informer: Informer[Any], check: Callable[[Any], Problem], name: str) -> None:
         if item := informer.get(name):
             problem, generation = check(item), item.metadata.generation
-            ready = Condition(
-                READY, str(not problem), *(problem or ("Accepted", "")), observed_generation=generation
-            )
+            ready = ready_condition(not problem, *(problem or ("Accepted", "")), generation)
             conditions = with_condition(item.status.conditions, ready, self._runtime.clock())
             await write_status(self._runtime.client, informer.kind, item, PlainStatus(generation, conditions))

@@ -13,7 +13,7 @@ from moorage.api.commitments import (
     Reason,
     ResourceType,
 )
-from moorage.api.fields import READY, seconds
+from moorage.api.fields import READY, ready_condition, seconds
 from moorage.api.meta import Condition, moment, with_condition
 from moorage.api.nodes import DEDICATED
 from moorage.api.pipelines import MOST_DECISIONS, Decision
@@ -89,7 +89,7 @@ def slot_status(
     spec, old, generation = stored.spec, stored.status, stored.metadata.generation
     reason, message = _readiness(estate, stored.key, spec)
     ready = reason in (SlotReason.ACTIVE, SlotReason.PRE_ALLOCATED, SlotReason.ARRIVED)
-    condition = Condition(READY, str(ready), reason, message, observed_generation=generation)
+    condition = ready_condition(ready, reason, message, generation)
     status = ReservationStatus(
         generation,
         spec.target_host if is_placed(spec) else "",

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from moorage.api.fields import ready_condition
 from moorage.api.functions import (
     FUNCTIONS,
     VERSIONS,
@@ -22,7 +23,7 @@ from moorage.api.functions import (
     VersionSpec,
 )
 from moorage.api.instances import owned_by
-from moorage.api.meta import Condition, ObjectMeta, moment, with_condition
+from moorage.api.meta import ObjectMeta, moment, with_condition
 from moorage.errors import InputError
 from moorage.functions.catalog import Catalog, seen
 from moorage.functions.pods import check_limits
@@ -92,7 +93,7 @@ class Declared:
         order = (Phase.ACTIVE, Phase.DEGRADING, Phase.DEPLOYING, Phase.DEGRADED, Phase.ERROR)
         phase = next((candidate for candidate in order if candidate in phases), Phase.INACTIVE)
         split = Split(function, versions, latest.metadata.name if latest else "")
-        ready = Condition("Ready", str(phase in order[:2]), phase.title(), "", None, generation)
+        ready = ready_condition(phase in order[:2], phase.title(), "", generation)
         problems = {
             "BadLimit": bad_limit,
             "UnknownVersion": "".join(
@@ -103,7 +104,7 @@ class Declared:
             "TrafficNotServed": split.complaint,
         }
         if reason := next(filter(problems.get, problems), ""):
-            ready = Condition("Ready", "False", reason, problems[reason], None, generation)
+            ready = ready_condition(False, reason, problems[reason], generation)
         elif latest and (failure := latest.status.failure):
             ready.message = failure.message
         status = FunctionStatus(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from moorage.api.fields import READY
 from moorage.api.instances import InstancePod, InstanceRequest
 from moorage.api.meta import find_condition
 
@@ -20,7 +21,7 @@ class Trouble(NamedTuple):
 
 def unhealthy(record: InstanceRequest, complaint: str, *, was_ready: bool) -> Trouble:
     """For an instance whose pods are ready, and whose health route has not passed."""
-    ready = find_condition(record.status.conditions, "Ready")
+    ready = find_condition(record.status.conditions, READY)
     since = (ready and ready.last_transition_time) or record.metadata.creation_timestamp
     patience, cause = (_UNREADY_SECONDS, "degraded-worker") if was_ready else (NEVER_READY_SECONDS, "failed")
     return Trouble((since.timestamp() if since else 0) + patience, cause, complaint)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
+from moorage.api.fields import ready_condition
 from moorage.api.functions import FunctionVersion, Scale
 from moorage.api.instances import (
     FINALIZER,
@@ -24,7 +25,7 @@ from moorage.api.instances import (
     WorkloadType,
     owned_by,
 )
-from moorage.api.meta import Condition, ObjectMeta, with_condition
+from moorage.api.meta import ObjectMeta, with_condition
 from moorage.errors import MoorageError
 from moorage.functions import charts
 from moorage.functions.catalog import Catalog, seen
@@ -190,7 +191,7 @@ class Instances:
     ) -> None:
         old, generation = record.status, record.metadata.generation
         reason = state.title().replace("-", "")
-        ready = Condition("Ready", str(state == "running"), reason, message[:1024], None, generation)
+        ready = ready_condition(state == "running", reason, message[:1024], generation)
         status = msgspec.structs.replace(
             old,
             observed_generation=generation,

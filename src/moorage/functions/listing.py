@@ -2,6 +2,7 @@
 
 import msgspec
 
+from moorage.api.fields import READY
 from moorage.api.functions import FunctionVersion, Phase
 from moorage.api.instances import InstanceRequest
 from moorage.api.meta import find_condition
@@ -70,7 +71,7 @@ def _row(
 
 def trouble(record: InstanceRequest) -> str:
     """Why it failed, or why it is not ready yet."""
-    ready = find_condition(record.status.conditions, "Ready")
+    ready = find_condition(record.status.conditions, READY)
     return record.problem or record.status.last_reconcile_error or (ready.message if ready else "")
 
 

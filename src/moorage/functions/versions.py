@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 import msgspec
 
+from moorage.api.fields import ready_condition
 from moorage.api.functions import FUNCTIONS, VERSIONS, Failure, FunctionVersion, Phase, VersionStatus
 from moorage.api.instances import RECORDS, InstanceRequest, RequestSpec
-from moorage.api.meta import Condition, moment, with_condition
+from moorage.api.meta import moment, with_condition
 from moorage.functions import scaling
 from moorage.functions.catalog import QUEUE, Catalog, seen
 from moorage.functions.departures import must_leave, versions_affected
@@ -197,9 +198,7 @@ class Versions:
         generation, killed, deployment = version.metadata.generation, version.spec.killed, version.deployment
         message = killed.reason if killed else failure.message if failure else ""
         serving = phase in (Phase.ACTIVE, Phase.DEGRADING)
-        ready = Condition(
-            "Ready", str(serving), "Killed" if killed else phase.title(), message, None, generation
-        )
+        ready = ready_condition(serving, "Killed" if killed else phase.title(), message, generation)
         status = VersionStatus(
             generation,
             with_condition(version.status.conditions, ready, time.time()),

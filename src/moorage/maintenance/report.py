@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from moorage.api.fields import ready_condition
 from moorage.api.meta import Condition, with_condition
 from moorage.api.rollouts import RESET_BATCHES, CompartmentStatus, RolloutStatus, Status
 from moorage.maintenance.planner import Plan, package_list
@@ -31,7 +32,7 @@ def rollout_status(plan: Plan, waits: Mapping[str, str], now: float) -> RolloutS
     counts = Counter(node_status(plan, name) for name in nodes)
     obstacles = {name: s.obstacle for name, s in nodes.items() if s.obstacle} | plan.obstacles
     status, reason, message = _summary(plan, nodes, counts, obstacles, waits)
-    wanted = [Condition("Ready", str(status is Status.COMPLETE), reason, message)]
+    wanted = [ready_condition(status is Status.COMPLETE, reason, message)]
     wanted += [Condition(kind, "True", why, text) for kind, why, text in _troubles(plan, nodes, obstacles)]
     conditions = tuple(c for c in old.conditions if c.type in {new.type for new in wanted})
     for condition in wanted:

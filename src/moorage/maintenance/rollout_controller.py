@@ -4,7 +4,8 @@ import asyncio
 import math
 import time
 
-from moorage.api.meta import Condition, with_condition
+from moorage.api.fields import ready_condition
+from moorage.api.meta import with_condition
 from moorage.api.rollouts import POLICIES, ROLLOUTS, PolicyStatus, RolloutStatus
 from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer, write_status
 from moorage.kube.together import together
@@ -87,8 +88,9 @@ class RolloutController:
             if not (users and policy.metadata.deletion_timestamp):
                 policy = await set_finalizer(self._client, POLICIES, policy, FINALIZER, present=bool(users))
             if users or not policy.metadata.deletion_timestamp:
-                ready = Condition("Ready", "True", "InUse" if users else "Unused", ", ".join(users)[:1000])
-                ready.observed_generation = generation
+                ready = ready_condition(
+                    True, "InUse" if users else "Unused", ", ".join(users)[:1000], generation
+                )
                 conditions = with_condition(policy.status.conditions, ready, self._runtime.clock())
                 await write_status(self._client, POLICIES, policy, PolicyStatus(generation, conditions))
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from moorage.api.fields import READY
+from moorage.api.fields import ready_condition
 from moorage.api.meta import Condition, with_condition
 from moorage.api.teams import BudgetUse, Team, TeamLimit, TeamStatus
 from moorage.errors import InputError
@@ -35,8 +35,8 @@ def readiness(team: Team, teams: Teams) -> Condition:
         for namespace in team.spec.namespaces:
             teams.of(namespace)
     except InputError as error:
-        return Condition(READY, "False", "NamespaceShared", str(error))
-    return Condition(READY, "True", "Accepted")
+        return ready_condition(False, "NamespaceShared", str(error))
+    return ready_condition(True, "Accepted")
 
 
 def budget_use(team: Team, usage: Usage, now: float) -> BudgetUse | None:
