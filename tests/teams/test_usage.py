@@ -6,12 +6,14 @@ import pytest
 from moorage.api.node_claims import NodeClaim
 from moorage.api.teams import Period, Team, UsageRecord, Used
 from moorage.teams.meter import Meter
+from moorage.teams.overview import overviews
 from moorage.teams.periods import midnight, next_period
 from moorage.teams.status import allowance, team_status
 from moorage.teams.usage import MOST_TEAMS_A_DAY, OTHERS, Usage
 from tests.support.builders import node, pod
 from tests.support.fleet import typed_pod
 from tests.support.gangs import team
+from tests.support.offline import Offline
 from tests.support.promises import HOUR, World, commitment, custom, stamp
 
 NEW_YEAR = midnight(date(2027, 1, 1))
@@ -113,3 +115,10 @@ def test_a_budget_is_spent_until_its_period_ends(fleet):
     monday = datetime(2027, 1, 4, tzinfo=UTC).timestamp()
     assert spent_until(monday - 1) == monday
     assert spent_until(monday) < 0
+
+
+def test_a_team_s_waiting_pods_are_those_that_wait_for_moorage():
+    fleet = Offline()
+    fleet.add(team("vision", "default"), pod("ours", cards=1), pod("theirs", schedulerName="other"))
+
+    assert [(row.name, row.waiting_pods) for row in overviews(fleet.runtime)] == [("vision", 1)]

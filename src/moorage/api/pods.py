@@ -197,6 +197,11 @@ class Pod(Object):
         return self.metadata.deletion_timestamp is not None
 
     @property
+    def unbound(self) -> bool:
+        """Whether it has no node and still wants one, from whichever scheduler."""
+        return not (self.spec.node_name or self.ended or self.terminating)
+
+    @property
     def all_containers(self) -> tuple[Container, ...]:
         """Init containers first: the order in which allocations are written."""
         return self.spec.init_containers + self.spec.containers

@@ -97,7 +97,7 @@ class PodController:
         status = claim.status
         if not status.reason or (status.ending and status.ending.reason == Why.WITHDRAWN):
             return
-        if status.bound_at and not (pod.spec.node_name or pod.terminating or pod.ended):
+        if status.bound_at and pod.unbound:
             await handoff.bind(self._runtime, pod, status.node_name)
         elif pod.terminating and pod.spec.node_name and status.ending and not status.attempt:
             if not pod.ended:

@@ -28,7 +28,7 @@ def _named(estate: Estate, claim_id: str) -> str:
 def explain(estate: Estate, pod: Pod) -> Iterator[str]:
     if claim := estate.ledger.claim(pod.metadata.uid):
         yield from _placed(estate, claim)
-    elif not (pod.spec.node_name or pod.ended or pod.terminating):
+    elif pod.unbound:
         yield from _waiting(estate, pod)
 
 

@@ -14,8 +14,7 @@ def unbound_pods(pods: Informer[Pod], scheduler_names: Container[str]) -> dict[s
     def changed(old: Pod | None, new: Pod | None) -> None:
         if old:
             found.pop(old.metadata.uid, None)
-        waits = new and not (new.spec.node_name or new.ended or new.terminating)
-        if new and waits and new.spec.scheduler_name in scheduler_names:
+        if new and new.unbound and new.spec.scheduler_name in scheduler_names:
             found[new.metadata.uid] = new
 
     pods.subscribe(changed)

@@ -117,7 +117,7 @@ class Groups:
         """Why members that exist do not count towards the minimum."""
         for pod in self.members.get(key, {}).values():
             spec = pod.spec
-            if spec.node_name or pod.ended or pod.terminating:
+            if not pod.unbound:
                 continue
             if spec.scheduler_name not in scheduler_names:
                 yield f"{pod.key} waits for {spec.scheduler_name}, and does not count: set its schedulerName."

@@ -118,7 +118,7 @@ class Shadow:
         real, own = _idle(self._real), _idle(self.ledger)
         trial, fitting = self.ledger.transaction(), []
         for pod in self._pods.values():
-            if not (pod.spec.node_name or pod.ended or pod.terminating) and (request := self._request(pod)):
+            if pod.unbound and (request := self._request(pod)):
                 outcome = self._engine.place(trial, request)
                 if isinstance(outcome, Placement):
                     trial.put(outcome.claim(pod.metadata.uid, pod_owner(pod)))

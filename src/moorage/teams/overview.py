@@ -26,10 +26,7 @@ class Overview(msgspec.Struct, rename="camel"):
 def overviews(runtime: Runtime) -> list[Overview]:
     """Every Team, and every namespace in none that holds a card."""
     ledger, teams = runtime.ledger, runtime.informer(TEAMS).items
-    unbound = (
-        pod for pod in runtime.pods.items.values() if not (pod.spec.node_name or pod.ended or pod.terminating)
-    )
-    waiting = Counter(pod.metadata.namespace for pod in unbound)
+    waiting = Counter(pod.metadata.namespace for pod in runtime.unbound.values())
     found = []
     for name in sorted({*teams, *filter(None, map(ledger.teams.find, ledger.tally.held))}):
         team, held = teams.get(name), ledger.held_by(name)
