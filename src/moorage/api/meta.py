@@ -86,6 +86,11 @@ class Kind(Generic[T]):
         return f"{root}{self.api_version}{scope}/{self.plural}{tail}"
 
 
+def revision(item: Object) -> int:
+    """Within one kind, resource versions are numbers that only rise."""
+    return int(item.metadata.resource_version)
+
+
 def find_condition(conditions: tuple[Condition, ...], condition_type: str) -> Condition | None:
     return next((c for c in conditions if c.type == condition_type), None)
 

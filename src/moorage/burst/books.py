@@ -14,6 +14,7 @@ import structlog
 from msgspec.structs import replace
 
 from moorage.api.durations import seconds
+from moorage.api.meta import revision
 from moorage.api.node_claims import NODE_CLAIMS, ClaimStatus, NodeClaim
 from moorage.api.pods import Pod
 from moorage.api.pools import NODE_POOLS, Block, Failover, NodePool, Scope
@@ -115,7 +116,7 @@ class Books:
 
     def remember(self, claim: NodeClaim) -> NodeClaim:
         known = self.claims.get(claim.key)
-        if known and int(claim.metadata.resource_version) > int(known.metadata.resource_version):
+        if known and revision(claim) > revision(known):
             self.claims[claim.key] = claim
             self._intents.pop(claim.key, None)
         if known:

@@ -7,7 +7,6 @@ Room is not given up that early: until the write is known to have landed, a fenc
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ import structlog
 from moorage.api.commitments import CHANGES, COMMITMENTS, CommitmentChange, Entry
 from moorage.api.flavors import FLAVOR_GROUPS, PROJECT_QUOTAS
 from moorage.api.hypervisors import HYPERVISORS, Hypervisor
-from moorage.api.meta import Object, ObjectMeta
+from moorage.api.meta import Object, ObjectMeta, revision
 from moorage.api.pipelines import Decision
 from moorage.api.pods import EPOCH, Pod
 from moorage.api.reservations import REQUEST_ID, RESERVATIONS, Reservation, ReservationSpec
@@ -28,6 +27,7 @@ from moorage.kube.backoff import backoff_seconds
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError, ThrottledError
 from moorage.kube.informer import Informer
 from moorage.kube.reconciler import write_status
+from moorage.kube.seen import seen, seen_gone
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim, Closure
 from moorage.placement.berths import settle
@@ -38,7 +38,6 @@ T = TypeVar("T", bound=Object)
 R = TypeVar("R")
 log = structlog.get_logger()
 
-_WATCH_PATIENCE_SECONDS = 5
 _FENCE = Closure("a change to its slots is being stored")
 
 
@@ -77,7 +76,7 @@ class Store:
     def pending(self) -> list[CommitmentChange]:
         """Oldest first. One that only somebody's finalizer keeps has been applied."""
         alive = (change for change in self.changes.items.values() if not change.metadata.deletion_timestamp)
-        return sorted(alive, key=_version)
+        return sorted(alive, key=revision)
 
     def unsettled(self, slot: str) -> bool:
         """Whether the Reservation is yet to be written."""
@@ -204,19 +203,7 @@ class Store:
 
     async def seen(self, informer: Informer[T], name: str, written: T | None) -> None:
         """Return once the cache has this version of an object or a later one; with None, once it is gone."""
-        began, before = time.monotonic(), informer.get(name)
-
-        def caught_up() -> bool:
-            cached = informer.get(name)
-            if written is None:
-                return cached is None or before is None or cached.metadata.uid != before.metadata.uid
-            return cached is not None and _version(cached) >= _version(written)
-
-        while not caught_up():
-            if time.monotonic() - began > _WATCH_PATIENCE_SECONDS:
-                return await informer.catch_up()
-            await asyncio.sleep(0.002)
-        return None
+        await (seen(informer, written) if written else seen_gone(informer, name))
 
     async def report_slot(self, name: str) -> None:
         """Bring a Reservation's status up to date."""
@@ -227,8 +214,3 @@ class Store:
             if self.decisions.get(name) is decision:
                 self.decisions.pop(name, None)
             await self.seen(self.reservations, name, written)
-
-
-def _version(item: Object) -> int:
-    """Within one kind, resource versions are numbers that only rise."""
-    return int(item.metadata.resource_version)

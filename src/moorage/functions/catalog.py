@@ -4,7 +4,6 @@ Each gateway renews one Lease of its own. Each version's queue has a Lease that 
 its load, and that is written only on a change, so an idle function costs no writes.
 """
 
-import asyncio
 import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -138,15 +137,3 @@ class Catalog:
 
 def _beside(item: Object, other: T | None) -> T | None:
     return other if other and other.metadata.namespace == item.metadata.namespace else None
-
-
-async def seen(informer: Informer[T], *written: T) -> None:
-    """Wait until the cache shows these writes, so that the next decision does not repeat them."""
-
-    def behind(item: T) -> bool:
-        cached = informer.get(item.key)
-        return cached is None or int(cached.metadata.resource_version) < int(item.metadata.resource_version)
-
-    waiting, deadline = list(written), time.monotonic() + 5
-    while (waiting := [item for item in waiting if behind(item)]) and time.monotonic() < deadline:
-        await asyncio.sleep(0.005)

@@ -25,11 +25,12 @@ from moorage.api.functions import (
 from moorage.api.instances import owned_by
 from moorage.api.meta import ObjectMeta, moment, with_condition
 from moorage.errors import InputError
-from moorage.functions.catalog import Catalog, seen
+from moorage.functions.catalog import Catalog
 from moorage.functions.pods import check_limits
 from moorage.functions.traffic import APPLIED, Split
 from moorage.kube.client import Client
 from moorage.kube.reconciler import Reconciler, write_status
+from moorage.kube.seen import seen
 
 
 def new_deployment(scales: Sequence[Scale]) -> Deployment:

@@ -28,7 +28,7 @@ from moorage.api.instances import (
 from moorage.api.meta import ObjectMeta, with_condition
 from moorage.errors import MoorageError
 from moorage.functions import charts
-from moorage.functions.catalog import Catalog, seen
+from moorage.functions.catalog import Catalog
 from moorage.functions.checkups import Checkups
 from moorage.functions.health import NEVER_READY_SECONDS, Trouble, troubles, unhealthy
 from moorage.functions.pods import address, check_limits, fittings, function_pod, task_pod
@@ -37,6 +37,7 @@ from moorage.functions.termination import all_gone, evict, mark_terminated, rele
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError, ThrottledError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
+from moorage.kube.seen import seen
 
 
 async def create_record(client: Client, namespace: str, name: str, spec: RequestSpec) -> InstanceRequest:

@@ -19,12 +19,13 @@ from moorage.api.instances import (
     RequestStatus,
 )
 from moorage.api.meta import Condition, find_condition, moment, with_condition
-from moorage.functions.catalog import Catalog, seen
+from moorage.functions.catalog import Catalog
 from moorage.functions.health import troubles
 from moorage.functions.instances import create_record
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
+from moorage.kube.seen import seen
 from moorage.ledger.teams import Teams
 
 

@@ -13,13 +13,14 @@ from moorage.api.functions import FUNCTIONS, VERSIONS, Failure, FunctionVersion,
 from moorage.api.instances import RECORDS, InstanceRequest, RequestSpec
 from moorage.api.meta import moment, with_condition
 from moorage.functions import scaling
-from moorage.functions.catalog import QUEUE, Catalog, seen
+from moorage.functions.catalog import QUEUE, Catalog
 from moorage.functions.departures import must_leave, versions_affected
 from moorage.functions.instances import create_record
 from moorage.functions.scaling import Load, Member
 from moorage.functions.settings import FunctionSettings
 from moorage.kube.client import Client
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
+from moorage.kube.seen import seen
 from moorage.ledger.book import Change, Ledger
 
 _MOST_STARTS = 50

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from moorage.api.meta import SYSTEM_NAMESPACE
+from moorage.api.meta import SYSTEM_NAMESPACE, revision
 from moorage.api.nodes import NODES, SIMULATED
 from moorage.api.pods import PODS, Pod
 from moorage.errors import MoorageError
@@ -21,7 +21,7 @@ async def latest_pods(client: Client, rollout: str, package: str | None, stage: 
     jobs = {job.metadata.uid for job in await client.list(STAGE_JOBS, SYSTEM_NAMESPACE, params)}
     pods = await client.list(PODS, SYSTEM_NAMESPACE, params)
     latest = {}
-    for pod in sorted(pods, key=lambda p: (p.metadata.creation_timestamp, int(p.metadata.resource_version))):
+    for pod in sorted(pods, key=lambda p: (p.metadata.creation_timestamp, revision(p))):
         meta = pod.metadata
         wanted = package in (None, meta.annotations.get(PACKAGE_LABEL)) and stage in (
             None,

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from moorage.api.meta import SYSTEM_NAMESPACE, Object
+from moorage.api.meta import SYSTEM_NAMESPACE, Object, revision
 from moorage.api.nodes import Node
 from moorage.api.pods import Pod
 from moorage.api.reservations import RESERVATIONS
@@ -29,7 +29,7 @@ from moorage.runtime.runtime import Runtime
 
 
 def _newer(item: Object, than: Object | None) -> bool:
-    return than is None or int(item.metadata.resource_version) > int(than.metadata.resource_version)
+    return than is None or revision(item) > revision(than)
 
 
 def _face(node: Node) -> tuple[object, ...]:

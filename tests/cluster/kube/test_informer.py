@@ -11,6 +11,7 @@ from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import ForbiddenError, ThrottledError
 from moorage.kube.informer import Informer
+from moorage.kube.seen import seen, seen_soon
 from tests.support.builders import node
 from tests.support.cluster import eventually
 
@@ -71,6 +72,22 @@ async def test_a_stalled_watch_is_replaced_and_misses_nothing(cluster, proxy, wa
 
     await eventually(lambda: len(told) == 3)
     assert (told, len(lists(proxy))) == ([("came", "a"), ("changed", "a"), ("went", "a")], 1)
+
+
+async def test_a_writer_sees_its_own_write_although_the_watch_has_stalled(
+    cluster, proxy, watching, monkeypatch
+):
+    informer, _ = watching
+    monkeypatch.setattr("moorage.kube.seen.WATCH_PATIENCE_SECONDS", 0.05)
+    await eventually(lambda: watches(proxy))
+    proxy.watches_flow.clear()
+    written = await cluster.client.create(NODES, node("a"))
+    assert not await seen_soon(informer, written)
+
+    await seen(informer, written)
+
+    assert "a" in informer.items
+    proxy.watches_flow.set()
 
 
 async def test_a_relist_after_410_notices_what_went_and_what_was_replaced(cluster, proxy, watching):

@@ -22,7 +22,6 @@ from moorage.api.instances import owned_by
 from moorage.api.meta import ObjectMeta, moment
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import charts
-from moorage.functions.catalog import seen
 from moorage.functions.declared import change, new_deployment
 from moorage.functions.gateway import rates, wire
 from moorage.functions.gateway.auth import Caller
@@ -32,6 +31,7 @@ from moorage.functions.gateway.wire import Json
 from moorage.functions.pods import Fittings, check_limits
 from moorage.functions.traffic import APPLIED
 from moorage.kube.errors import ConflictError
+from moorage.kube.seen import seen_soon
 
 _LIST = (Scope.LIST, Scope.LIST_DETAILS)
 _CHARTS_AT_ONCE = 2
@@ -94,7 +94,7 @@ class Management(Desk):
                 written = await change(self.client, fresh, **fields(fresh))
             except ConflictError:
                 continue
-            await seen(self.catalog.versions, written)
+            await seen_soon(self.catalog.versions, written)
             return written
         raise ProblemError(409, "the version keeps changing. Try again.")
 
@@ -135,8 +135,8 @@ class Management(Desk):
             if not function_id:
                 await self.client.delete(FUNCTIONS, function)
             raise
-        await seen(self.catalog.functions, function)
-        await seen(self.catalog.versions, version)
+        await seen_soon(self.catalog.functions, function)
+        await seen_soon(self.catalog.versions, version)
         return {"function": self._view(version)}
 
     async def _list(self, _: BaseRequest, caller: Caller, function_id: str = "") -> Json:

@@ -16,7 +16,7 @@ import structlog
 from moorage.api.durations import seconds
 from moorage.api.instances import InstancePod, InstanceRequest
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta
-from moorage.functions.catalog import GATEWAY, QUEUE, REPLICA, Catalog, Replica, note, seen
+from moorage.functions.catalog import GATEWAY, QUEUE, REPLICA, Catalog, Replica, note
 from moorage.functions.gateway.queue import Berth, Queue
 from moorage.functions.pods import address, identity
 from moorage.functions.scaling import Load
@@ -25,6 +25,7 @@ from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError
 from moorage.kube.lease import LEASES, Lease, LeaseSpec, micro_time
 from moorage.kube.reconciler import Reconciler, Requeue
+from moorage.kube.seen import seen_soon
 
 log = structlog.get_logger()
 _LOOK_SECONDS = 0.5
@@ -170,7 +171,7 @@ class Owners:
     async def _write(self, version_id: str, old: Lease | None, holder: str, load: Load | None) -> None:
         lease = _lease(QUEUE + version_id, old, LeaseSpec(holder), load)
         with contextlib.suppress(NotFoundError):
-            await seen(
+            await seen_soon(
                 self._catalog.leases,
                 await (self._client.replace if old else self._client.create)(LEASES, lease),
             )

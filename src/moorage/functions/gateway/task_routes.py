@@ -7,13 +7,13 @@ from aiohttp.web import BaseRequest
 from moorage.api.functions import TASKS, Scope, Task, TaskSpec
 from moorage.api.meta import ObjectMeta
 from moorage.errors import InputError, MoorageError, quoted
-from moorage.functions.catalog import seen
 from moorage.functions.gateway import wire
 from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.desk import Desk, Route, object_name
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.wire import Json
 from moorage.functions.pods import managed_secret
+from moorage.kube.seen import seen_soon
 
 
 def _page(request: BaseRequest, name: str, rows: Sequence[tuple[str, Json]]) -> Json:
@@ -65,7 +65,7 @@ class TaskRoutes(Desk):
         except MoorageError:
             await self.client.delete(TASKS, task)
             raise
-        await seen(self.catalog.tasks, task)
+        await seen_soon(self.catalog.tasks, task)
         return {"task": self._view(task)}
 
     async def _list(self, request: BaseRequest, caller: Caller) -> Json:
