@@ -92,12 +92,12 @@ class Store:
             stored = self.reservations.get(name)
             spec = self._ahead.get(name, self._pending.get(name, stored.spec if stored else None))
             self.estate.put_slot(name, spec)
+            if spec is None and stored is None:
+                self.decisions.pop(name, None)
+                self.acknowledged.pop(name, None)
 
     def _on_reservation(self, old: Reservation | None, new: Reservation | None) -> None:
         self._refresh(item.key for item in (old, new) if item)
-        if old and not new and not self.unsettled(old.key):
-            self.decisions.pop(old.key, None)
-            self.acknowledged.pop(old.key, None)
 
     def _on_change(self, *_: CommitmentChange | None) -> None:
         before = self._pending
