@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from moorage.api.crd import Manifest
 from moorage.api.meta import Kind, T
 from moorage.errors import InputError, quoted
@@ -29,6 +31,19 @@ def rewritten(source: Manifest, kind: Kind[T], spec: Manifest) -> Manifest:
     if notes := {key: text for key, text in (old.get("annotations") or {}).items() if key != _LAST_APPLIED}:
         meta["annotations"] = notes
     return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": meta, "spec": spec}
+
+
+def unread_fields(written: object, read: object, path: str) -> Iterator[tuple[str, object]]:
+    """The path and value of each field that was written, and that decoding it into `read` dropped."""
+    if isinstance(read, msgspec.Struct):
+        read = {field.encode_name: getattr(read, field.name) for field in msgspec.structs.fields(read)}
+    if isinstance(written, dict) and isinstance(read, dict):
+        for key, value in written.items():
+            inner = f"{path}.{key}"
+            yield from unread_fields(value, read[key], inner) if key in read else [(inner, value)]
+    elif isinstance(written, list) and isinstance(read, list | tuple):
+        for index, (value, its) in enumerate(zip(written, read, strict=True)):
+            yield from unread_fields(value, its, f"{path}[{index}]")
 
 
 def convert_all(documents: Iterable[object], converters: Sequence[Converter]) -> Iterator[Manifest | str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.api.conversion import Converter, rewritten
+from moorage.api.conversion import Converter, rewritten, unread_fields
 from moorage.api.crd import Manifest
 from moorage.api.meta import Kind
 from moorage.api.pools import NODE_POOLS
@@ -21,22 +21,10 @@ def _same_fields(source: Manifest, kind: Kind[Any]) -> Manifest:
         typed = msgspec.convert(manifest, kind.struct)
     except msgspec.ValidationError as error:
         raise InputError(re.sub(r"`\$\.?", "`", str(error))) from error
-    for path in _unknown(manifest["spec"], typed.spec, "spec"):
-        raise InputError(f"{path} has no counterpart. Remove it.")
+    for path, value in unread_fields(manifest["spec"], typed.spec, "spec"):
+        if value is not None:
+            raise InputError(f"{path} has no counterpart. Remove it.")
     return manifest
-
-
-def _unknown(written: object, typed: object, path: str) -> Iterator[str]:
-    if isinstance(written, dict) and isinstance(typed, msgspec.Struct):
-        fields = {field.encode_name: field.name for field in msgspec.structs.fields(typed)}
-        for key, value in written.items():
-            if key in fields:
-                yield from _unknown(value, getattr(typed, fields[key]), f"{path}.{key}")
-            elif value is not None:
-                yield f"{path}.{key}"
-    elif isinstance(written, list) and isinstance(typed, tuple):
-        for index, pair in enumerate(zip(written, typed, strict=True)):
-            yield from _unknown(*pair, f"{path}[{index}]")
 
 
 def _pool(source: Manifest) -> Iterator[Manifest | str]:

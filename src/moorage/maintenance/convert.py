@@ -1,11 +1,10 @@
 """Reads NodeWright's manifests, and ours from a file, refusing any field that would be lost."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
-from moorage.api.conversion import Converter, rewritten
+from moorage.api.conversion import Converter, rewritten, unread_fields
 from moorage.api.crd import Manifest
 from moorage.api.meta import GROUP, Kind, T
 from moorage.api.rollouts import POLICIES, ROLLOUTS, SEMVER
@@ -22,20 +21,9 @@ def checked(manifest: Manifest, kind: Kind[T]) -> T:
     except msgspec.ValidationError as error:
         plain = str(error).replace(f"`str` matching regex {SEMVER!r}", "a semantic version such as 1.2.0")
         raise InputError(plain.replace("`$.", "`")) from error
-    for path in _unknown(manifest.get("spec") or {}, getattr(item, "spec"), "spec"):  # noqa: B009
+    for path, _ in unread_fields(manifest.get("spec") or {}, getattr(item, "spec"), "spec"):  # noqa: B009
         raise InputError(f"{path} is not a field of a {kind.name}")
     return item
-
-
-def _unknown(written: Any, read: Any, path: str) -> Iterator[str]:
-    if isinstance(read, msgspec.Struct):
-        read = {field.encode_name: getattr(read, field.name) for field in msgspec.structs.fields(read)}
-    if isinstance(written, dict) and isinstance(read, dict):
-        for key, value in written.items():
-            yield from _unknown(value, read[key], f"{path}.{key}") if key in read else [f"{path}.{key}"]
-    elif isinstance(written, list):
-        for index, (value, its) in enumerate(zip(written, read, strict=True)):
-            yield from _unknown(value, its, f"{path}[{index}]")
 
 
 def _skyhook(source: Manifest) -> Iterator[Manifest | str]:
