@@ -8,7 +8,7 @@ import msgspec
 
 from moorage.api.crd import Column, CustomKind
 from moorage.api.functions import API, PlainStatus
-from moorage.api.meta import GROUP, Condition, Kind, Object, OwnerReference, Wire, find_condition
+from moorage.api.meta import GROUP, Condition, Kind, Object, Wire, find_condition
 from moorage.errors import MoorageError, quoted
 
 FINALIZER = f"{GROUP}/instance"
@@ -178,10 +178,6 @@ class InstancePod(Object):
     def ready(self) -> bool:
         ready = find_condition(self.status.conditions, "Ready")
         return bool(ready and ready.status == "True") and self.metadata.deletion_timestamp is None
-
-
-def owned_by(kind: Kind[Any], owner: Object) -> OwnerReference:
-    return OwnerReference(kind.api_version, kind.name, owner.metadata.name, owner.metadata.uid)
 
 
 RECORDS = Kind(API, "InstanceRequest", "instancerequests", InstanceRequest, namespaced=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -84,6 +84,10 @@ class Kind(Generic[T]):
         scope = f"/namespaces/{namespace}" if namespace else ""
         tail = "".join(f"/{part}" for part in (name, subresource) if part)
         return f"{root}{self.api_version}{scope}/{self.plural}{tail}"
+
+
+def owned_by(kind: Kind[Any], owner: Object, *, controller: bool = False) -> OwnerReference:
+    return OwnerReference(kind.api_version, kind.name, owner.metadata.name, owner.metadata.uid, controller)
 
 
 def revision(item: Object) -> int:

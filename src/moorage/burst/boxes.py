@@ -10,13 +10,11 @@ from moorage.api.crd import Manifest
 from moorage.api.durations import seconds
 from moorage.api.fields import ready_condition
 from moorage.api.meta import (
-    Kind,
     Object,
     ObjectMeta,
-    OwnerReference,
-    T,
     find_condition,
     moment,
+    owned_by,
     with_condition,
 )
 from moorage.api.pods import PODS, SCHEDULER_NAME, Pod
@@ -50,7 +48,7 @@ def box_pod(box: Sandbox, scheduler_name: str = SCHEDULER_NAME) -> Manifest:
     main = {"name": "sandbox", "image": spec.image, "command": ["sleep", "infinity"], "env": spec.env}
     return {
         "metadata": {"name": meta.name, "namespace": meta.namespace, "labels": labels, "annotations": notes}
-        | {"ownerReferences": [_owner(SANDBOXES, box)]},
+        | {"ownerReferences": [owned_by(SANDBOXES, box, controller=True)]},
         "spec": {
             "schedulerName": scheduler_name,
             "restartPolicy": "Never",
@@ -124,7 +122,7 @@ class BoxController:
         meta, pod = box.metadata, self._runtime.pods.get(key)
         if pod is None and not box.ended:
             pod = await self._client.get(PODS, meta.name, meta.namespace)
-        if pod and not _owned_by(pod, box):
+        if pod and not _belongs_to(pod, box):
             pod, problem = None, f"another pod is named {meta.name}"
         elif pod is None and not (box.ended or box.status.pod_name):
             try:
@@ -180,7 +178,11 @@ class BoxController:
 
 def _member(group: SandboxSet, name: str) -> Sandbox:
     template, meta = group.spec.template, group.metadata
-    own = ObjectMeta(name=name, namespace=meta.namespace, owner_references=(_owner(SANDBOX_SETS, group),))
+    own = ObjectMeta(
+        name=name,
+        namespace=meta.namespace,
+        owner_references=(owned_by(SANDBOX_SETS, group, controller=True),),
+    )
     own.labels, own.annotations = (
         template.metadata.labels | {SANDBOX_SET: meta.uid},
         template.metadata.annotations,
@@ -189,14 +191,10 @@ def _member(group: SandboxSet, name: str) -> Sandbox:
 
 
 def _members(boxes: Iterable[Sandbox], group: SandboxSet) -> list[Sandbox]:
-    return [box for box in boxes if _owned_by(box, group) and not box.metadata.deletion_timestamp]
+    return [box for box in boxes if _belongs_to(box, group) and not box.metadata.deletion_timestamp]
 
 
-def _owner(kind: Kind[T], item: T) -> OwnerReference:
-    return OwnerReference(kind.api_version, kind.name, item.metadata.name, item.metadata.uid, controller=True)
-
-
-def _owned_by(item: Object, owner: Object) -> bool:
+def _belongs_to(item: Object, owner: Object) -> bool:
     return any(reference.uid == owner.metadata.uid for reference in item.metadata.owner_references)
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import structlog
 
 from moorage.api.config_data import SECRETS, Secret
-from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta, OwnerReference
+from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta, OwnerReference, owned_by
 from moorage.api.node_claims import NODE_CLAIMS, Attempt, NodeClaim
 from moorage.api.pods import PODS, Pod
 from moorage.api.routing import PUBLISH_PORTS
@@ -57,7 +57,7 @@ async def keep_logs(client: Client, cloud: Cloud, claim: NodeClaim) -> None:
             raise
         log.warning("last output cannot be read", claim=claim.key, error=str(error))
     if kept:
-        owner = OwnerReference(NODE_CLAIMS.api_version, NODE_CLAIMS.name, claim.key, claim.metadata.uid)
+        owner = owned_by(NODE_CLAIMS, claim)
         try:
             await _store(client, SYSTEM_NAMESPACE, _logs_name(claim), owner, {"log": bytes(kept)})
         except RefusedError as error:
@@ -76,10 +76,7 @@ async def connect(runtime: Runtime, cloud: Cloud, attempt: Attempt, pod: Pod) ->
         public = bool(meta.annotations.get(PUBLISH_PORTS))
         url, token = await provider.connect(attempt.instance_id, attempt.connect_port, public=public)
     if token:
-        owner, data = (
-            OwnerReference("v1", "Pod", meta.name, meta.uid),
-            {"url": url.encode(), "token": token.encode()},
-        )
+        owner, data = owned_by(PODS, pod), {"url": url.encode(), "token": token.encode()}
         try:
             await _store(
                 runtime.client, meta.namespace, f"{meta.name[:245].rstrip('.-')}-connect", owner, data

@@ -14,6 +14,7 @@ from moorage.burst.books import Books
 from moorage.burst.identity import virtual_node_name
 from moorage.burst.offers import Skip
 from moorage.burst.sweep import Sweeper
+from moorage.kube.heartbeat import HEARTBEAT_SECONDS, renew_lease
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
 
 MOST_LISTED = 300
@@ -118,10 +119,10 @@ class PoolController:
         if node.metadata.uid not in self._reported or not node.ready:
             await virtual_node.report_node(client, node, self._kubelet, now)
             self._reported.add(node.metadata.uid)
-        if now >= self._renewed.get(name, -math.inf) + virtual_node.HEARTBEAT_SECONDS - 1:
-            await virtual_node.renew_lease(client, node)
+        if now >= self._renewed.get(name, -math.inf) + HEARTBEAT_SECONDS - 1:
+            await renew_lease(client, node)
             self._renewed[name] = now
-        return Requeue(self._renewed[name] + virtual_node.HEARTBEAT_SECONDS)
+        return Requeue(self._renewed[name] + HEARTBEAT_SECONDS)
 
 
 def _its_pool(node: Node) -> Iterable[str]:

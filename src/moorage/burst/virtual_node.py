@@ -1,16 +1,12 @@
-"""The Node that stands for a pool, and the Lease that keeps it Ready."""
+"""The Node that stands for a pool."""
 
 from typing import Any, NamedTuple
 
-from moorage.api.meta import moment
 from moorage.api.nodes import NODES, VIRTUAL, Node
 from moorage.burst.identity import virtual_node_name
-from moorage.kube.client import MERGE, Client
-from moorage.kube.errors import NotFoundError
-from moorage.kube.lease import LEASES, micro_time
+from moorage.kube.client import Client
+from moorage.kube.heartbeat import healthy_conditions
 
-HEARTBEAT_SECONDS = 10
-_LEASE_NAMESPACE = "kube-node-lease"
 _CAPACITY = {"cpu": "1000", "memory": "10Ti", "pods": "1000", "nvidia.com/gpu": "1000"}
 
 
@@ -29,7 +25,6 @@ async def create_node(client: Client, pool: str) -> Node:
 
 
 async def report_node(client: Client, node: Node, kubelet: Address, now: float) -> None:
-    times = {"lastHeartbeatTime": moment(now), "lastTransitionTime": moment(now)}
     status: dict[str, Any] = {
         "capacity": _CAPACITY,
         # With no room for pods, other schedulers keep away even those that tolerate every taint.
@@ -37,22 +32,6 @@ async def report_node(client: Client, node: Node, kubelet: Address, now: float) 
         "addresses": [{"type": "InternalIP", "address": kubelet.host}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port}},
         "nodeInfo": {"operatingSystem": "linux", "architecture": "amd64"},
-        "conditions": [
-            {"type": kind, "status": str(kind == "Ready"), "reason": "VirtualNode", **times}
-            for kind in ("Ready", "MemoryPressure", "DiskPressure", "PIDPressure")
-        ],
+        "conditions": healthy_conditions(now, reason="VirtualNode"),
     }
     await client.patch(NODES, node, {"status": status}, subresource="status")
-
-
-async def renew_lease(client: Client, node: Node) -> None:
-    owner = {"apiVersion": "v1", "kind": "Node", "name": node.key, "uid": node.metadata.uid}
-    lease = {
-        "metadata": {"name": node.key, "namespace": _LEASE_NAMESPACE, "ownerReferences": [owner]},
-        "spec": {"holderIdentity": node.key, "leaseDurationSeconds": 40, "renewTime": micro_time()},
-    }
-    try:
-        path = LEASES.path(_LEASE_NAMESPACE, node.key)
-        await client.call("PATCH", path, lease, content_type=MERGE)
-    except NotFoundError:
-        await client.create(LEASES, lease)

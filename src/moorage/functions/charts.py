@@ -16,8 +16,8 @@ import yaml
 
 from moorage.api.crd import Manifest
 from moorage.api.functions import Chart
-from moorage.api.instances import INSTANCE, MINI_SERVICES, SERVES_ON, UNJUDGED, MiniService, owned_by
-from moorage.api.meta import Kind, Object
+from moorage.api.instances import INSTANCE, MINI_SERVICES, SERVES_ON, UNJUDGED, MiniService
+from moorage.api.meta import Kind, Object, owned_by
 from moorage.api.pods import SCHEDULER_NAME
 from moorage.api.routing import BURST, NEBULA_ENABLED
 from moorage.errors import InputError, MoorageError, quoted

@@ -22,8 +22,7 @@ from moorage.api.functions import (
     Template,
     VersionSpec,
 )
-from moorage.api.instances import owned_by
-from moorage.api.meta import ObjectMeta, moment, with_condition
+from moorage.api.meta import ObjectMeta, moment, owned_by, with_condition
 from moorage.errors import InputError
 from moorage.functions.catalog import Catalog
 from moorage.functions.pods import check_limits

@@ -23,9 +23,8 @@ from moorage.api.instances import (
     RequestSpec,
     RequestStatus,
     WorkloadType,
-    owned_by,
 )
-from moorage.api.meta import ObjectMeta, with_condition
+from moorage.api.meta import ObjectMeta, owned_by, with_condition
 from moorage.errors import MoorageError
 from moorage.functions import charts
 from moorage.functions.catalog import Catalog

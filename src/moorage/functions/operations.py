@@ -19,8 +19,8 @@ from moorage.api.functions import (
     Template,
     VersionSpec,
 )
-from moorage.api.instances import INSTANCE, INSTANCE_PODS, owned_by
-from moorage.api.meta import ObjectMeta
+from moorage.api.instances import INSTANCE, INSTANCE_PODS
+from moorage.api.meta import ObjectMeta, owned_by
 from moorage.api.nodes import NODES, SIMULATED
 from moorage.api.pods import PODS
 from moorage.errors import InputError, MoorageError, quoted

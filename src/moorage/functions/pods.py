@@ -18,8 +18,8 @@ from moorage.api.instances import (
     VERSION_ID,
     InstancePod,
     InstanceRequest,
-    owned_by,
 )
+from moorage.api.meta import owned_by
 from moorage.api.pods import SCHEDULER_NAME, Pod
 from moorage.api.routing import BURST, ENDPOINT, HANDOVER, PUBLISH_PORTS, WITHOUT
 from moorage.errors import InputError, quoted

@@ -20,10 +20,9 @@ from moorage.api.rollouts import InterruptType
 from moorage.errors import InputError
 from moorage.kube.client import STRATEGIC, Client, connect
 from moorage.kube.credentials import Target
-from moorage.kube.discovery import Discovery
 from moorage.kube.errors import NotFoundError
+from moorage.kube.heartbeat import HEARTBEAT_SECONDS, healthy_conditions, renew_lease
 from moorage.kube.informer import Informer
-from moorage.kube.lease import micro_time
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.maintenance.stage_jobs import INTERRUPT_LABEL, STAGE_LABEL
 from moorage.sandbox.echo import EchoServers, pod_address
@@ -32,13 +31,12 @@ RUN_SECONDS = "moorage.dev/simulate-run-seconds"
 EXIT_CODE = "moorage.dev/simulate-exit-code"
 SHUTDOWN_SECONDS = "moorage.dev/simulate-shutdown-seconds"
 
-_HEARTBEAT_SECONDS = 10
 _UNSTATED = {"cpu": "64", "memory": "512Gi", "pods": "110"}
 
 
 class SimulatedKubelet:
     def __init__(self, client: Client) -> None:
-        self._client, self._discovery = client, Discovery(client)
+        self._client = client
         self.nodes = Informer(client, NODES, params={"labelSelector": f"{SIMULATED}=true"})
         self.pods = Informer(client, PODS, params={"fieldSelector": "spec.nodeName!="})
         self._node_work = Reconciler("simulated node", self._reconcile_node)
@@ -68,12 +66,8 @@ class SimulatedKubelet:
             await self._client.patch(
                 NODES, node, {"status": status}, subresource="status", content_type=STRATEGIC
             )
-        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid}
-        meta = {"name": name, "namespace": "kube-node-lease", "ownerReferences": [owner]}
-        spec = {"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time()}
-        lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": meta, "spec": spec}
-        await self._discovery.apply(lease)
-        return Requeue(time.time() + _HEARTBEAT_SECONDS)
+        await renew_lease(self._client, node)
+        return Requeue(time.time() + HEARTBEAT_SECONDS)
 
     async def _reconcile_pod(self, key: str) -> Requeue | None:
         pod, now = self.pods.get(key), time.time()
@@ -138,17 +132,7 @@ def node_status(node: Node, now: float) -> dict[str, Any]:
     if not node.boot_id:
         status["nodeInfo"] = {"bootID": "simulated"}
     if not any(c.type == "Ready" and c.status != "Unknown" for c in node.status.conditions):
-        times = {"lastHeartbeatTime": moment(now), "lastTransitionTime": moment(now)}
-        status["conditions"] = [
-            {
-                "type": kind,
-                "status": str(kind == "Ready"),
-                "reason": "Simulated",
-                "message": "No kubelet runs.",
-                **times,
-            }
-            for kind in ("Ready", "MemoryPressure", "DiskPressure", "PIDPressure")
-        ]
+        status["conditions"] = healthy_conditions(now, reason="Simulated", message="No kubelet runs.")
     return status
 
 

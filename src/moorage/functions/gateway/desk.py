@@ -11,8 +11,7 @@ from aiohttp import web
 
 from moorage.api.config_data import SECRETS
 from moorage.api.functions import Scope
-from moorage.api.instances import owned_by
-from moorage.api.meta import Kind, Object
+from moorage.api.meta import Kind, Object, owned_by
 from moorage.errors import InputError
 from moorage.functions.catalog import Catalog
 from moorage.functions.gateway.auth import Caller, Doorkeeper

@@ -18,8 +18,7 @@ from moorage.api.functions import (
     Scope,
     Template,
 )
-from moorage.api.instances import owned_by
-from moorage.api.meta import ObjectMeta, moment
+from moorage.api.meta import ObjectMeta, moment, owned_by
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import charts
 from moorage.functions.declared import change, new_deployment
