@@ -31,7 +31,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.informer import Informer
 from moorage.kube.reconciler import Reconciler, Requeue
-from moorage.runtime.http import application, listening, metrics_response
+from moorage.runtime.http import application, healthy, listening, metrics_response
 
 log = structlog.get_logger()
 
@@ -63,8 +63,6 @@ class NodeAgent:
         self._refusals = Counter("moorage_containers_refused", "Starts refused.", registry=self._metrics)
 
     def routes(self) -> list[web.RouteDef]:
-        async def health(_: web.Request) -> web.Response:
-            return web.Response(text="ok\n")
 
         async def ready(_: web.Request) -> web.Response:
             serving = self._said is AgentState.READY and self._plugin.registered
@@ -73,7 +71,7 @@ class NodeAgent:
         async def metrics(_: web.Request) -> web.Response:
             return await metrics_response(self._metrics)
 
-        return [web.get("/healthz", health), web.get("/readyz", ready), web.get("/metrics", metrics)]
+        return [web.get("/healthz", healthy), web.get("/readyz", ready), web.get("/metrics", metrics)]
 
     async def run(self) -> None:
         await self._pods.load()

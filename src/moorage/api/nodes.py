@@ -9,6 +9,7 @@ VIRTUAL = "moorage.dev/virtual-node"
 """Label and taint of the Node that stands for a NodePool. The value is the pool's name."""
 DEDICATED = "moorage.dev/dedicated"
 """The key of a NoSchedule taint that keeps other schedulers off a node, and that Moorage's ignores."""
+OUTAGE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 class Taint(FrozenWire, frozen=True):

@@ -3,14 +3,13 @@
 from typing import Any
 
 from moorage.api.meta import find_condition
+from moorage.api.nodes import OUTAGE_TAINTS
 from moorage.api.pods import EPOCH, PODS, Pod
 from moorage.api.routing import TAKEN_BY, cloud_at_once
 from moorage.burst.pod_spec import FULL_PODS, FullPod
 from moorage.runtime.runtime import Runtime
 
 _TAKER = "burst/"
-# A controller outage lets a virtual node's Lease lapse, while its instances run on.
-_OUTAGE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def is_taken(pod: Pod) -> bool:
@@ -66,12 +65,15 @@ async def bind(runtime: Runtime, pod: Pod, node: str) -> None:
 
 
 def outlasting_outages(tolerations: tuple[dict[str, Any], ...]) -> list[dict[str, Any]]:
-    """A pod's tolerations can be added to, and changed only in their seconds."""
+    """A controller outage lets a virtual node's Lease lapse, while its instances run on.
+
+    A pod's tolerations can be added to, and changed only in their seconds.
+    """
     kept = [
         {name: value for name, value in toleration.items() if name != "tolerationSeconds"}
-        if toleration.get("key", "") in ("", *_OUTAGE_TAINTS)
+        if toleration.get("key", "") in ("", *OUTAGE_TAINTS)
         else toleration
         for toleration in tolerations
     ]
-    needed = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _OUTAGE_TAINTS]
+    needed = [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in OUTAGE_TAINTS]
     return kept + [toleration for toleration in needed if toleration not in kept]

@@ -29,6 +29,7 @@ from moorage.commitments.claims import is_placed
 from moorage.commitments.draft import RejectionError
 from moorage.commitments.estate import Estate
 from moorage.commitments.vm_slots import amount_of, flavor_of, host_trouble, mib_of
+from moorage.errors import some
 from moorage.ledger.amounts import LOOSE_CARDS, Amounts
 from moorage.placement.moves import Fault, fault
 from moorage.placement.pods import slot_id
@@ -166,10 +167,9 @@ def _guarantee(estate: Estate, slots: dict[str, ReservationSpec], short: str) ->
     )
     if not shared:
         return Guarantee.DEDICATED_HOSTS, ""
-    nodes = ", ".join(shared[:3]) + (f" and {len(shared) - 3} more" if len(shared) > 3 else "")
     return (
         Guarantee.SHARED_NODES,
-        f"another scheduler could use {nodes}. Add the taint {DEDICATED}:NoSchedule.",
+        f"another scheduler could use {some(shared)}. Add the taint {DEDICATED}:NoSchedule.",
     )
 
 

@@ -9,7 +9,7 @@ from moorage.api.gangs import gang_key
 from moorage.api.meta import find_condition, moment
 from moorage.api.pods import PLACEMENT, Pod
 from moorage.api.routing import left_to_another_job
-from moorage.errors import InputError
+from moorage.errors import InputError, some
 from moorage.ledger.amounts import LOOSE_CARDS
 from moorage.placement.engine import Refusal
 from moorage.placement.explain import RefusedGroup, explain_refusals
@@ -77,10 +77,7 @@ def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: floa
             f"{'Its gang' if gang else 'It'} is number {ahead.position} of {ahead.queued} in the queue."
         )
     if ahead.earmarked:
-        more = f" and {len(ahead.earmarked) - 3} more" if len(ahead.earmarked) > 3 else ""
-        explanation.notes.append(
-            f"Room that frees up on {', '.join(ahead.earmarked[:3])}{more} is kept for it."
-        )
+        explanation.notes.append(f"Room that frees up on {some(ahead.earmarked)} is kept for it.")
     if ahead.starts < math.inf:
         explanation.start = start = moment(math.ceil(max(ahead.starts, now)))
         unless = "more urgent work comes" if ahead.earmarked else "work that is ahead of it takes the room"

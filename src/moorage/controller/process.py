@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import socket
 
 import structlog
 
@@ -12,6 +11,7 @@ from moorage.controller.server import serving
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from moorage.placement.engine import warm_up
+from moorage.runtime.http import own_address
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
@@ -30,8 +30,7 @@ async def run_controller(
         runtime.metrics.register(FleetCollector(runtime))
         loaded = asyncio.Event()
         async with serving(runtime, jobs, loaded, host, port) as port:
-            own = advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
-            runtime.elector.identity += f"@[{own}]:{port}" if ":" in own else f"@{own}:{port}"
+            runtime.elector.identity += f"@{own_address(host, port, advertise)}"
             await asyncio.to_thread(warm_up)
             try:
                 await _run(runtime, jobs, loaded)

@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import ProcessCollector
 from yarl import URL
 
-from moorage.runtime.http import application, listening, metrics_response
+from moorage.runtime.http import application, healthy, listening, metrics_response
 from moorage.runtime.job import Job
 from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
@@ -32,8 +32,6 @@ _OF_ONE_HOP = {"connection", "content-encoding", "content-length", "expect", "ho
 async def serving(
     runtime: Runtime, jobs: Sequence[Job], loaded: asyncio.Event, host: str, port: int
 ) -> AsyncIterator[int]:
-    async def health(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
         if not loaded.is_set() or not all(job.ready for job in jobs):
@@ -47,7 +45,7 @@ async def serving(
         return await metrics_response(runtime.metrics, per_card)
 
     ProcessCollector(registry=runtime.metrics)
-    routes: list[web.AbstractRouteDef] = list(map(web.get, _OWN_PATHS, (health, ready, metrics)))
+    routes: list[web.AbstractRouteDef] = list(map(web.get, _OWN_PATHS, (healthy, ready, metrics)))
     routes += [route for job in jobs for route in job.routes()]
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),

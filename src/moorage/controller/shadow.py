@@ -18,7 +18,7 @@ from moorage.kube.credentials import Target
 from moorage.placement.columns import Columns
 from moorage.placement.engine import Engine, warm_up
 from moorage.placement.packer import Packer
-from moorage.runtime.http import application, json_response, listening, metrics_response
+from moorage.runtime.http import application, healthy, json_response, listening, metrics_response
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
 from moorage.scheduling.settings import SchedulingSettings
@@ -36,8 +36,6 @@ class _Reporter:
         self._last: dict[str, int] = {}
 
     def routes(self) -> list[web.RouteDef]:
-        async def health(_: web.Request) -> web.Response:
-            return web.Response(text="ok\n")
 
         async def ready(_: web.Request) -> web.Response:
             return web.Response(text="shadowing\n", status=200 if self._shadow.done() else 503)
@@ -49,7 +47,7 @@ class _Reporter:
             return await metrics_response(self._runtime.metrics)
 
         return list(
-            map(web.get, ("/healthz", "/readyz", "/shadow", "/metrics"), (health, ready, report, metrics))
+            map(web.get, ("/healthz", "/readyz", "/shadow", "/metrics"), (healthy, ready, report, metrics))
         )
 
     async def run(self) -> None:

@@ -21,7 +21,7 @@ from moorage.api.functions import (
 )
 from moorage.api.instances import INSTANCE, INSTANCE_PODS
 from moorage.api.meta import ObjectMeta, owned_by
-from moorage.api.nodes import NODES, SIMULATED
+from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.declared import change, new_deployment, version_name
@@ -180,7 +180,7 @@ async def wait_until_active(client: Client, version: FunctionVersion, seconds: f
 async def _simulated(client: Client, name: str) -> bool:
     with suppress(RefusedError):
         node = await client.get(NODES, name)
-        return node is not None and node.metadata.labels.get(SIMULATED) == "true"
+        return node is not None and node.simulated
     return False
 
 

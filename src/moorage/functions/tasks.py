@@ -104,7 +104,7 @@ class Tasks:
         if self._catalog.draining:
             return
         meta = task.metadata
-        account = self._teams.find(meta.namespace) or f"namespace/{meta.namespace}"
+        account = self._teams.payer(meta.namespace)
         spec = RequestSpec(task_id=meta.uid, nca_id=account, action="RequestICMSInstancesForTask")
         with suppress(ConflictError):
             await create_record(self._client, meta.namespace, name, spec)

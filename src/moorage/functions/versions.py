@@ -155,7 +155,7 @@ class Versions:
         meta, deployment = version.metadata, version.spec.deployment
         assert deployment is not None
         base = RequestSpec(version.spec.function_id, meta.uid, deployment_id=deployment.id)
-        base.nca_id = self._ledger.teams.find(meta.namespace) or f"namespace/{meta.namespace}"
+        base.nca_id = self._ledger.teams.payer(meta.namespace)
         base.may_burst = version.spec.template.burst is not None
         # Short, since a chart builds its own names on it.
         stem = re.sub("[^a-z0-9]+", "-", version.spec.name.lower())[:24].strip("-")

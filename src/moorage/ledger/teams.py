@@ -75,6 +75,10 @@ class Teams:
         """As `of`, but None for a namespace in two teams, which then has the rights of neither."""
         return None if len(self._teams.get(namespace, ())) > 1 else self.of(namespace)
 
+    def payer(self, namespace: str) -> str:
+        """Whom a namespace's use is put down to: its team or, while it is in two, itself."""
+        return self.find(namespace) or f"namespace/{namespace}"
+
     def namespaces(self, team: str) -> frozenset[str]:
         if team.startswith("namespace/"):
             name = team.removeprefix("namespace/")

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from moorage.api.meta import SYSTEM_NAMESPACE, revision
-from moorage.api.nodes import NODES, SIMULATED
+from moorage.api.nodes import NODES
 from moorage.api.pods import PODS, Pod
 from moorage.errors import MoorageError
 from moorage.kube.client import Client
@@ -48,7 +48,7 @@ async def pod_lines(client: Client, pod: Pod, *, follow: bool, tail: int | None)
             why, name = str(error).partition(": ")[2], pod.spec.node_name
             if error.code != 400:
                 node = await client.get(NODES, name)
-                if node and node.metadata.labels.get(SIMULATED) == "true":
+                if node and node.simulated:
                     why = "it is simulated, so no container has run there"
                 raise NoLogError(f"no log can be read from node {name}: {why}") from error
             # It has not started, so neither have those after it.

@@ -13,6 +13,7 @@ Any other card is divided. A hold that has not begun takes none of it.
 from enum import StrEnum
 from typing import NamedTuple
 
+from moorage.api.nodes import OUTAGE_TAINTS
 from moorage.ledger.account import Account
 from moorage.ledger.amounts import LOOSE_CARDS, Amounts, Share
 from moorage.ledger.claims import Window
@@ -20,7 +21,6 @@ from moorage.ledger.hosts import Card
 from moorage.placement.nodes import CORDON
 
 WHOLE = 100
-_DOWN = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 class State(StrEnum):
@@ -58,7 +58,7 @@ def trouble(account: Account, now: float) -> tuple[Split, str] | None:
     host, instant = account.host, Window(now, now + 1)
     if closure := account.closure(instant, now, wants_cards=False):
         return _DRAINING, closure.message
-    if any(taint.key in _DOWN for taint in host.taints):
+    if any(taint.key in OUTAGE_TAINTS for taint in host.taints):
         return _BROKEN, "it is not ready"
     if host.card_fault:
         return _BROKEN, host.card_fault

@@ -6,6 +6,7 @@ and an InputError or a msgspec error that the handler lets out becomes a 400.
 
 import asyncio
 import itertools
+import socket
 import ssl
 from array import array
 from collections.abc import AsyncIterator, Iterable
@@ -62,6 +63,11 @@ def application(routes: Iterable[web.AbstractRouteDef], *middlewares: Middleware
     return app
 
 
+async def healthy(_: web.Request) -> web.Response:
+    """The handler of /healthz: an event loop that answers is alive."""
+    return web.Response(text="ok\n")
+
+
 def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
@@ -94,6 +100,12 @@ def parse_address(text: str, source: str) -> tuple[str, int]:
     if not colon or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
         raise InputError(f"{source} {quoted(text)} is not HOST:PORT, such as 0.0.0.0:9395")
     return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def own_address(host: str, port: int, advertise: str) -> str:
+    """Where other replicas reach a process that listens on `host`."""
+    own = advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
+    return f"[{own}]:{port}" if ":" in own else f"{own}:{port}"
 
 
 @asynccontextmanager

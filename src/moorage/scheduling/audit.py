@@ -10,7 +10,7 @@ from moorage.api import hami, mig, quantity
 from moorage.api.nodes import Node
 from moorage.api.pods import Container, Pod
 from moorage.api.vendors import VENDORS
-from moorage.errors import InputError
+from moorage.errors import InputError, some
 from moorage.runtime.job import Finding
 
 Tally = Counter[tuple[str, str]]
@@ -113,4 +113,4 @@ def _cards(entry: Iterable[hami.Grant]) -> Tally:
 
 
 def _some(pods: list[str]) -> str:
-    return ", ".join(sorted(pods)[:5]) + (f" and {len(pods) - 5} more" if len(pods) > 5 else "")
+    return some(sorted(pods), 5)

@@ -43,7 +43,7 @@ class Meter:
             return
         scale = (now - since) / _MICRO_SECONDS_AN_HOUR
         for namespace, micro in self._ledger.tally.running.items():
-            usage.add(self._team(namespace), Used(gpu_hours=micro * scale), since, now)
+            usage.add(self._ledger.teams.payer(namespace), Used(gpu_hours=micro * scale), since, now)
         idle = Counter[str]()
         for team, micro, _ in self._idle_slots():
             idle[team] += micro
@@ -60,10 +60,7 @@ class Meter:
     def _count_rental(self, claim: NodeClaim, now: float) -> None:
         uid, cost = claim.metadata.uid, claim.status.cost_at(now)
         more, self._counted_usd[uid] = cost - self._counted_usd.get(uid, 0.0), cost
-        self.usage.add(self._team(claim.spec.pod_ref.namespace), Used(cloud_usd=more), now, now)
-
-    def _team(self, namespace: str) -> str:
-        return self._ledger.teams.find(namespace) or f"namespace/{namespace}"
+        self.usage.add(self._ledger.teams.payer(claim.spec.pod_ref.namespace), Used(cloud_usd=more), now, now)
 
     def _idle_slots(self) -> Iterator[tuple[str, int, float]]:
         """For each berth on each host: the team, what its own pods leave unused, and when it began."""
@@ -88,7 +85,7 @@ class Meter:
                 start = min(max(since, _bound_at(pod)), now)
                 micro = _micro(account, claim.amounts)
                 hours = micro * (now - start) / _MICRO_SECONDS_AN_HOUR
-                usage.add(self._team(claim.owner.namespace), Used(gpu_hours=hours), start, now)
+                usage.add(self._ledger.teams.payer(claim.owner.namespace), Used(gpu_hours=hours), start, now)
         for team, micro, began in self._idle_slots():
             start = max(since, began)
             usage.add(
@@ -99,7 +96,7 @@ class Meter:
                 start, end = max(since, seconds(attempt.requested_at)), seconds(attempt.ended_at, now)
                 if attempt.instance_id and start < end:
                     cost = Used(cloud_usd=attempt.hourly_usd * (end - start) / 3600)
-                    usage.add(self._team(rental.spec.pod_ref.namespace), cost, start, end)
+                    usage.add(self._ledger.teams.payer(rental.spec.pod_ref.namespace), cost, start, end)
 
 
 def _micro(account: Account, amounts: Amounts) -> int:

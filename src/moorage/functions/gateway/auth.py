@@ -48,7 +48,7 @@ class Doorkeeper:
             self._teams.remove(old.key)
 
     def account(self, namespace: str) -> str:
-        return self._teams.find(namespace) or f"namespace/{namespace}"
+        return self._teams.payer(namespace)
 
     async def caller(self, authorization: str) -> Caller:
         token = bearer_token(authorization)

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import gc
 import re
-import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -31,7 +30,7 @@ from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import RefusedError
 from moorage.kube.informer import Informer
-from moorage.runtime.http import json_response, metrics_response
+from moorage.runtime.http import json_response, metrics_response, own_address
 
 log = structlog.get_logger()
 _HOST = re.compile(r"(?:([-0-9a-f]{36})\.)?([-0-9a-f]{36})\.invocation\.")
@@ -165,8 +164,7 @@ async def run_gateway(
             await web.TCPSite(runner, host, port, backlog=1024).start()
         except OSError as error:
             raise MoorageError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-        own = advertise or (socket.gethostname() if host in ("0.0.0.0", "::") else host)
-        await gateway.owners.join(f"http://{f'[{own}]' if ':' in own else own}:{runner.addresses[0][1]}")
+        await gateway.owners.join(f"http://{own_address(host, runner.addresses[0][1], advertise)}")
         stack.push_async_callback(gateway.owners.leave)
         log.info("serving", url=gateway.owners.me.url, replica=gateway.owners.name)
         gc.freeze()
