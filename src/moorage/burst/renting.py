@@ -204,8 +204,8 @@ class Renter:
                 )
             if scope := transitions.shared_scope(error.fault, order.offer):
                 await books.block(claim, scope, error.fault)
-            grace, ttl = books.settings.grace_seconds, books.block_seconds(claim)
-            return transitions.refused(claim.status, error, runtime.clock(), grace, ttl)
+            grace_seconds, block_seconds = books.settings.grace_seconds, books.block_seconds(claim)
+            return transitions.refused(claim.status, error, runtime.clock(), grace_seconds, block_seconds)
         price = instance.hourly_usd or order.hourly_usd
         runtime.background.event(
             PODS, pod, "Rented", f"{label(order.offer)} at ${price:.2f}/h: {instance.id}"

@@ -71,7 +71,7 @@ class Wait:
 Step = Record | Observe | Verify | Release | Choose | ClearUp | Wait
 
 
-def next_step(claim: NodeClaim, pod: Pod | None, sight: Sight, now: float, ttl: float) -> Step:
+def next_step(claim: NodeClaim, pod: Pod | None, sight: Sight, now: float, block_seconds: float) -> Step:
     status, attempt = claim.status, claim.status.attempt
     if not status.ending and (why := _why_over(claim, pod, now)):
         return Record(transitions.ended(status, *why, now))
@@ -82,7 +82,7 @@ def next_step(claim: NodeClaim, pod: Pod | None, sight: Sight, now: float, ttl: 
         if instance := sight.by_name.get(attempt.instance_name):
             return Observe(instance)
         if sight.covers(attempt, attempt.settle_at.timestamp()):
-            return Record(transitions.closed(status, now, ttl))
+            return Record(transitions.closed(status, now, block_seconds))
         return Wait()
     if status.ending or attempt.outcome:
         return Wait(retry_at) if now < retry_at else Release()

@@ -73,14 +73,16 @@ def requested(status: ClaimStatus, attempt: Attempt, skipped: Sequence[Skipped])
     return replace(status, attempt=attempt, attempts=status.attempts + 1, retry_at=None, endpoint="")
 
 
-def refused(status: ClaimStatus, error: CloudError, now: float, grace: float, ttl: float) -> ClaimStatus:
+def refused(
+    status: ClaimStatus, error: CloudError, now: float, grace_seconds: float, block_seconds: float
+) -> ClaimStatus:
     attempt = _open(status)
     if error.unsettled:
         known = "" if error.fault is Fault.UNKNOWN else error.fault
-        attempt = replace(attempt, settle_at=instant(now + grace), outcome=known, message=str(error))
+        attempt = replace(attempt, settle_at=instant(now + grace_seconds), outcome=known, message=str(error))
         message = f"waiting to see whether {attempt.offer.provider} made an instance: {error}"
         return replace(status, attempt=attempt, reason=Why.SETTLING, message=message)
-    status = closed(given_up(status, error.fault, str(error)), now, ttl)
+    status = closed(given_up(status, error.fault, str(error)), now, block_seconds)
     if error.fault in (Fault.IMAGE_PULL, Fault.INVALID_REQUEST):
         return ended(status, Why.PROVISION_FAILED, f"{error.fault}: {error}", now)
     if error.fault in (Fault.THROTTLED, Fault.UNAVAILABLE):
@@ -94,7 +96,7 @@ def given_up(status: ClaimStatus, outcome: str, message: str) -> ClaimStatus:
     return replace(status, attempt=attempt, reason=Why.RELEASING, message=f"{outcome}: {message}")
 
 
-def closed(status: ClaimStatus, now: float, ttl: float) -> ClaimStatus:
+def closed(status: ClaimStatus, now: float, block_seconds: float) -> ClaimStatus:
     """The attempt has no instance, and can have none."""
     attempt = _open(status)
     outcome = attempt.outcome or (status.ending.reason if status.ending else Fault.UNKNOWN)
@@ -116,7 +118,9 @@ def closed(status: ClaimStatus, now: float, ttl: float) -> ClaimStatus:
     if outcome == Fault.UNKNOWN and doubts < _DOUBTS_BEFORE_MOVING_ON:
         return replace(status, retry_at=instant(now + _pause(doubts)))
     if outcome in (Fault.REJECTED, Fault.DENIED, Fault.UNKNOWN, Why.NEVER_STARTED, Why.VANISHED):
-        block = Block(attempt.offer, why, None if outcome == Fault.REJECTED else instant(now + max(ttl, 1)))
+        block = Block(
+            attempt.offer, why, None if outcome == Fault.REJECTED else instant(now + max(block_seconds, 1))
+        )
         return replace(status, blocks=merged((*status.blocks, block), now))
     return status
 
@@ -134,9 +138,9 @@ def delete_failed(status: ClaimStatus, error: CloudError, now: float) -> ClaimSt
     return replace(status, attempt=attempt, retry_at=retry_at, reason=Why.DELETE_FAILED, message=message)
 
 
-def adopted(status: ClaimStatus, instance: Instance, now: float, grace: float) -> ClaimStatus:
+def adopted(status: ClaimStatus, instance: Instance, now: float, grace_seconds: float) -> ClaimStatus:
     attempt = replace(_open(status), instance_id=instance.id, created_at=instant(now))
-    attempt = replace(attempt, settle_at=instant(now + grace), region=instance.region)
+    attempt = replace(attempt, settle_at=instant(now + grace_seconds), region=instance.region)
     return replace(status, attempt=attempt)
 
 

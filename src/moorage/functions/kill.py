@@ -150,7 +150,7 @@ class Kill:
                 present = record is not None and record.metadata.uid == meta.uid
                 last = record if record and present else last
                 for instance in last.instances():
-                    await evict(self._client, meta.namespace, instance, grace=_GRACE_SECONDS)
+                    await evict(self._client, meta.namespace, instance, grace_seconds=_GRACE_SECONDS)
                 if await all_gone(self._client, last):
                     if not present:
                         return ""

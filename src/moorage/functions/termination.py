@@ -26,14 +26,19 @@ KINDS: dict[WorkloadType, Kind[Any]] = {
 
 
 async def evict(
-    client: Client, namespace: str, instance: Instance, *, dry_run: bool = False, grace: int | None = None
+    client: Client,
+    namespace: str,
+    instance: Instance,
+    *,
+    dry_run: bool = False,
+    grace_seconds: int | None = None,
 ) -> None:
     """A grace period is never 0, which would remove the pod from the API while it still runs."""
     options: dict[str, object] = {"dryRun": ["All"]} if dry_run else {}
     if instance.type is WorkloadType.MINI_SERVICE:
         options["propagationPolicy"] = "Foreground"
-    elif grace:
-        options["gracePeriodSeconds"] = grace
+    elif grace_seconds:
+        options["gracePeriodSeconds"] = grace_seconds
     with suppress(NotFoundError):
         await client.call("DELETE", KINDS[instance.type].path(namespace, instance.name), options)
 

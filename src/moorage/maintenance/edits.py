@@ -17,7 +17,7 @@ Notes = dict[str, str | None]
 
 
 def reset(node: Node, rollout: str) -> Notes:
-    """Everything runs again. A turn under way keeps its slot and its cordon."""
+    """Everything runs again. A turn under way goes on, and keeps its cordon."""
     with contextlib.suppress(InputError):
         _refuse_mid_reboot(node, state.read_entries(node, rollout))
     try:

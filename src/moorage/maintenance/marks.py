@@ -31,7 +31,7 @@ class Marks:
                 self.notes[state.VERSION + rollout] = state.FORMAT
             self.notes[state.TURN + rollout] = state.encode(standing.turn) if standing.turn else None
             self.notes[state.CORDON + rollout] = "true" if standing.cordoned else None
-        self._show(rollout, standing.status if standing.selected or standing.holds_slot else None)
+        self._show(rollout, standing.status if standing.selected or standing.holds_turn else None)
 
     def forget(self, rollout: str) -> None:
         """Its entries stay unless there are none, since its files may still be on the host."""

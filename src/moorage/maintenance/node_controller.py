@@ -53,7 +53,7 @@ class NodeController:
             self.work.queue.add(node)
 
     def _stir(self, node: str) -> None:
-        if any(standing.holds_slot for standing in self._site.standings.get(node, {}).values()):
+        if any(standing.holds_turn for standing in self._site.standings.get(node, {}).values()):
             self.work.queue.add(node)
 
     async def _reconcile(self, name: str) -> Requeue | None:
@@ -77,7 +77,7 @@ class NodeController:
         for rollout, step in steps.items():
             assert node is not None
             wake_at = min(wake_at, step.wake_at, await self._act(rollout, node, step))
-        if not any(standing.holds_slot for standing in standings.values()):
+        if not any(standing.holds_turn for standing in standings.values()):
             self._evicted.pop(name, None)
             self._refusals.pop(name, None)
         else:
@@ -93,7 +93,7 @@ class NodeController:
 
         seen = Seen(node, job_of, self._runtime.clock(), site.settings.reboot_grace_seconds)
         grant = site.grants.get(node.key, {}).get(rollout.name)
-        if not (grant or standing.holds_slot):
+        if not (grant or standing.holds_turn):
             return Sight(seen)
         pods, wanted = list(site.pods_on(node.key)), _wanted_jobs(rollout, standing, node)
         current = {
@@ -132,7 +132,7 @@ class NodeController:
             )
         for rollout, standing in after.items():
             marks.record(rollout.name, standing)
-            finished = (standing.done or not standing.selected) and not standing.holds_slot
+            finished = (standing.done or not standing.selected) and not standing.holds_turn
             if rollout.deleting and finished and rollout.name not in site.grants.get(node.key, {}):
                 marks.forget(rollout.name)
         for gone in state.rollouts_on(node) - site.rollouts.keys() - site.stored.unreadable.keys():

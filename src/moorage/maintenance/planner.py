@@ -52,7 +52,7 @@ class Plan:
     @property
     def complete(self) -> bool:
         return all(
-            s.status is Status.COMPLETE or not (s.selected or s.holds_slot) for s in self.standings.values()
+            s.status is Status.COMPLETE or not (s.selected or s.holds_turn) for s in self.standings.values()
         )
 
 
@@ -71,7 +71,7 @@ def plan_all(standings: Mapping[Rollout, Mapping[str, Standing]], fleet: Fleet) 
 class _Planner:
     def __init__(self, plans: list[Plan], fleet: Fleet) -> None:
         self._fleet = fleet
-        everyone = [item for plan in plans for item in plan.standings.items() if item[1].holds_slot]
+        everyone = [item for plan in plans for item in plan.standings.items() if item[1].holds_turn]
         self._held = {name for name, _ in everyone}
         self._held_cards = sum(map(fleet.cards, self._held))
         self._working = {name for name, standing in everyone if standing.working}
@@ -89,7 +89,7 @@ class _Planner:
         def free(name: str) -> bool:
             standing = plan.standings[name]
             idle = standing.workable and not (
-                standing.holds_slot or standing.obstacle or name in self._working
+                standing.holds_turn or standing.obstacle or name in self._working
             )
             if allowed and idle and (first := next((p for p in earlier if _unfinished(p, name)), None)):
                 plan.waits_for = plan.waits_for or f"rollout {first.rollout.name} on some nodes"
@@ -133,10 +133,10 @@ class _Planner:
         holders = [
             n
             for n, s in standings.items()
-            if s.holds_slot and (n in own or (s.turn and s.turn.compartment == name))
+            if s.holds_turn and (n in own or (s.turn and s.turn.compartment == name))
         ]
         working, joined = [node for node in holders if standings[node].working], set(members)
-        seats = size - len(joined.union(working))
+        vacancies = size - len(joined.union(working))
         free.sort(key=lambda n: (bool(standings[n].failure), self._fleet.load(n), n))
         newcomers = [node for node in free if node not in joined]
         if not state.should_stop:
@@ -146,7 +146,7 @@ class _Planner:
             for node in itertools.islice(self._admitted(plan, again), max(room, 0)):
                 self._grant(plan, node, name, state.current_batch, _order(plan, node, orders))
                 room -= 1
-            for node in itertools.islice(self._admitted(plan, newcomers), max(min(room, seats), 0)):
+            for node in itertools.islice(self._admitted(plan, newcomers), max(min(room, vacancies), 0)):
                 self._grant(plan, node, name, state.current_batch, _order(plan, node, orders))
                 members.append(node)
             if newcomers and len(holders) >= compartment.ceiling and not working:

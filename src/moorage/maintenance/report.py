@@ -22,13 +22,13 @@ def _listed(reasons: Mapping[str, str]) -> str:
 
 def node_status(plan: Plan, name: str) -> Status:
     standing = plan.standings[name]
-    return Status.BLOCKED if name in plan.obstacles and not standing.holds_slot else standing.status
+    return Status.BLOCKED if name in plan.obstacles and not standing.holds_turn else standing.status
 
 
 def rollout_status(plan: Plan, waits: Mapping[str, str], now: float) -> RolloutStatus:
     """`waits` says what each node in its turn is waiting for."""
     rollout, old = plan.rollout, plan.rollout.stored.status
-    nodes = {name: s for name, s in plan.standings.items() if s.selected or s.holds_slot}
+    nodes = {name: s for name, s in plan.standings.items() if s.selected or s.holds_turn}
     counts = Counter(node_status(plan, name) for name in nodes)
     obstacles = {name: s.obstacle for name, s in nodes.items() if s.obstacle} | plan.obstacles
     status, reason, message = _summary(plan, nodes, counts, obstacles, waits)
@@ -64,7 +64,7 @@ def _compartments(plan: Plan) -> Iterator[tuple[str, CompartmentStatus]]:
             CompartmentStatus(
                 matched=len(standings),
                 ceiling=compartment.ceiling,
-                in_progress=sum(standing.holds_slot for standing in standings),
+                in_progress=sum(standing.holds_turn for standing in standings),
                 completed=completed,
                 progress_percent=100 * completed // len(standings) if standings else 0,
                 batch=tuple(sorted(plan.members[compartment.name])[:_MOST_IN_BATCH]),
@@ -133,7 +133,7 @@ def _troubles(
     others = {
         n: o
         for n, o in obstacles.items()
-        if o.block not in _OWN_CONDITION and (n in plan.obstacles or not nodes[n].holds_slot)
+        if o.block not in _OWN_CONDITION and (n in plan.obstacles or not nodes[n].holds_turn)
     }
     if others:
         yield "Blocked", others[min(others)].block.value, _listed({n: o.message for n, o in others.items()})

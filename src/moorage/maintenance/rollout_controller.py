@@ -115,5 +115,5 @@ def _essence(status: RolloutStatus) -> object:
 
 
 def _shunned(plans: list[Plan]) -> frozenset[str]:
-    working = (name for plan in plans for name, standing in plan.standings.items() if standing.holds_slot)
+    working = (name for plan in plans for name, standing in plan.standings.items() if standing.holds_turn)
     return frozenset((*working, *(name for plan in plans for name in plan.upcoming)))

@@ -51,13 +51,13 @@ class Standing:
         return self.obstacle is not None and self.obstacle.block is Block.MALFORMED
 
     @property
-    def holds_slot(self) -> bool:
+    def holds_turn(self) -> bool:
         return self.cordoned or (self.turn is not None and self.turn.active)
 
     @property
     def working(self) -> bool:
-        """Whether its batch has to wait for it. A node that has failed holds its slot, but not the batch."""
-        return self.holds_slot and not self.malformed and (self.workable or not self.failure)
+        """Whether its batch has to wait for it. A node that has failed holds its turn, but not the batch."""
+        return self.holds_turn and not self.malformed and (self.workable or not self.failure)
 
 
 def standing_of(rollout: Rollout, node: Node) -> Standing:
@@ -113,12 +113,12 @@ def _obstacle(rollout: Rollout, node: Node, standing: Standing) -> Obstacle | No
 
 
 def _status(rollout: Rollout, standing: Standing) -> Status:
-    if standing.done and not standing.holds_slot:
+    if standing.done and not standing.holds_turn:
         return Status.COMPLETE
     if rollout.disabled or rollout.paused:
         return Status.DISABLED if rollout.disabled else Status.PAUSED
     if standing.failure:
         return Status.ERRORING
-    if standing.holds_slot:
+    if standing.holds_turn:
         return Status.IN_PROGRESS
     return Status.BLOCKED if standing.obstacle or rollout.halted else Status.WAITING
