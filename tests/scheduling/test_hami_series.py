@@ -1,13 +1,20 @@
+import itertools
+
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from moorage.api import mig
 from moorage.api.nodes import Node
 from moorage.api.quotas import Quota
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
-from moorage.scheduling.hami_metrics import HamiCollector
-from tests.support.builders import container, pod, quota, real_node
+from moorage.scheduling.hami_metrics import hami_lines
+from tests.support.builders import container, node, pod, quota, real_node
 from tests.support.fleet import typed_pod
+
+
+def parsed(lines):
+    return [sample for family in text_string_to_metric_families("".join(lines)) for sample in family.samples]
 
 
 def test_the_schedulers_series_have_hamis_names_labels_and_units():
@@ -23,7 +30,7 @@ def test_the_schedulers_series_have_hamis_names_labels_and_units():
     runtime._on_pod(None, bound)
     runtime.engine.around.quotas.put(msgspec.convert(quota(mib=9000), Quota))
 
-    series = {sample.name: sample for family in HamiCollector(runtime).collect() for sample in family.samples}
+    series = {sample.name: sample for sample in parsed(hami_lines(runtime))}
 
     assert {name.removeprefix("hami_"): sample.value for name, sample in series.items()} == {
         "build_info": 1,
@@ -48,3 +55,17 @@ def test_the_schedulers_series_have_hamis_names_labels_and_units():
         "container_index": "1",
     }
     assert series["hami_node_gpu_mig_instance_info"].labels["mig_uuid"] == "MIG-1"
+
+
+def test_a_models_name_stays_text_and_nodes_may_go_during_a_scrape():
+    runtime, model = Runtime(None, Settings()), 'A"10\\"} 1\nx'
+    nodes = [msgspec.convert(node(name, 1, model=model), Node) for name in "ab"]
+    for one in nodes:
+        runtime._on_node(None, one)
+    lines = hami_lines(runtime)
+    begun = list(itertools.takewhile(bool, lines))
+    runtime._on_node(nodes[0], None)
+
+    cards = [sample.labels for sample in parsed([*begun, *lines]) if sample.name == "hami_gpu_shared_count"]
+
+    assert [(card["node"], card["device_type"]) for card in cards] == [("a", model), ("b", model)]

@@ -41,7 +41,7 @@ async def serving(
     async def metrics(request: web.Request) -> web.Response:
         if runtime.leading:
             await pace(runtime.census.refresh(runtime.clock()))
-        per_card = None if request.query.get("cards") == "false" else runtime.card_metrics
+        per_card = () if request.query.get("cards") == "false" else runtime.card_metrics(runtime)
         return await metrics_response(runtime.metrics, per_card)
 
     ProcessCollector(registry=runtime.metrics)

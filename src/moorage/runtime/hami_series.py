@@ -3,6 +3,7 @@
 from prometheus_client.core import GaugeMetricFamily
 
 MIB = 2**20
+ZONE = "vGPU"
 
 
 class Series(GaugeMetricFamily):
@@ -10,4 +11,4 @@ class Series(GaugeMetricFamily):
         super().__init__(f"hami_{name}", documentation, labels=[*labels.split(), "zone"])
 
     def add(self, value: float, *labels: object) -> None:
-        self.add_metric([*map(str, labels), "vGPU"], value)
+        self.add_metric([*map(str, labels), ZONE], value)

@@ -24,6 +24,7 @@ from moorage.errors import InputError, MoorageError, quoted
 LARGEST_BODY = 3 * 2**20
 DEEPEST_BODY = 100
 _BODY_SECONDS = 10
+_LINES_AT_ONCE = 500
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
@@ -80,19 +81,22 @@ class _Collected(Collector):
         return self._families
 
 
-async def metrics_response(
-    registry: CollectorRegistry, large: CollectorRegistry | None = None
-) -> web.Response:
+async def metrics_response(registry: CollectorRegistry, more: Iterable[str] = ()) -> web.Response:
     """Values are read on the event loop, which owns them. Formatting takes longer, and runs in a thread.
 
-    Other work may run between the families of `large`.
+    The lines of `more` follow. They are drawn as fast as they are sent, and other work runs in between.
     """
-    families = list(registry.collect())
-    for family in large.collect() if large else ():
-        families.append(family)
-        await asyncio.sleep(0)
-    body = await asyncio.to_thread(generate_latest, _Collected(families))
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+    body = await asyncio.to_thread(generate_latest, _Collected(list(registry.collect())))
+
+    async def chunks() -> AsyncIterator[bytes]:
+        yield body
+        lines = iter(more)
+        while some := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            if text := "".join(some):
+                yield text.encode()
+            await asyncio.sleep(0)
+
+    return web.Response(body=chunks() if more else body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 def parse_address(text: str, source: str) -> tuple[str, int]:

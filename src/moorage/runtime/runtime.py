@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry
@@ -58,8 +58,8 @@ class Runtime:
         self.elector = Elector(client, SYSTEM_NAMESPACE, LEASE_NAME, identity, self.leader.lease_seconds)
         self.background = Background(client)
         self.metrics = CollectorRegistry()
-        self.card_metrics = CollectorRegistry()
-        """Series per card or per container, which a scrape can leave out."""
+        self.card_metrics: Callable[[Runtime], Iterable[str]] = lambda _: ()
+        """Lines for each card and container, which a scrape can leave out."""
         self.epoch = secrets.token_hex(8)
         """Names this process's one term as the leader. Every Binding carries it as the annotation EPOCH."""
         self.leading = False

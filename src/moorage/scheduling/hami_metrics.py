@@ -1,7 +1,11 @@
-"""The series of HAMi's scheduler. Only the leader has them, so that sums over replicas are right."""
+"""The series of HAMi's scheduler. Only the leader has them, so that sums over replicas are right.
+
+A fleet of 5,000 nodes has 380,000 of them. prometheus_client would hold an object for each, and take longer
+than Prometheus waits, so these are written as text, a line at a time.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -10,16 +14,15 @@ from prometheus_client.registry import Collector
 from moorage.api import mig
 from moorage.api.pods import Pod
 from moorage.errors import InputError
+from moorage.ledger.book import Ledger
 from moorage.ledger.claims import Window
 from moorage.placement.gpu_requests import pod_vendors
 from moorage.placement.holdings import pod_allocation
 from moorage.placement.requests import Request
-from moorage.runtime.hami_series import MIB, Series
+from moorage.runtime.hami_series import MIB, ZONE
 from moorage.runtime.runtime import Runtime
 
-_CARD = "node device_uuid device_index device_type"
-_CONTAINER = "namespace node pod container_index device_uuid"
-_INSTANCE = "mig_uuid profile gpu_instance_id compute_instance_id placement_start placement_size"
+_Row = tuple[str, float]
 
 
 class ClosedNodes(Collector):
@@ -38,101 +41,145 @@ class ClosedNodes(Collector):
         yield family
 
 
-class HamiCollector(Collector):
-    """Each family is made when it is asked for, so that a scrape of a large fleet can pause between them."""
+def hami_lines(runtime: Runtime) -> Iterator[str]:
+    """The fleet may change between any two lines. An empty one only offers a pause."""
+    built = f'version="moorage-{version("moorage")}"'
+    yield from _family("build_info", "The version of Moorage.", [(built, 1)])
+    yield from _cards(runtime.ledger)
+    yield from _containers(runtime)
+    yield from _quotas(runtime)
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
 
-    def collect(self) -> Iterator[Metric]:
-        build = GaugeMetricFamily("hami_build_info", "The version of Moorage.", labels=["version"])
-        build.add_metric([f"moorage-{version('moorage')}"], 1)
-        yield build
-        yield from self._cards()
-        yield from self._containers()
-        yield from self._quotas()
+def _family(name: str, meaning: str, rows: Iterable[_Row]) -> Iterator[str]:
+    yield f"# HELP hami_{name} {meaning}\n# TYPE hami_{name} gauge\n"
+    for labels, value in rows:
+        yield f"hami_{name}{{{labels}}} {value}\n"
 
-    def _cards(self) -> Iterator[Metric]:
-        ledger = self._runtime.ledger
-        rows = [
-            ((account.host.name, card.id, card.index, card.model), card, used)
-            for account in ledger.accounts()
-            for card, used in zip(
-                account.host.cards, account.card_use(account.occupied(ledger.now)), strict=True
+
+def _labels(**values: object) -> str:
+    pairs = [
+        f'{name}="{value if isinstance(value, int) else _escaped(str(value))}",'
+        for name, value in values.items()
+    ]
+    return f'{"".join(pairs)}zone="{ZONE}"'
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
+def _cards(ledger: Ledger) -> Iterator[str]:
+    rows = []
+    for account in list(ledger.accounts()):
+        host, uses = account.host, account.card_use(account.occupied(ledger.now))
+        for card, used in zip(host.cards, uses, strict=True):
+            at = _labels(node=host.name, device_uuid=card.id, device_index=card.index, device_type=card.model)
+            rows.append((at, card, used))
+        yield ""
+    yield from _family(
+        "gpu_memory_limit_bytes", "A card's memory.", ((at, card.memory_mib * MIB) for at, card, _ in rows)
+    )
+    yield from _family(
+        "gpu_core_limit_ratio", "A card's cores, in percent.", ((at, card.cores) for at, card, _ in rows)
+    )
+    yield from _family(
+        "gpu_core_allocated_ratio", "Cores held, in percent.", ((at, used.cores) for at, _, used in rows)
+    )
+    yield from _family(
+        "gpu_shared_count", "Containers on a card.", ((at, used.seats) for at, _, used in rows)
+    )
+    yield from _family(
+        "node_gpu_memory_allocated_ratio",
+        "Memory held, from 0 to 1.",
+        ((at, used.memory_mib / (card.memory_mib or 1)) for at, card, used in rows),
+    )
+    yield from _family(
+        "gpu_memory_allocated_bytes",
+        "Memory held.",
+        ((f'{at},device_cores="{used.cores}"', used.memory_mib * MIB) for at, _, used in rows),
+    )
+    yield from _family(
+        "node_gpu_overview",
+        "Memory held.",
+        (
+            (
+                f'{at},device_cores="{used.cores}",device_memory_limit="{card.memory_mib}"',
+                used.memory_mib * MIB,
             )
-        ]
-        values = {
-            ("gpu_memory_limit_bytes", "A card's memory.", ""): lambda c, u: (c.memory_mib * MIB,),
-            ("gpu_core_limit_ratio", "A card's cores, in percent.", ""): lambda c, u: (c.cores,),
-            ("gpu_core_allocated_ratio", "Cores held, in percent.", ""): lambda c, u: (u.cores,),
-            ("gpu_shared_count", "Containers on a card.", ""): lambda c, u: (u.seats,),
-            ("node_gpu_memory_allocated_ratio", "Memory held, from 0 to 1.", ""): lambda c, u: (
-                u.memory_mib / (c.memory_mib or 1),
-            ),
-            ("gpu_memory_allocated_bytes", "Memory held.", "device_cores"): lambda c, u: (
-                u.memory_mib * MIB,
-                u.cores,
-            ),
-            ("node_gpu_overview", "Memory held.", "device_cores device_memory_limit"): lambda c, u: (
-                u.memory_mib * MIB,
-                u.cores,
-                c.memory_mib,
-            ),
-        }
-        for (name, documentation, more), read in values.items():
-            series = Series(name, documentation, f"{_CARD} {more}")
-            for labels, card, used in rows:
-                value, *extra = read(card, used)  # type: ignore[no-untyped-call]
-                series.add(value, *labels, *extra)
-            yield series
+            for at, card, used in rows
+        ),
+    )
 
-    def _containers(self) -> Iterator[Metric]:
-        memory = Series("vgpu_memory_allocated_bytes", "Memory that a container holds.", _CONTAINER)
-        cores = Series("vgpu_core_allocated_ratio", "Cores that a container holds, in percent.", _CONTAINER)
-        instances = Series("node_gpu_mig_instance_info", "1.", f"node device_uuid device_index {_INSTANCE}")
-        for pod in self._runtime.pods.items.values():
-            if not pod.spec.node_name or pod.ended:
-                continue
+
+def _containers(runtime: Runtime) -> Iterator[str]:
+    shares: list[tuple[str, int, int]] = []
+    instances: list[_Row] = []
+    for pod in list(runtime.pods.items.values()):
+        if pod.spec.node_name and not pod.ended:
             # An unreadable allocation is counted by moorage_nodes_closed.
             with contextlib.suppress(InputError):
-                for vendor in pod_vendors(pod):
-                    for position, entry in enumerate(pod_allocation(pod, vendor) or ()):
-                        for card in dict.fromkeys(grant.card for grant in entry):
-                            labels = (
-                                pod.metadata.namespace,
-                                pod.spec.node_name,
-                                pod.metadata.name,
-                                position,
-                                card,
-                            )
-                            memory.add(sum(g.memory_mib for g in entry if g.card == card) * MIB, *labels)
-                            cores.add(sum(g.cores for g in entry if g.card == card), *labels)
-                self._add_instances(instances, pod)
-        yield from (memory, cores, instances)
+                shares += _shares(pod)
+                instances += _instances(runtime.ledger, pod)
+        yield ""
+    yield from _family(
+        "vgpu_memory_allocated_bytes",
+        "Memory that a container holds.",
+        ((at, mib * MIB) for at, mib, _ in shares),
+    )
+    yield from _family(
+        "vgpu_core_allocated_ratio",
+        "Cores that a container holds, in percent.",
+        ((at, cores) for at, _, cores in shares),
+    )
+    yield from _family("node_gpu_mig_instance_info", "1.", instances)
 
-    def _add_instances(self, series: Series, pod: Pod) -> None:
-        account, record = (
-            self._runtime.ledger.account(pod.spec.node_name),
-            pod.metadata.annotations.get(mig.ALLOCATIONS),
-        )
-        if account is None or record is None:
-            return
-        indexes = {card.id: card.index for card in account.host.cards}
-        for i in mig.decode_instances(record).values():
-            if i.mig_uuid and i.card in indexes:
-                made = (i.mig_uuid, i.profile, i.gpu_instance, i.compute_instance)
-                series.add(
-                    1, account.host.name, i.card, indexes[i.card], *made, i.placement.start, i.placement.size
+
+def _shares(pod: Pod) -> Iterator[tuple[str, int, int]]:
+    """The labels, MiB and cores of each container on each card."""
+    meta, node = pod.metadata, pod.spec.node_name
+    for vendor in pod_vendors(pod):
+        for position, entry in enumerate(pod_allocation(pod, vendor) or ()):
+            for card in dict.fromkeys(grant.card for grant in entry):
+                grants = [grant for grant in entry if grant.card == card]
+                at = _labels(
+                    namespace=meta.namespace,
+                    node=node,
+                    pod=meta.name,
+                    container_index=position,
+                    device_uuid=card,
                 )
+                yield at, sum(grant.memory_mib for grant in grants), sum(grant.cores for grant in grants)
 
-    def _quotas(self) -> Iterator[Metric]:
-        engine = self._runtime.engine
-        quotas, scene = engine.around.quotas, engine.scene(self._runtime.ledger, Request())
-        most = Series("resource_quota_limit", "A namespace's tightest quota.", "namespace quota_name")
-        used = Series("resource_quota_used", "What counts against that quota.", "namespace quota_name limit")
-        for namespace, by_name in quotas.by_namespace.items():
-            limits = sorted((limit for group in by_name.values() for limit in group), key=lambda x: -x.most)
-            for resource, limit in {limit.resource: limit for limit in limits}.items():
-                most.add(limit.most, namespace, resource)
-                used.add(quotas.used(scene, limit), namespace, resource, limit.most)
-        yield from (most, used)
+
+def _instances(ledger: Ledger, pod: Pod) -> Iterator[_Row]:
+    record = pod.metadata.annotations.get(mig.ALLOCATIONS)
+    if record is None or (account := ledger.account(pod.spec.node_name)) is None:
+        return
+    indexes = {card.id: card.index for card in account.host.cards}
+    for made in mig.decode_instances(record).values():
+        if made.mig_uuid and made.card in indexes:
+            at = _labels(
+                node=account.host.name,
+                device_uuid=made.card,
+                device_index=indexes[made.card],
+                mig_uuid=made.mig_uuid,
+                profile=made.profile,
+                gpu_instance_id=made.gpu_instance,
+                compute_instance_id=made.compute_instance,
+                placement_start=made.placement.start,
+                placement_size=made.placement.size,
+            )
+            yield at, 1
+
+
+def _quotas(runtime: Runtime) -> Iterator[str]:
+    quotas, scene = runtime.engine.around.quotas, runtime.engine.scene(runtime.ledger, Request())
+    most, used = [], []
+    for namespace, by_name in quotas.by_namespace.items():
+        limits = sorted((limit for group in by_name.values() for limit in group), key=lambda x: -x.most)
+        for resource, limit in {limit.resource: limit for limit in limits}.items():
+            at = _labels(namespace=namespace, quota_name=resource)
+            most.append((at, limit.most))
+            used.append((f'{at},limit="{limit.most}"', quotas.used(scene, limit)))
+    yield from _family("resource_quota_limit", "A namespace's tightest quota.", most)
+    yield from _family("resource_quota_used", "What counts against that quota.", used)

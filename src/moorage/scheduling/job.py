@@ -24,7 +24,7 @@ from moorage.scheduling.extender_routes import extender_routes
 from moorage.scheduling.fence import POLICIES, Fence
 from moorage.scheduling.gang_controller import GangController
 from moorage.scheduling.groups import Groups
-from moorage.scheduling.hami_metrics import ClosedNodes, HamiCollector
+from moorage.scheduling.hami_metrics import ClosedNodes, hami_lines
 from moorage.scheduling.intake import is_ours
 from moorage.scheduling.manifests import FENCE, WEBHOOK, scheduling_manifests
 from moorage.scheduling.scheduler import Scheduler
@@ -88,7 +88,7 @@ class Scheduling(Job):
     async def lead(self) -> None:
         scheduler = Scheduler(self.runtime, self._settings)
         self._extender = Extender(self.runtime, self._settings, scheduler)
-        self.runtime.card_metrics.register(HamiCollector(self.runtime))
+        self.runtime.card_metrics = hami_lines
         async with asyncio.TaskGroup() as group:
             group.create_task(self._fence.keep())
             group.create_task(Evictor(self.runtime).run())
