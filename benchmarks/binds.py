@@ -47,7 +47,6 @@ class Result:
     first_seconds: float = 0
     """From starting the scheduler to its first bind."""
     then: object = None
-    lease: object = None
 
 
 def fleet(count, *, stock=False):
