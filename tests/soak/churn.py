@@ -100,7 +100,8 @@ class Churn:
         except KubeError as error:
             self._tally.count("users' requests that failed")
             # An outage is no reason to call a request invalid, and then part of the churn is not happening.
-            if getattr(error, "code", 0) in (400, 403, 422):
+            # But an API server that has just started may not have read the PriorityClasses yet.
+            if getattr(error, "code", 0) in (400, 403, 422) and "no PriorityClass" not in str(error):
                 self.problems.add(f"a user's request was refused: {str(error)[-200:]}")
 
     def _name(self, role):

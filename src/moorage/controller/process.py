@@ -50,8 +50,11 @@ async def _run(runtime: Runtime, jobs: list[Job], loaded: asyncio.Event) -> None
         # A replica that leads from the start lists once, after it has won, instead of twice.
         if leads := await elector.try_acquire():
             await take_over()
+        # Nearly all that loading makes is kept, so the collector would only walk it over and over.
+        gc.disable()
         await runtime.load()
         gc.freeze()
+        gc.enable()
         for informer in runtime.informers.values():
             group.create_task(informer.run())
         group.create_task(runtime.background.run())

@@ -7,7 +7,7 @@ import aiohttp
 
 from moorage.api.durations import seconds
 from moorage.api.functions import Health
-from moorage.functions.links import Links, NotSentError, Reply
+from moorage.kube.links import Links, NotSentError, Reply
 
 _PAUSE_SECONDS = 1
 

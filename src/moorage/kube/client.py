@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -12,6 +12,7 @@ import msgspec
 from moorage.api.meta import Kind, Object
 from moorage.kube.credentials import Credentials, Target
 from moorage.kube.errors import ConflictError, NotFoundError, UnreachableError, status_error
+from moorage.kube.links import Links, NotSentError, Reply
 
 T = TypeVar("T", bound=Object)
 Params = Mapping[str, str]
@@ -22,6 +23,8 @@ STRATEGIC = "application/strategic-merge-patch+json"
 APPLY = "application/apply-patch+yaml"
 
 PAGE_SIZE = 500
+_HEADERS = {"User-Agent": "moorage", "Accept": JSON}
+_IDLE_SECONDS = 15
 _TOKEN_CHECK_SECONDS = 30
 _MOST_THROTTLES = 8
 _LONGEST_THROTTLE_SECONDS = 30
@@ -42,6 +45,7 @@ class Client:
         self._target, self._credentials, self._session = target, credentials, session
         self._token_checked = time.monotonic()
         self._reloading = asyncio.Lock()
+        self._links = _links(credentials)
 
     @property
     def namespace(self) -> str:
@@ -85,8 +89,7 @@ class Client:
                         return
                     error = status_error(await response.read(), f"{method} {path}", response.status)
             except (aiohttp.ClientError, TimeoutError) as cause:
-                why = str(cause) or "no answer in time"
-                raise UnreachableError(f"cannot reach the cluster at {credentials.server}: {why}") from cause
+                raise _unreachable(credentials, cause) from cause
             if error.code == 401 and not reloaded:
                 reloaded = True
                 await self._reload(credentials)
@@ -102,6 +105,27 @@ class Client:
         async with self.open(method, path, body, **options) as response:
             return await response.read()
 
+    async def send_once(self, method: str, target: str, body: object, seconds: float) -> bytes:
+        """An impatient `call` for less CPU. `target` is not escaped: its names must be valid ones."""
+        credentials = await self._fresh_credentials()
+        if not credentials.proxy:
+            data, headers = msgspec.json.encode(body), _HEADERS | {"Content-Type": JSON} | credentials.headers
+            try:
+                async with asyncio.timeout(seconds):
+                    status, answer = await self._links.exchange(
+                        credentials.server, method, target, headers, data, _whole
+                    )
+            except (aiohttp.ClientError, NotSentError, OSError) as cause:
+                raise _unreachable(credentials, cause) from cause
+            if status < 300:
+                return answer
+            if status != 401:
+                raise status_error(answer, f"{method} {target.partition('?')[0]}", status)
+        return await self.call(method, target, body, seconds=seconds, patient=False)
+
+    def close(self) -> None:
+        self._links.close()
+
     async def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
         try:
             return _decode(kind, await self.call("GET", kind.path(namespace, name)))
@@ -111,15 +135,24 @@ class Client:
     async def pages(
         self, kind: Kind[T], namespace: str = "", params: Params | None = None
     ) -> AsyncIterator[Page]:
-        """One consistent snapshot, a page at a time."""
-        query = {"limit": str(PAGE_SIZE), **(params or {})}
-        while True:
+        """One consistent snapshot, a page at a time. The server makes each while the last is being used."""
+
+        async def fetch(more: Params) -> Page:
+            query = {"limit": str(PAGE_SIZE), **(params or {}), **more}
             body = await self.call("GET", kind.path(namespace), params=query, seconds=60)
-            page = msgspec.json.decode(body, type=Page)
-            yield page
-            if not page.metadata.token:
-                return
-            query["continue"] = page.metadata.token
+            return msgspec.json.decode(body, type=Page)
+
+        page = await fetch({})
+        while page.metadata.token:
+            following = asyncio.create_task(fetch({"continue": page.metadata.token}))
+            try:
+                # Lets the request leave before the caller takes the event loop.
+                await asyncio.sleep(0)
+                yield page
+                page = await following
+            finally:
+                following.cancel()
+        yield page
 
     async def list(self, kind: Kind[T], namespace: str = "", params: Params | None = None) -> list[T]:
         pages = self.pages(kind, namespace, params)
@@ -178,6 +211,7 @@ class Client:
         async with self._reloading:
             if self._credentials is refused:
                 self._credentials = await asyncio.to_thread(Credentials, self._target)
+                self._links = _links(self._credentials)
 
 
 @asynccontextmanager
@@ -187,10 +221,24 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         # Each caller bounds its own calls. A shared limit would let a burst of binds starve the lease.
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"User-Agent": "moorage", "Accept": JSON},
+        headers=_HEADERS,
         skip_auto_headers=("Accept-Encoding",),
     ) as session:
-        yield Client(target, credentials, session)
+        with closing(Client(target, credentials, session)) as client:
+            yield client
+
+
+def _links(credentials: Credentials) -> Links:
+    return Links(credentials.tls, credentials.server_name, _IDLE_SECONDS)
+
+
+async def _whole(reply: Reply) -> tuple[int, bytes]:
+    return reply.status, await reply.content.read()
+
+
+def _unreachable(credentials: Credentials, cause: Exception) -> UnreachableError:
+    why = str(cause) or "no answer in time"
+    return UnreachableError(f"cannot reach the cluster at {credentials.server}: {why}")
 
 
 def _decode(kind: Kind[T], data: bytes | msgspec.Raw) -> T:

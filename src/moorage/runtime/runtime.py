@@ -100,9 +100,7 @@ class Runtime:
         """After `wait_for_lease`: a write that lands while the lease holds, or not at all."""
         seconds = self.leader.write_seconds
         # A wait for Retry-After could outlast the lease.
-        return await self.client.call(
-            method, path, body, params={"timeout": f"{seconds:.2f}s"}, seconds=seconds + 1, patient=False
-        )
+        return await self.client.send_once(method, f"{path}?timeout={seconds:.2f}s", body, seconds + 1)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new and not new.virtual:

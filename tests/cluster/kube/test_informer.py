@@ -9,7 +9,7 @@ from moorage.api.nodes import NODES
 from moorage.kube import client as client_module
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
-from moorage.kube.errors import ForbiddenError, ThrottledError
+from moorage.kube.errors import ConflictError, ForbiddenError, ThrottledError
 from moorage.kube.informer import Informer
 from moorage.kube.seen import seen, seen_soon
 from tests.support.builders import node
@@ -168,7 +168,8 @@ async def test_a_429_is_waited_out_as_long_as_it_asks(proxy, proxied):
         await proxied.call("GET", NODES.path(), patient=False)
 
 
-async def test_an_exec_plugin_is_asked_again_when_its_token_is_refused(cluster, tmp_path):
+@pytest.mark.parametrize("lean", [False, True])
+async def test_an_exec_plugin_is_asked_again_when_its_token_is_refused(cluster, tmp_path, lean):
     def answer(token):
         reply = {
             "apiVersion": "client.authentication.k8s.io/v1",
@@ -191,5 +192,9 @@ async def test_an_exec_plugin_is_asked_again_when_its_token_is_refused(cluster, 
             await client.list(NODES)
 
         answer(cluster.plane.token)
+        await (
+            client.send_once("POST", NODES.path(), node("a"), 30) if lean else client.create(NODES, node("a"))
+        )
 
-        assert await client.list(NODES) == []
+        with pytest.raises(ConflictError, match=r"POST /api/v1/nodes: .* already exists"):
+            await client.send_once("POST", f"{NODES.path()}?timeout=9s", node("a"), 30)

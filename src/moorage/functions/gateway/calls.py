@@ -19,8 +19,8 @@ from moorage.functions.gateway.auth import Caller, Doorkeeper
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.relay import ACCEPTED, PEER, WAIT, Call, Relay, passed
-from moorage.functions.links import Reply
 from moorage.functions.settings import FunctionSettings
+from moorage.kube.links import Reply
 from moorage.runtime.http import json_response, too_deep
 
 _MIB = 2**20

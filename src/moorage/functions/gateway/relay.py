@@ -21,9 +21,9 @@ from moorage.functions.gateway.auth import Caller, Doorkeeper
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.queue import Berth, Queue
-from moorage.functions.links import Links, NotSentError, Reader, Reply
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.traffic import Split
+from moorage.kube.links import Links, NotSentError, Reader, Reply
 
 R = TypeVar("R")
 

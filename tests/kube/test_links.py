@@ -7,7 +7,7 @@ from aiohttp import web
 
 from moorage.api.certificates import issue
 from moorage.api.meta import moment
-from moorage.functions.links import Links, NotSentError, _trust
+from moorage.kube.links import Links, NotSentError, _trust
 from moorage.runtime.http import listening
 
 
@@ -38,7 +38,7 @@ async def test_https_reaches_a_url_with_a_path_and_only_a_host_that_proves_its_n
     authority = issue("cloud", now, 1)
     (tmp_path / "authority").write_bytes(authority.certificate)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority"))
-    monkeypatch.setattr("moorage.functions.links._trust", _trust.__wrapped__)
+    monkeypatch.setattr("moorage.kube.links._trust", _trust.__wrapped__)
 
     async def handle(request):
         seen.append(request.path_qs)

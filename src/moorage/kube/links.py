@@ -1,4 +1,4 @@
-"""Kept-alive connections to instances and replicas, with aiohttp's parser but not its ClientSession.
+"""Kept-alive connections for calls by the thousand, with aiohttp's parser but not its ClientSession.
 
 A session costs more than the rest of a call, and sends a GET, PUT or DELETE again when a connection breaks.
 """
@@ -36,7 +36,14 @@ Reader = Callable[[Reply], Awaitable[R]]
 
 
 class Links:
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        tls: ssl.SSLContext | None = None,
+        server_name: str | None = None,
+        idle_seconds: float = _IDLE_SECONDS,
+    ) -> None:
+        """Without `tls`, the system's authorities are trusted."""
+        self._tls, self._server_name, self._idle_seconds = tls, server_name, idle_seconds
         self._idle: dict[str, list[tuple[float, ResponseHandler]]] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
@@ -46,7 +53,7 @@ class Links:
         """`base` is a URL, and alone says which host gets the request. The other texts have passed
         an HTTP parser or a schema's pattern, so none holds a line break."""
         if (link := self._reuse(base)) is None:
-            link = await _connect(base)
+            link = await self._connect(base)
         transport, reusable = link.transport, False
         if transport is None:
             raise NotSentError
@@ -72,48 +79,58 @@ class Links:
             if reusable:
                 self._idle.setdefault(base, []).append((time.monotonic(), link))
                 self._sweep = self._sweep or asyncio.get_running_loop().call_later(
-                    _IDLE_SECONDS, self._close_idle
+                    self._idle_seconds, self._close_idle
                 )
             else:
                 link.abort()
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop()[1].abort()
+
+    async def _connect(self, base: str) -> ResponseHandler:
+        loop = asyncio.get_running_loop()
+        try:
+            url = URL(base)
+            secure = url.scheme == "https"
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                _, link = await loop.create_connection(
+                    lambda: ResponseHandler(loop),
+                    url.raw_host or "",
+                    url.port or 0,
+                    ssl=(self._tls or _trust()) if secure else None,
+                    server_hostname=self._server_name if secure else None,
+                )
+        except (OSError, ValueError) as error:
+            raise NotSentError(str(error)) from error
+        return link
 
     def _reuse(self, base: str) -> ResponseHandler | None:
         idle = self._idle.get(base)
         while idle:
             since, link = idle.pop()
-            if link.is_connected() and not link.should_close and time.monotonic() < since + _IDLE_SECONDS:
+            if (
+                link.is_connected()
+                and not link.should_close
+                and time.monotonic() < since + self._idle_seconds
+            ):
                 return link
             link.abort()
         return None
 
     def _close_idle(self) -> None:
-        oldest = time.monotonic() - _IDLE_SECONDS
+        oldest = time.monotonic() - self._idle_seconds
         for base, idle in list(self._idle.items()):
             while idle and idle[0][0] <= oldest:
                 idle.pop(0)[1].close()
             if not idle:
                 del self._idle[base]
         loop = asyncio.get_running_loop()
-        self._sweep = loop.call_later(_IDLE_SECONDS, self._close_idle) if self._idle else None
+        self._sweep = loop.call_later(self._idle_seconds, self._close_idle) if self._idle else None
 
 
 @functools.cache
 def _trust() -> ssl.SSLContext:
     """Reading the system's authorities for each connection would stall every call."""
     return ssl.create_default_context()
-
-
-async def _connect(base: str) -> ResponseHandler:
-    loop = asyncio.get_running_loop()
-    try:
-        url = URL(base)
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            _, link = await loop.create_connection(
-                lambda: ResponseHandler(loop),
-                url.raw_host or "",
-                url.port or 0,
-                ssl=_trust() if url.scheme == "https" else None,
-            )
-    except (OSError, ValueError) as error:
-        raise NotSentError from error
-    return link
