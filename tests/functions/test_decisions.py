@@ -21,7 +21,7 @@ from moorage.api.routing import BURST, ENDPOINT, NEBULA
 from moorage.burst.pod_spec import FullPod
 from moorage.burst.workload import Port, read_workload
 from moorage.functions.declared import new_deployment
-from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.gateway.queue import Queue, Worker
 from moorage.functions.gateway.rates import Meter
 from moorage.functions.health import troubles
 from moorage.functions.pods import address, function_pod
@@ -102,7 +102,7 @@ async def test_one_call_after_45_idle_minutes_is_demand_and_so_is_one_between_tw
     assert queue.peak(45 * 60, 30) == 0
     turn = queue.join("a")
     assert targets([Scale()], {}, Load(demand=queue.peak(45 * 60 + 1, 30))) == [1]
-    queue.berths["x"] = Berth("x", "http://x", 1)
+    queue.workers["x"] = Worker("x", "http://x", 1)
     queue.dispatch()
     queue.leave("a", turn)
     assert (queue.running, queue.peak(2702, 30), queue.peak(2740, 30)) == (0, 1, 0)

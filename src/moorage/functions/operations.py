@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -24,13 +24,13 @@ from moorage.api.meta import ObjectMeta, owned_by
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.errors import InputError, MoorageError, quoted
-from moorage.functions.declared import change, new_deployment, version_name
+from moorage.functions.declared import edit, new_deployment, version_name
 from moorage.functions.listing import trouble
 from moorage.functions.lookup import Found, find
 from moorage.functions.pods import check_limits
 from moorage.functions.traffic import APPLIED, Split
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, RefusedError, StatusError
+from moorage.kube.errors import RefusedError, StatusError
 
 
 async def create_version(client: Client, namespace: str, name: str, template: Template) -> FunctionVersion:
@@ -101,7 +101,7 @@ async def deploy(
     chosen = [*(v for v in split.weighted if not version_id and v.key != newest.key), newest]
     for version in chosen:
         check_limits(version.spec.template)
-    deployed = [await _edit(client, version, lambda fresh: _deployed(fresh, changes)) for version in chosen]
+    deployed = [await edit(client, version, lambda fresh: _deployed(fresh, changes)) for version in chosen]
     notes, keys = [], {version.key for version in chosen}
     if changes and any(APPLIED in version.metadata.annotations for version in chosen):
         notes.append(
@@ -125,21 +125,6 @@ def _deployed(version: FunctionVersion, changes: Mapping[str, Any]) -> dict[str,
     return {"deployment": deployment, "killed": None}
 
 
-async def _edit(
-    client: Client, shown: FunctionVersion, fields: Callable[[FunctionVersion], dict[str, Any]]
-) -> FunctionVersion:
-    while True:
-        fresh = await client.get(VERSIONS, shown.metadata.name, shown.metadata.namespace)
-        if fresh is None or fresh.metadata.uid != shown.metadata.uid:
-            raise MoorageError(f"{shown.key} was deleted")
-        try:
-            return await change(client, fresh, **fields(fresh))
-        except ConflictError:
-            continue
-        except RefusedError as error:
-            raise InputError(str(error)) if error.code == 422 else error from None
-
-
 async def to_undeploy(client: Client, namespace: str, function: str, version: str) -> list[FunctionVersion]:
     named, every, owner = await _survey(client, namespace, function, version)
     deployed = [one for one in named if one.deployment]
@@ -161,7 +146,7 @@ async def undeploy(client: Client, version: FunctionVersion) -> FunctionVersion:
         deployment = fresh.spec.deployment
         return {"deployment": deployment and msgspec.structs.replace(deployment, ending=True)}
 
-    return await _edit(client, version, ending)
+    return await edit(client, version, ending)
 
 
 async def wait_until_active(client: Client, version: FunctionVersion, seconds: float) -> FunctionVersion:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -21,7 +21,7 @@ from moorage.api.functions import (
 from moorage.api.meta import ObjectMeta, moment, owned_by
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import charts
-from moorage.functions.declared import change, new_deployment
+from moorage.functions.declared import BusyError, Edit, GoneError, edit, new_deployment
 from moorage.functions.gateway import rates, wire
 from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.desk import Desk, Route, object_name
@@ -29,7 +29,6 @@ from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.wire import Json
 from moorage.functions.pods import Fittings, check_limits
 from moorage.functions.traffic import APPLIED
-from moorage.kube.errors import ConflictError
 from moorage.kube.seen import seen_soon
 
 _LIST = (Scope.LIST, Scope.LIST_DETAILS)
@@ -81,21 +80,13 @@ class Management(Desk):
         account = self.door.account(version.metadata.namespace)
         return wire.function_view(version, account, self.catalog.records_of(version))
 
-    async def _edit(
-        self, version: FunctionVersion, fields: Callable[[FunctionVersion], dict[str, Any]]
-    ) -> FunctionVersion:
-        """Decides on the stored object, since the controller writes its status meanwhile."""
-        for _ in range(10):
-            fresh = await self.client.get(VERSIONS, version.metadata.name, version.metadata.namespace)
-            if fresh is None or fresh.metadata.uid != version.metadata.uid:
-                raise ProblemError(404, "the version was deleted")
-            try:
-                written = await change(self.client, fresh, **fields(fresh))
-            except ConflictError:
-                continue
-            await seen_soon(self.catalog.versions, written)
-            return written
-        raise ProblemError(409, "the version keeps changing. Try again.")
+    async def _edit(self, version: FunctionVersion, fields: Edit) -> FunctionVersion:
+        try:
+            written = await edit(self.client, version, fields)
+        except (GoneError, BusyError) as error:
+            raise ProblemError(404 if isinstance(error, GoneError) else 409, str(error)) from error
+        await seen_soon(self.catalog.versions, written)
+        return written
 
     async def _check_chart(self, template: Template, namespace: str, values: Iterable[Json]) -> None:
         if template.chart:

@@ -17,7 +17,7 @@ from moorage.api.durations import seconds
 from moorage.api.instances import InstancePod, InstanceRequest
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta
 from moorage.functions.catalog import GATEWAY, QUEUE, REPLICA, Catalog, Replica, note
-from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.gateway.queue import Queue, Worker
 from moorage.functions.pods import address, identity
 from moorage.functions.scaling import Load
 from moorage.functions.settings import FunctionSettings
@@ -104,26 +104,26 @@ class Owners:
             meta, spec = record.metadata, record.spec
             if record.deleted or record.failed or not 0 <= spec.scale_index < len(scales):
                 continue
-            berth = queue.berths.setdefault(meta.uid, Berth(meta.name))
+            worker = queue.workers.setdefault(meta.uid, Worker(meta.name))
             scale = scales[spec.scale_index]
             urls = sorted(filter(None, (address(pod, version) for pod in catalog.pods_of.all(record.key))))
             fit = record.running or not version.spec.template.checked
-            berth.url = urls[0] if urls and fit and not spec.draining else ""
-            berth.draining_at = meta.generation if spec.draining else 0
-            berth.carried = self._carried(meta.uid)
-            berth.places = scale.concurrency - berth.carried
+            worker.url = urls[0] if urls and fit and not spec.draining else ""
+            worker.draining_at = meta.generation if spec.draining else 0
+            worker.carried = self._carried(meta.uid)
+            worker.places = scale.concurrency - worker.carried
             told = identity(version, scale, "", self._settings.region)
-            berth.headers = {
+            worker.headers = {
                 name.replace("_", "-"): value for name, value in told.items() if name != "NVCF_NCA_ID"
             }
-            berth.headers["NVCF-INVOCATION-REGION"] = self._settings.region
+            worker.headers["NVCF-INVOCATION-REGION"] = self._settings.region
             kept.append(meta.uid)
         queue.close_all_but(kept)
-        queue.carried = sum(queue.berths[record_id].carried for record_id in kept)
+        queue.carried = sum(queue.workers[record_id].carried for record_id in kept)
         queue.dispatch()
 
     def _carried(self, record_id: str) -> int:
-        own = sum(queue.berths[record_id].busy for queue in self._given_up if record_id in queue.berths)
+        own = sum(queue.workers[record_id].busy for queue in self._given_up if record_id in queue.workers)
         return own + self._catalog.carried(record_id, but=self.name)
 
     async def _reconcile(self, version_id: str) -> Requeue | None:
@@ -138,18 +138,22 @@ class Owners:
             idle_after = max(seconds(scale.idle_timeout) for scale in deployment.scales)
             delay = min(idle_after, max(seconds(scale.scale_down_delay) for scale in deployment.scales))
             demand = queue.peak(now, 0 if deployment.ending or catalog.draining else delay)
-            berths = queue.berths.values()
+            workers = queue.workers.values()
             load = Load(
                 version.metadata.generation,
                 demand,
                 not demand and now >= queue.last_active + idle_after,
-                tuple(sorted(berth.name for berth in berths if berth.busy or berth.carried)),
-                {berth.name: berth.draining_at for berth in berths if berth.draining_at and not berth.busy},
+                tuple(sorted(worker.name for worker in workers if worker.busy or worker.carried)),
+                {
+                    worker.name: worker.draining_at
+                    for worker in workers
+                    if worker.draining_at and not worker.busy
+                },
             )
             queue.reported = demand
             if load != note(lease, Load):
                 await self._write(version_id, lease, self.name, load)
-            return Requeue(time.time() + _LOOK_SECONDS) if queue.berths or not load.idle else None
+            return Requeue(time.time() + _LOOK_SECONDS) if queue.workers or not load.idle else None
         elif holder == self.name:
             # The next owner must know of the calls that still run here before it sends any.
             await self._announce()
@@ -191,9 +195,9 @@ class Owners:
     def _running_elsewhere(self) -> dict[str, int]:
         self._given_up = [queue for queue in self._given_up if queue.running]
         counts: dict[str, int] = {}
-        for record_id, berth in (item for queue in self._given_up for item in queue.berths.items()):
-            if berth.busy:
-                counts[record_id] = counts.get(record_id, 0) + berth.busy
+        for record_id, worker in (item for queue in self._given_up for item in queue.workers.items()):
+            if worker.busy:
+                counts[record_id] = counts.get(record_id, 0) + worker.busy
         return counts
 
     async def join(self, url: str) -> None:

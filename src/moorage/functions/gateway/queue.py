@@ -9,7 +9,7 @@ from moorage.functions.gateway.rates import Meter
 
 
 @dataclass(slots=True)
-class Berth:
+class Worker:
     """An instance, as its queue sees it."""
 
     name: str
@@ -27,9 +27,9 @@ class Berth:
 
 class Queue:
     def __init__(self, now: float) -> None:
-        self.berths: dict[str, Berth] = {}
+        self.workers: dict[str, Worker] = {}
         """By the UID of their records."""
-        self.waiting: OrderedDict[str, asyncio.Future[Berth | None]] = OrderedDict()
+        self.waiting: OrderedDict[str, asyncio.Future[Worker | None]] = OrderedDict()
         self.running = self.carried = 0
         self.meter = Meter()
         self.last_active = now
@@ -41,13 +41,13 @@ class Queue:
     def demand(self) -> int:
         return len(self.waiting) + self.running + self.carried
 
-    def take(self) -> Berth | None:
+    def take(self) -> Worker | None:
         """A place at once, unless others wait for one."""
-        berth = None if self.waiting else self._occupy()
+        worker = None if self.waiting else self._occupy()
         self._peak = max(self._peak, self.demand)
-        return berth
+        return worker
 
-    def join(self, call_id: str, *, first: bool = False) -> asyncio.Future[Berth | None]:
+    def join(self, call_id: str, *, first: bool = False) -> asyncio.Future[Worker | None]:
         """Resolves to a place, or to None if the call must be routed afresh. To give up, call `leave`."""
         turn = self.waiting[call_id] = asyncio.get_running_loop().create_future()
         if first:
@@ -55,34 +55,34 @@ class Queue:
         self._peak = max(self._peak, self.demand)
         return turn
 
-    def leave(self, call_id: str, turn: asyncio.Future[Berth | None]) -> None:
+    def leave(self, call_id: str, turn: asyncio.Future[Worker | None]) -> None:
         self.waiting.pop(call_id, None)
-        if turn.done() and not turn.cancelled() and (berth := turn.result()):
-            self.release(berth)
+        if turn.done() and not turn.cancelled() and (worker := turn.result()):
+            self.release(worker)
 
-    def release(self, berth: Berth) -> None:
-        berth.busy -= 1
+    def release(self, worker: Worker) -> None:
+        worker.busy -= 1
         self.running -= 1
         self.dispatch()
 
-    def rest(self, berth: Berth, seconds: float) -> None:
+    def rest(self, worker: Worker, seconds: float) -> None:
         """Pass over an instance that refuses connections, since its pod's status lags."""
 
         def wake() -> None:
-            berth.resting = False
+            worker.resting = False
             self.dispatch()
 
-        if not berth.resting:
-            berth.resting = True
+        if not worker.resting:
+            worker.resting = True
             asyncio.get_running_loop().call_later(seconds, wake)
 
     def dispatch(self) -> None:
         while self.waiting:
             call_id, turn = next(iter(self.waiting.items()))
             if not turn.done():
-                if (berth := self._occupy()) is None:
+                if (worker := self._occupy()) is None:
                     return
-                turn.set_result(berth)
+                turn.set_result(worker)
             del self.waiting[call_id]
 
     def dismiss(self) -> None:
@@ -96,10 +96,10 @@ class Queue:
         return next((place for place, other in enumerate(self.waiting, 1) if other == call_id), 0)
 
     def close_all_but(self, kept: Iterable[str]) -> None:
-        for record_id in self.berths.keys() - kept:
-            self.berths[record_id].url = ""
-            if not self.berths[record_id].busy:
-                del self.berths[record_id]
+        for record_id in self.workers.keys() - kept:
+            self.workers[record_id].url = ""
+            if not self.workers[record_id].busy:
+                del self.workers[record_id]
 
     def peak(self, now: float, seconds: float) -> int:
         """The highest demand of the last `seconds`. A call that came and went between two looks counts."""
@@ -113,16 +113,16 @@ class Queue:
             self._peaks.popleft()
         return self._peaks[0][1]
 
-    def _occupy(self) -> Berth | None:
+    def _occupy(self) -> Worker | None:
         best = None
-        for berth in self.berths.values():
+        for worker in self.workers.values():
             if (
-                berth.url
-                and berth.busy < berth.places
-                and not berth.resting
-                and not (best and best.busy <= berth.busy)
+                worker.url
+                and worker.busy < worker.places
+                and not worker.resting
+                and not (best and best.busy <= worker.busy)
             ):
-                best = berth
+                best = worker
         if best:
             best.busy += 1
             self.running += 1

@@ -20,7 +20,7 @@ from moorage.functions.catalog import Catalog
 from moorage.functions.gateway.auth import Caller, Doorkeeper
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
-from moorage.functions.gateway.queue import Berth, Queue
+from moorage.functions.gateway.queue import Queue, Worker
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.traffic import Split
 from moorage.kube.links import Links, NotSentError, Reader, Reply
@@ -123,8 +123,10 @@ class Relay:
                 continue
             try:
                 if queue:
-                    if berth := self._admit(call, queue) or await self._wait(call, queue, first=refusals > 0):
-                        return await self._run(call, queue, berth, read)
+                    if worker := self._admit(call, queue) or await self._wait(
+                        call, queue, first=refusals > 0
+                    ):
+                        return await self._run(call, queue, worker, read)
                     continue
                 if call.forwarded:
                     raise ProblemError(MISDIRECTED, "this replica does not own the queue")
@@ -148,7 +150,7 @@ class Relay:
         call.version = version
         return version.deployment is not None if call.accepted else version.invocable
 
-    def _admit(self, call: Call, queue: Queue) -> Berth | None:
+    def _admit(self, call: Call, queue: Queue) -> Worker | None:
         if not call.accepted:
             if len(queue.waiting) >= self._settings.queued_calls:
                 raise ProblemError(429, f"the queue is full: {len(queue.waiting)} calls wait", 1)
@@ -160,7 +162,7 @@ class Relay:
             call.accepted = True
         return queue.take()
 
-    async def _wait(self, call: Call, queue: Queue, *, first: bool) -> Berth | None:
+    async def _wait(self, call: Call, queue: Queue, *, first: bool) -> Worker | None:
         turn = queue.join(call.id, first=first)
         if queue.demand > queue.reported:
             self._owners.work.queue.add_after(call.version.metadata.uid, 0.02)
@@ -173,7 +175,7 @@ class Relay:
     def _account(self, call: Call) -> str:
         return call.caller.account or self._door.account(call.version.metadata.namespace)
 
-    async def _run(self, call: Call, queue: Queue, berth: Berth, read: Reader[R]) -> R:
+    async def _run(self, call: Call, queue: Queue, worker: Worker, read: Reader[R]) -> R:
         def checked(reply: Reply) -> Awaitable[R]:
             if PEER in reply.headers:
                 raise ProblemError(502, f"the container's reply has the reserved header {PEER}")
@@ -181,18 +183,18 @@ class Relay:
 
         try:
             headers = call.headers.copy()
-            headers.extend(berth.headers)
+            headers.extend(worker.headers)
             headers["NVCF-REQID"], headers["NVCF-SUB"] = call.id, call.caller.subject
             headers["NVCF-NCAID"] = self._account(call)
             headers["NVCF-POLL-SECONDS"] = str(max(math.ceil(call.deadline - time.monotonic()), 0))
-            if not berth.url:
+            if not worker.url:
                 raise NotSentError
-            return await self._request(call, berth.url, headers, checked)
+            return await self._request(call, worker.url, headers, checked)
         except NotSentError:
-            queue.rest(berth, 0.5)
+            queue.rest(worker, 0.5)
             raise
         finally:
-            queue.release(berth)
+            queue.release(worker)
 
     async def _forward(self, call: Call, url: str, token: str, read: Reader[R]) -> tuple[R] | None:
         """None if the other replica does not own the queue."""
