@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from moorage.api.fields import seconds
 from moorage.api.functions import (
     FUNCTIONS,
     VERSIONS,
@@ -20,7 +21,7 @@ from moorage.api.functions import (
     VersionSpec,
 )
 from moorage.api.instances import INSTANCE, INSTANCE_PODS
-from moorage.api.meta import ObjectMeta, owned_by
+from moorage.api.meta import ObjectMeta, owned_by, revision
 from moorage.api.nodes import NODES
 from moorage.api.pods import PODS
 from moorage.errors import InputError, MoorageError, quoted
@@ -59,8 +60,13 @@ async def left_behind(client: Client, made: FunctionVersion) -> list[str]:
     found = await find(client, made.metadata.namespace, made.spec.function_id)
     if not (others := [version for version in found.versions if version.key != made.key]):
         return []
-    before = max(others, key=lambda version: version.metadata.creation_timestamp or 0)
+    before = max(others, key=_age_order)
     return sorted(_set_fields(before.spec.template) - _set_fields(made.spec.template) - {"image", "chart"})
+
+
+def _age_order(version: FunctionVersion) -> tuple[float, int]:
+    """Creation times are whole seconds, so the one written last breaks a tie."""
+    return seconds(version.metadata.creation_timestamp, 0), revision(version)
 
 
 def _set_fields(template: Template) -> set[str]:
@@ -97,7 +103,7 @@ async def deploy(
     """
     named, every, owner = await _survey(client, namespace, function, version_id)
     latest, split = owner.status.latest_version, Split(owner, every)
-    newest = max(named, key=lambda v: (v.metadata.name == latest, v.metadata.creation_timestamp))
+    newest = max(named, key=lambda v: (v.metadata.name == latest, _age_order(v)))
     chosen = [*(v for v in split.weighted if not version_id and v.key != newest.key), newest]
     for version in chosen:
         check_limits(version.spec.template)
