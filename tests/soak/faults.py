@@ -144,6 +144,8 @@ class Faults:
             await eventually(
                 lambda: instant(world["leases"][LEADER]["spec"]["renewTime"]) > killed_at, _PATIENCE_SECONDS
             )
+            # Left running, its watches back off for up to a minute, and rollouts wait for their Jobs.
+            self._rig.controller_manager.stop(0)
         finally:
             self._thaw()
 

@@ -47,7 +47,7 @@ def control_plane(folder):
 class Rig:
     def __init__(self, cluster, proxy, cloud):
         self.cluster, self.plane, self.proxy, self.cloud = cluster, cluster.plane, proxy, cloud
-        self.controllers, self.gateway, self.frozen = [], None, None
+        self.controllers, self.gateway, self.controller_manager, self.frozen = [], None, None, None
         self.trap = self.unreliable = None
         """The first sees every call to the API server or the cloud. The second may answer for the former."""
         self._webhook_ports = {}
@@ -71,7 +71,7 @@ class Rig:
         cluster, logs, url = self.cluster, self.cluster.logs, self.proxy.url
         settings = [f"scheduling.webhook.url=https://127.0.0.1:{webhook_port}/webhook", *self._settings()]
         await cluster.apply(*install.manifests(Settings(overrides=settings)))
-        cluster.start_controller_manager(*_KUBE_CONTROLLERS)
+        self.controller_manager = cluster.start_controller_manager(*_KUBE_CONTROLLERS)
         cluster.start_simulated_kubelet()
         kubeconfig = await account_kubeconfig(cluster.client, self.plane, install.CONTROLLER_ACCOUNT, url)
         for name in "ab":
