@@ -76,3 +76,14 @@ async def test_a_launch_names_its_tier_token_and_ports_and_its_end_is_read_from_
     )
     listing = await provider.instances([REGION, "eu-west-1"])
     assert ([i.id for i in listing.instances], listing.unlisted) == ([made.id], {"eu-west-1"})
+
+
+async def test_a_deleted_machine_that_nobody_asks_after_is_forgotten(on_aws, monkeypatch):
+    provider, made = on_aws.provider, await on_aws.create()
+    await provider.delete(made.id, REGION)
+
+    await provider.tidy()
+    assert list(provider._silent_since) == [made.id]
+    monkeypatch.setattr("moorage.burst.providers.aws.provider._TERMINATED_SECONDS", 0)
+    await provider.tidy()
+    assert not provider._silent_since

@@ -64,6 +64,8 @@ _UNSENT = (botocore.exceptions.EndpointConnectionError, botocore.exceptions.Conn
 _IMAGE_SECONDS = 3600
 _TEMPLATE_SECONDS = 1800
 _CONSOLE_SECONDS = 120
+_TERMINATED_SECONDS = 3600
+"""How long EC2 goes on showing a machine that has gone."""
 
 
 class AwsSettings(Section):
@@ -137,6 +139,10 @@ class Aws(Provider):
         return False
 
     async def tidy(self) -> None:
+        # Nobody asks after an orphan once it is deleted.
+        for instance_id, since in list(self._silent_since.items()):
+            if time.monotonic() - since > _TERMINATED_SECONDS:
+                self._silent_since.pop(instance_id, None)
         await asyncio.gather(
             *(self._in_thread(self._remove_old_templates, region) for region in self._listed)
         )
