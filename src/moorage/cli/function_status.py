@@ -30,7 +30,7 @@ def _by_model(fleet: "FleetStatus") -> list[dict[str, Any]]:
         count = counts.setdefault(card.model, Counter(capacity=0, allocated=0, available=0))
         count["capacity"] += 1
         count["allocated"] += bool(card.holders)
-        count["available"] += card.healthy and not (card.holders or card.cordoned or node.problem)
+        count["available"] += node.is_free(card)
     return [{"gpu": model, **count} for model, count in sorted(counts.items())]
 
 

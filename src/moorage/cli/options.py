@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from moorage.errors import InputError
+from moorage.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
@@ -37,6 +37,13 @@ Overrides = Annotated[
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+
+
+def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    for text in given or ():
+        if "=" not in text:
+            raise InputError(f"{flag}: {quoted(text)} is not NAME=VALUE")
+    return dict(text.split("=", 1) for text in given or ())
 
 
 def confirm(question: str, *, yes: bool) -> None:

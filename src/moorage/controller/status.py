@@ -34,6 +34,9 @@ class NodeStatus(msgspec.Struct, rename="camel"):
     problem: str
     cards: list[CardStatus]
 
+    def is_free(self, card: CardStatus) -> bool:
+        return card.healthy and not (card.holders or card.cordoned or self.problem)
+
 
 class WaitingPod(msgspec.Struct):
     name: str

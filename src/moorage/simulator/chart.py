@@ -16,10 +16,9 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 def draw(title: str, across: str, curves: Mapping[str, Curve]) -> str:
     xs = [x for curve in curves.values() for x, _ in curve] or [0]
     low, span = min(xs), max(xs) - min(xs) or 1
-    step_y = _round_step(max([y for curve in curves.values() for _, y in curve] + [0.01]))
-    top = min(
-        100, step_y * math.ceil(max([y for curve in curves.values() for _, y in curve] + [0.01]) / step_y)
-    )
+    highest = max([y for curve in curves.values() for _, y in curve] + [0.01])
+    step_y = _round_step(highest)
+    top = min(100, step_y * math.ceil(highest / step_y))
 
     def x_of(value: float) -> float:
         return round(_LEFT + (value - low) / span * (_RIGHT - _LEFT), 1)

@@ -39,11 +39,9 @@ def summarise(policy: str, runs: Sequence[Run], *, timed: bool) -> tuple[Summary
     if timed:
         (run,) = runs
         steps = [(level, later - when) for (when, level), (later, _) in itertools.pairwise(run.curve)]
-        mean = (
-            fmean(*zip(*steps, strict=True)) if steps else max((level for _, level in run.curve), default=0)
-        )
-        wait = fmean([seat.waited for seat in run.seats.values()] or [0])
         peak = max((level for _, level in run.curve), default=0)
+        mean = fmean(*zip(*steps, strict=True)) if steps else peak
+        wait = fmean([seat.waited for seat in run.seats.values()] or [0])
         summary = Summary(policy, *counts, mean, peak=peak, mean_wait_seconds=wait, teams=_team_shares(run))
         summary.preempted = run.preempted or None
         if gangs := {

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
+from msgspec.structs import replace
 
 from moorage.cli.options import (
     Config,
@@ -18,6 +19,7 @@ from moorage.cli.options import (
     Overrides,
     Yes,
     confirm,
+    pairs,
     with_cluster,
 )
 from moorage.cli.output import print_json, print_table, say, tell
@@ -131,17 +133,10 @@ def _submit(
         raise typer.Exit(1)
 
 
-def _replace(spec: Any, **fields: Any) -> Any:
-    import msgspec
-
-    return msgspec.structs.replace(spec, **fields)
-
-
 def _counted(spec: "CommitmentSpec", count: int) -> "CommitmentSpec":
     if spec.gpus is None:
         raise InputError("--gpus: this commitment is for VMs. Change it through Limes.")
-    changed: CommitmentSpec = _replace(spec, gpus=_replace(spec.gpus, count=count))
-    return changed
+    return replace(spec, gpus=replace(spec.gpus, count=count))
 
 
 def create(
@@ -161,7 +156,7 @@ def create(
     length: Length = None,
     lend: Annotated[bool, typer.Option("--lend", help="Let preemptible pods use idle cards.")] = False,
     adopt: Annotated[bool, typer.Option(help="Count the team's running pods towards the amount.")] = True,
-    selector: Annotated[list[str] | None, typer.Option("--node-selector", metavar="KEY=VALUE")] = None,
+    selector: Annotated[list[str] | None, typer.Option("--node-selector", metavar="NAME=VALUE")] = None,
     dry_run: DryRun = False,
     timeout: Timeout = 60,
     tz: Zone = None,
@@ -176,15 +171,12 @@ def create(
     from moorage.api.reservations import Gpus
 
     call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout)
-    for pair in selector or ():
-        if "=" not in pair:
-            raise InputError(f"--node-selector: {quoted(pair)} is not KEY=VALUE")
     spec = CommitmentSpec(
         team=team,
         gpus=Gpus(gpus, model, per_node, memory_mib, cores, cpu, memory),
         lend=lend,
         adopt=adopt,
-        node_selector=dict(pair.partition("=")[::2] for pair in selector or ()),
+        node_selector=pairs(selector, "--node-selector"),
         **_window(start, end, length, call.zone),
     )
     _submit(call, name, lambda _: spec)
@@ -210,8 +202,8 @@ def resize(
     if not (gpus or start or end or length):
         raise InputError("give --gpus, --start, --end or --for")
 
-    def change(old: "CommitmentSpec") -> Any:
-        return _replace(_counted(old, gpus) if gpus else old, **_window(start, end, length, call.zone, old))
+    def change(old: "CommitmentSpec") -> "CommitmentSpec":
+        return replace(_counted(old, gpus) if gpus else old, **_window(start, end, length, call.zone, old))
 
     _submit(call, name, change, name)
 
@@ -231,7 +223,7 @@ def move(
 ) -> None:
     """Give a commitment, with its cards, to another team. The old team's pods in it become borrowers."""
     call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout, yes)
-    _submit(call, name, lambda old: _replace(old, team=team), name)
+    _submit(call, name, lambda old: replace(old, team=team), name)
 
 
 def split(
@@ -254,7 +246,7 @@ def split(
     if new == name:
         raise InputError(f"NEW: there is a commitment {quoted(new)} already")
     fields = {"split_from": name, "commitment_uuid": ""}
-    _submit(call, new, lambda old: _replace(_counted(old, gpus), team=team or old.team, **fields), name)
+    _submit(call, new, lambda old: replace(_counted(old, gpus), team=team or old.team, **fields), name)
 
 
 def cancel(
@@ -277,8 +269,7 @@ def cancel(
         if not dry_run:
             confirm(f"Give back {amount(view.accepted_spec or view.spec)} of {view.spec.owner}?", yes=yes)
             await client.delete(COMMITMENTS, commitment)
-        cancelled: View = _replace(view, state="Cancelled", dry_run=dry_run)
-        return cancelled
+        return replace(view, state="Cancelled", dry_run=dry_run)
 
     view = with_cluster(kubeconfig, context, delete)
     if output is Format.JSON:

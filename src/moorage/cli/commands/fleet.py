@@ -52,7 +52,7 @@ def print_status(fleet: "FleetStatus") -> None:
             ),
         )
         say()
-    idle = sum(not card.holders and card.healthy and not card.cordoned and not n.problem for n, card in cards)
+    idle = sum(node.is_free(card) for node, card in cards)
     say(f"Nodes: {len(fleet.nodes)}. Cards: {len(cards)}, {idle} free. Pods waiting: {len(fleet.waiting)}.")
     for node in fleet.nodes:
         if node.problem:

@@ -22,7 +22,7 @@ from moorage.cli.function_stops import (
     kill_all,
     undeploy,
 )
-from moorage.cli.options import Format, Kubeconfig, Namespace, Output, with_cluster
+from moorage.cli.options import Format, Kubeconfig, Namespace, Output, pairs, with_cluster
 from moorage.cli.output import print_json, print_table, say, tell
 from moorage.errors import InputError, quoted
 
@@ -35,13 +35,6 @@ if TYPE_CHECKING:
 _PHASES = ("ACTIVE", "DEPLOYING", "DRAINING", "FAILED", "IDLE", "INACTIVE")
 _UUID = "[-0-9a-f]{36}"
 Pairs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
-
-
-def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
-    for text in given or ():
-        if "=" not in text:
-            raise InputError(f"{flag} {quoted(text)} is not NAME=VALUE")
-    return dict(text.split("=", 1) for text in given or ())
 
 
 def _show(version: "FunctionVersion", as_json: bool) -> None:
@@ -124,8 +117,8 @@ def create(
     template = Template(
         image=image,
         args=tuple(arg or ()),
-        env=tuple(Variable(*pair) for pair in _pairs(env, "--env").items()),
-        resources=dict(_pairs(limit, "--limit")),
+        env=tuple(Variable(*pair) for pair in pairs(env, "--env").items()),
+        resources=dict(pairs(limit, "--limit")),
         secret_name=secret,
         inference=Inference(port, path),
         health=Health(health_path) if health_path else None,
