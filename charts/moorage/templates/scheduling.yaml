@@ -85,6 +85,10 @@ spec:
         apiVersions: ["*"]
         operations: ["CREATE"]
         resources: ["reservations"]
+      - apiGroups: ["batch"]
+        apiVersions: ["*"]
+        operations: ["CREATE"]
+        resources: ["jobs"]
   matchConditions:
     - name: "from-moorage"
       expression: "request.kind.kind == 'Binding' ? ('moorage.dev/epoch' in object.metadata.?annotations.orValue({}) || object.metadata.?annotations.orValue({}).exists(k, k.startsWith('moorage.dev/'))) : ('moorage.dev/epoch' in object.metadata.?annotations.orValue({}) && request.userInfo.username == 'system:serviceaccount:moorage-system:moorage-controller')"

@@ -12,7 +12,7 @@ from moorage.api.selectors import LabelSelector, NodeSelector, NodeSelectorTerm
 SCHEDULER_NAME = "moorage"
 PREEMPTIBLE = "moorage.dev/preemptible"
 EPOCH = "moorage.dev/epoch"
-"""Annotation on every Binding of Moorage's: `Runtime.epoch`. The fence refuses any other value."""
+"""Annotation on every fenced write, such as a Binding: `Runtime.epoch`. The fence refuses any other value."""
 PLACEMENT = "moorage.dev/placement"
 """Annotation set by the Binding: why the pod went where it did."""
 SLOT = "moorage.dev/slot"

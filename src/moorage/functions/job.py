@@ -111,7 +111,7 @@ class Functions(Job):
             self._catalog = catalog
             self.runtime.metrics.register(FunctionCollector(catalog))
             for work in reconcilers:
-                group.create_task(work.run())
+                group.create_task(work.run(self.runtime.wait_for_lease))
 
 
 def _installer_role() -> Manifest:

@@ -46,14 +46,17 @@ class Reconciler:
 
         informer.subscribe(changed)
 
-    async def run(self) -> None:
+    async def run(self, permit: Callable[[], Awaitable[None]] | None = None) -> None:
+        """`permit` is awaited before each reconcile, such as `Runtime.wait_for_lease`."""
         async with asyncio.TaskGroup() as group:
             for _ in range(self._workers):
-                group.create_task(self._work())
+                group.create_task(self._work(permit))
 
-    async def _work(self) -> None:
+    async def _work(self, permit: Callable[[], Awaitable[None]] | None) -> None:
         while True:
             key = await self.queue.take()
+            if permit:
+                await permit()
             failed = True
             try:
                 if (requeue := await self._reconcile(key)) and requeue.at < math.inf:

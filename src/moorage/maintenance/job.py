@@ -51,7 +51,7 @@ class Maintenance(Job):
         nodes, rollouts = NodeController(self.site, agent), RolloutController(self.site)
         self.runtime.metrics.register(RolloutCollector(lambda: rollouts.plans))
         async with asyncio.TaskGroup() as group:
-            group.create_task(nodes.work.run())
+            group.create_task(nodes.work.run(self.runtime.wait_for_lease))
             group.create_task(rollouts.work.run())
 
     def board(self) -> Iterable[Row]:

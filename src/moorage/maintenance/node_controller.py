@@ -7,7 +7,7 @@ import math
 from moorage.api.crd import Manifest
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
 from moorage.api.nodes import NODES, Node
-from moorage.api.pods import PODS, Pod
+from moorage.api.pods import EPOCH, PODS, Pod
 from moorage.kube.client import STRATEGIC
 from moorage.kube.errors import ConflictError, NotFoundError, RefusedError, StatusError
 from moorage.kube.eviction import evict
@@ -58,7 +58,6 @@ class NodeController:
 
     async def _reconcile(self, name: str) -> Requeue | None:
         site = self._site
-        await self._runtime.wait_for_lease()
         site.claim(name)
         node, standings = site.nodes.get(name), dict(site.standings.get(name, {}))
         if any(FINALIZER not in r.stored.metadata.finalizers and not r.deleting for r in standings):
@@ -242,6 +241,8 @@ class NodeController:
                 with contextlib.suppress(ConflictError):
                     await self._client.create(PACKAGE_DATA, data)
         job = job_manifest(rollout, node, entry, order, self._agent)
+        # A deposed leader's Job could arrive when the node is back in service. The fence refuses it.
+        job["metadata"]["annotations"][EPOCH] = self._runtime.epoch
         self._unseen.setdefault(node.key, {})[job["metadata"]["name"]] = rollout.name
         with contextlib.suppress(ConflictError):
             await self._client.create(STAGE_JOBS, job)

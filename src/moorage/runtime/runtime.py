@@ -61,7 +61,7 @@ class Runtime:
         self.card_metrics: Callable[[Runtime], Iterable[str]] = lambda _: ()
         """Lines for each card and container, which a scrape can leave out."""
         self.epoch = secrets.token_hex(8)
-        """Names this process's one term as the leader. Every Binding carries it as the annotation EPOCH."""
+        """Names this process's one term as the leader. Fenced writes carry it as the annotation EPOCH."""
         self.leading = False
         """Whether the jobs lead here. Until then their routes are passed on to the replica that leads."""
         self.informers: dict[Kind[Any], Informer[Any]] = {}

@@ -1,4 +1,4 @@
-"""Keeps a deposed leader's Bindings and new slots from landing.
+"""Keeps a deposed leader's Bindings, new slots and stage Jobs from landing.
 
 The leader writes its epoch into the fence policy as a CEL literal. A parameter object would be simpler, but
 the API server stops following a built-in one once the policy has been deleted and made again.

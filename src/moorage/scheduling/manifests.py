@@ -96,15 +96,17 @@ def _guard() -> list[Manifest]:
 def _fence() -> list[Manifest]:
     """As installed it refuses every write with an epoch. The leader adds a condition that exempts its own.
 
-    That condition is in no manifest, so an upgrade leaves it alone. The writes are those that take room and
-    that no version can guard: Bindings, and new slots. Others may restore a slot with the epoch that made it.
+    That condition is in no manifest, so an upgrade leaves it alone. The writes are those that take room or
+    may reboot a node, and that no version can guard: Bindings, new slots and stage Jobs. Others may restore
+    an object with the epoch that made it.
     """
     binding = f"'{EPOCH}' in {NOTES} || {NOTES}.exists(k, k.startsWith('{GROUP}/'))"
-    slot = f"'{EPOCH}' in {NOTES} && request.userInfo.username == '{user_of(CONTROLLER)}'"
-    ours = f"request.kind.kind == 'Binding' ? ({binding}) : ({slot})"
+    other = f"'{EPOCH}' in {NOTES} && request.userInfo.username == '{user_of(CONTROLLER)}'"
+    ours = f"request.kind.kind == 'Binding' ? ({binding}) : ({other})"
+    created = (*(f"{kind.plural}.{GROUP}" for kind in (CHANGES, RESERVATIONS)), "jobs.batch")
     return policy(
         FENCE,
-        (*_BINDINGS, *(("CREATE", f"{kind.plural}.{GROUP}") for kind in (CHANGES, RESERVATIONS))),
+        (*_BINDINGS, *(("CREATE", resource) for resource in created)),
         matchConditions=[{"name": "from-moorage", "expression": ours}],
         validations=[{"expression": "false", "message": "the write is not from Moorage's current leader"}],
     )

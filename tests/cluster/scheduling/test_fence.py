@@ -6,18 +6,23 @@ import os
 import signal
 
 import pytest
+from aiohttp import web
 
 from moorage.api import hami
+from moorage.api.functions import VERSIONS
 from moorage.api.pods import EPOCH, PODS
 from moorage.api.reservations import RESERVATIONS
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import NotFoundError, RefusedError
 from moorage.runtime.parts import CONTROLLER
+from moorage.runtime.runtime import LEASE_NAME
 from moorage.sandbox.setup import account_kubeconfig
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
+from tests.support.functions import function
 from tests.support.promises import commitment
+from tests.support.rollouts import package, pool, rollout
 
 SHORT = "leader.leaseSeconds=3"
 
@@ -69,9 +74,8 @@ async def test_a_leader_frozen_past_its_lease_binds_nothing_even_what_it_had_sen
     await cluster.assert_audit_is_clean()
 
 
-@pytest.mark.parametrize("plural", ["commitmentchanges", "reservations"])
-async def test_a_deposed_leader_cannot_promise_cards_with_a_write_that_arrives_late(cluster, proxy, plural):
-    await cluster.create(node("a"))
+async def depose_at_first_create(cluster, proxy, plural):
+    """Starts two replicas. The list gets the leader's first such create, which is held back as it dies."""
     await cluster.install_policies()
     deposed = await cluster.start_controller(SHORT, server=proxy.url)
     await cluster.start_controller(SHORT)
@@ -85,6 +89,21 @@ async def test_a_deposed_leader_cannot_promise_cards_with_a_write_that_arrives_l
         return None
 
     proxy.intercept = hold_back
+    return late
+
+
+async def assert_is_fenced(cluster, path, body):
+    async with connect(Target(await account_kubeconfig(cluster.client, cluster.plane, CONTROLLER))) as client:
+        with pytest.raises(RefusedError, match="current leader"):
+            await client.call("POST", path, body)
+    # A restore from a backup brings old epochs along.
+    await cluster.client.call("POST", path, body, params={"dryRun": "All"})
+
+
+@pytest.mark.parametrize("plural", ["commitmentchanges", "reservations"])
+async def test_a_deposed_leader_cannot_promise_cards_with_a_write_that_arrives_late(cluster, proxy, plural):
+    await cluster.create(node("a"))
+    late = await depose_at_first_create(cluster, proxy, plural)
     await cluster.create(commitment("launch", 1))
     await eventually(lambda: late)
     await eventually(lambda: cluster.client.list(RESERVATIONS))
@@ -92,11 +111,50 @@ async def test_a_deposed_leader_cannot_promise_cards_with_a_write_that_arrives_l
     await cluster.create(pod("stranger", cards=1))
     await cluster.bound("stranger")
 
-    async with connect(Target(await account_kubeconfig(cluster.client, cluster.plane, CONTROLLER))) as client:
-        with pytest.raises(RefusedError, match="current leader"):
-            await client.call("POST", *late[0])
-    # A restore from a backup brings old epochs along.
-    await cluster.client.call("POST", *late[0], params={"dryRun": "All"})
+    await assert_is_fenced(cluster, *late[0])
+
+
+async def test_a_deposed_leader_cannot_start_a_stage_with_a_job_that_arrives_late(cluster, proxy):
+    await cluster.create(*pool("tuning"))
+    late = await depose_at_first_create(cluster, proxy, "jobs")
+    await cluster.create(rollout("tuning", {"aa": package()}))
+    await eventually(lambda: late)
+    (successors,) = await eventually(lambda: cluster.list("batch/v1", "Job"))
+    path, job = late[0]
+    assert job["metadata"]["name"] == successors["metadata"]["name"]
+
+    # Under its own name it would also meet the successor's Job, which goes when its run is called off.
+    job["metadata"]["name"] = "called-off"
+    await assert_is_fenced(cluster, path, job)
+
+
+async def test_a_leader_that_cannot_renew_leaves_functions_alone_until_it_can(cluster, proxy):
+    await cluster.start_controller(SHORT, server=proxy.url)
+    await cluster.create(function("first"))
+    await eventually(lambda: cluster.client.list(VERSIONS))
+    refused = []
+
+    async def refuse_renewals(request, _):
+        if request.method == "PUT" and request.path.endswith(LEASE_NAME):
+            refused.append(request.path)
+            return web.Response(status=403)
+        return None
+
+    async def versions():
+        return len(await cluster.client.list(VERSIONS))
+
+    async def has_both():
+        return await versions() == 2
+
+    proxy.intercept = refuse_renewals
+    await eventually(lambda: len(refused) > 1)
+    await cluster.create(function("second"))
+    refused.clear()
+    await eventually(lambda: len(refused) > 8)
+    assert await versions() == 1
+
+    proxy.intercept = None
+    await eventually(has_both)
 
 
 async def test_the_fence_outlives_an_upgrade_and_a_reinstall_and_a_clean_hand_over_skips_the_wait(cluster):
