@@ -168,6 +168,11 @@ class Cluster:
         items = json.loads(await self.client.call("GET", path, params=params))["items"]
         return [item | {"apiVersion": api_version, "kind": kind} for item in items]
 
+    async def events(self, name):
+        """The messages about an object, by reason."""
+        found = await self.list("v1", "Event", fieldSelector=f"involvedObject.name={name}")
+        return {event["reason"]: event["message"] for event in found}
+
     async def patch(self, manifest, patch, subresource="", content_type=MERGE):
         path = await self.path(manifest, subresource)
         return json.loads(await self.client.call("PATCH", path, patch, content_type=content_type))

@@ -10,8 +10,10 @@ import msgspec
 
 from moorage.api.defrag import CLEARING, CLEARING_SEEN, Clearing, Goal
 from moorage.api.nodes import NODES
-from moorage.api.pods import Pod
+from moorage.api.pods import PODS, Pod
 from moorage.errors import InputError, MoorageError, quoted
+from moorage.kube.errors import KubeError
+from moorage.kube.events import event_write
 from moorage.kube.eviction import evict
 from moorage.ledger.claims import Claim
 from moorage.placement.defrag import Defrag, Proposal, Target, pods_on
@@ -135,10 +137,16 @@ class Defragger:
         return [self._runtime.pods.items[move.pod] for move in proven]
 
     async def _evict(self, pods: list[Pod]) -> None:
+        client = self._runtime.client
         for dry_run in (True, False):
             for pod in pods:
-                if not await evict(self._runtime.client, pod, dry_run=dry_run):
+                if not await evict(client, pod, dry_run=dry_run):
                     raise MoorageError(f"a PodDisruptionBudget refuses the eviction of {pod.key}")
+                if not dry_run:
+                    message = f"Evicted by moorage defrag, to free whole {self._wanted.goal}."
+                    # The command does not need the right to write Events.
+                    with contextlib.suppress(KubeError):
+                        await event_write(client, PODS, pod, "Defragmented", message, warning=True)()
 
     def _pods_on(self, target: Target) -> list[Claim]:
         account = self._runtime.ledger.account(target.node)

@@ -1,18 +1,17 @@
 """Writes that only inform people, such as Events. They wait behind binds, in a bounded queue."""
 
 import asyncio
-import itertools
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import structlog
 
-from moorage.api.meta import Kind, Object, moment
+from moorage.api.meta import Kind, Object
 from moorage.kube.backoff import backoff_seconds
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError
+from moorage.kube.events import event_write
 
 log = structlog.get_logger()
 Write = Callable[[], Awaitable[object]]
@@ -22,7 +21,6 @@ _WORKERS = 8
 _MOST_TRIES = 8
 _BUSY_FROM = 8
 _BUSY_LOOKS, _BUSY_LOOK_SECONDS = 10, 0.1
-_LONGEST_MESSAGE = 1024
 
 
 class Background:
@@ -33,7 +31,6 @@ class Background:
         self._client = client
         self._queued: OrderedDict[Hashable, Write] = OrderedDict()
         self._filled = asyncio.Event()
-        self._serial = itertools.count(time.time_ns())
         self._writing = 0
 
     def __len__(self) -> int:
@@ -50,27 +47,8 @@ class Background:
     def event(
         self, kind: Kind[Any], item: Object, reason: str, message: str, *, warning: bool = False
     ) -> None:
-        meta, now, serial = item.metadata, time.time(), next(self._serial)
-        about = (meta.namespace, meta.name, meta.uid)
-
-        async def write() -> None:
-            namespace, name, uid = about
-            body = {
-                "metadata": {"name": f"{name[:230].rstrip('.-')}.{serial:x}"},
-                "involvedObject": {"apiVersion": kind.api_version, "kind": kind.name}
-                | {"namespace": namespace, "name": name, "uid": uid},
-                "type": "Warning" if warning else "Normal",
-                "reason": reason,
-                "message": message[:_LONGEST_MESSAGE],
-                "source": {"component": "moorage"},
-                "reportingComponent": "moorage",
-                "firstTimestamp": moment(now),
-                "lastTimestamp": moment(now),
-                "count": 1,
-            }
-            await self._client.call("POST", f"/api/v1/namespaces/{namespace or 'default'}/events", body)
-
-        self.submit((meta.uid, reason), write)
+        write = event_write(self._client, kind, item, reason, message, warning=warning)
+        self.submit((item.metadata.uid, reason), write)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:

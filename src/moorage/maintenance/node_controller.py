@@ -213,7 +213,7 @@ class NodeController:
         """Returns when to look again, if no event will say so."""
         soon, waits_for, again = self._runtime.clock() + _RETRY_SECONDS, step.waits_for, False
         for pod in step.evict:
-            again |= not await self._evict(node, pod)
+            again |= not await self._evict(rollout, node, pod)
         if step.launch and step.needs_empty_node:
             # Another scheduler may have bound a pod just before the cordon, and the cache may lag.
             pods = await self._client.list(PODS, params={"fieldSelector": f"spec.nodeName={node.key}"})
@@ -247,7 +247,7 @@ class NodeController:
         with contextlib.suppress(ConflictError):
             await self._client.create(STAGE_JOBS, job)
 
-    async def _evict(self, node: Node, pod: Pod) -> bool:
+    async def _evict(self, rollout: Rollout, node: Node, pod: Pod) -> bool:
         meta, evicted = pod.metadata, self._evicted.setdefault(node.key, set())
         if meta.uid in evicted:
             return True
@@ -261,6 +261,8 @@ class NodeController:
             return False
         evicted.add(meta.uid)
         refusals.pop(pod.key, None)
+        message = f"Evicted from {node.key} for the rollout {rollout.name}."
+        self._runtime.background.event(PODS, pod, "Drained", message, warning=True)
         return True
 
 

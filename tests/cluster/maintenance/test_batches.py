@@ -340,4 +340,6 @@ async def test_a_drain_asks_the_ledger_and_plan_shows_it_beforehand(yard, tmp_pa
     held.append(True)
     await yard.status("gpu", "complete")
     assert await yard.cluster.client.get(PODS, "web", "default") is None
+    told = await yard.until(lambda: yard.cluster.events("web"))
+    assert told == {"Drained": "Evicted from gpu-1 for the rollout gpu."}
     await yard.cluster.assert_audit_is_clean()

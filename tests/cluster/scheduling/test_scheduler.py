@@ -8,11 +8,6 @@ from tests.support.builders import container, node, pod, stock_node
 from tests.support.cluster import eventually
 
 
-async def events(cluster, name):
-    found = await cluster.list("v1", "Event", fieldSelector=f"involvedObject.name={name}")
-    return {event["reason"]: event["message"] for event in found}
-
-
 async def test_a_share_is_bound_with_one_write_that_carries_its_allocation(cluster, proxy):
     await cluster.create(node("a"), pod("p", mib=4000, cores=25, initContainers=[container("setup")]))
     controller = await cluster.start_controller(server=proxy.url)
@@ -21,7 +16,7 @@ async def test_a_share_is_bound_with_one_write_that_carries_its_allocation(clust
 
     assert bound.metadata.annotations[hami.ALLOCATED] == ";GPU-a-0,NVIDIA,4000,25:;"
     assert bound.metadata.annotations[hami.ASSIGNED_NODE] == bound.spec.node_name == "a"
-    assert await eventually(lambda: events(cluster, "p")) == {
+    assert await eventually(lambda: cluster.events("p")) == {
         "Scheduled": "Successfully assigned default/p to a"
     }
     writes = [path for method, path, _ in proxy.calls if method != "GET" and "/pods/" in path]
@@ -42,7 +37,7 @@ async def test_a_waiting_pod_says_why_and_starts_on_the_event_that_helps_it(clus
         "Unschedulable",
         "0/1 nodes fit: 1 CardInsufficientMemory",
     )
-    assert await eventually(lambda: events(cluster, "second")) == {"FailedScheduling": condition.message}
+    assert await eventually(lambda: cluster.events("second")) == {"FailedScheduling": condition.message}
 
     await cluster.patch(pod("first"), {"status": {"phase": "Succeeded"}}, "status")
     await cluster.bound("second")

@@ -33,4 +33,7 @@ async def test_defrag_shows_its_plan_and_frees_the_cards_only_when_told(cluster)
 
     assert (code, json.loads(out)["freed"]) == (0, 2), err
     assert (len(await cards_in_use()), len(await cluster.client.list(PODS))) == (2, 4)
+    told = await cluster.list("v1", "Event", fieldSelector="reason=Defragmented")
+    evicted = [move["pod"] for target in json.loads(out)["targets"] for move in target["moves"]]
+    assert sorted(f"default/{event['involvedObject']['name']}" for event in told) == sorted(evicted)
     assert not any("defrag" in str(n.metadata.annotations) for n in await cluster.client.list(NODES))
