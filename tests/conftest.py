@@ -21,7 +21,8 @@ def fleet():
 
 
 def pytest_collection_modifyitems(config, items):
-    """The tests for real hardware run only when they are asked for."""
+    """The lengthy tests go first. Those for real hardware run only when they are asked for."""
+    items.sort(key=lambda item: not item.get_closest_marker("lengthy"))
     if "gpu" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -16,6 +16,7 @@ def run(*command, cwd):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.lengthy
 def test_an_install_in_a_clean_environment_runs_up_and_simulate(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)

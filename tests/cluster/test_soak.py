@@ -14,6 +14,7 @@ def own_plane(tmp_path):
 
 
 @pytest.mark.timeout(700)
+@pytest.mark.lengthy
 async def test_a_short_soak_is_clean_and_each_check_fails_once_its_guard_is_removed(own_plane, tmp_path):
     async with open_soak(own_plane, tmp_path, seed=1) as soak:
         report = await soak.run(seconds=30)

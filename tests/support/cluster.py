@@ -49,16 +49,17 @@ WIPED = [
 
 
 async def eventually(check, seconds=40):
-    """The first true result of `check`, which may be async."""
-    deadline = time.monotonic() + seconds
+    """The first true result of `check`. An async one costs a server work, so it is asked ever less often."""
+    deadline, pause = time.monotonic() + seconds, 0.05
     while True:
-        result = check()
-        if result := await result if inspect.isawaitable(result) else result:
+        if inspect.isawaitable(result := check()):
+            result, pause = await result, min(pause * 1.2, 0.25)
+        if result:
             return result
         assert time.monotonic() < deadline, (
             f"still false after {seconds} s: {inspect.getsource(check).strip()}"
         )
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(pause)
 
 
 async def in_parallel(calls, width=16):

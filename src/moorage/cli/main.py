@@ -1,5 +1,7 @@
 """The entry point. Exit 0 means done, 1 failed and 2 bad input."""
 
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -54,6 +56,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Python's last collections would take half a second, to free memory that is about to go anyway.
+    atexit.register(gc.freeze)
     try:
         build_app()(prog_name="moorage")
     except BrokenPipeError:

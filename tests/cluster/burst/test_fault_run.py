@@ -5,6 +5,8 @@ import itertools
 import random
 import time
 
+import pytest
+
 from moorage.api.pods import PODS
 from moorage.kube.informer import Informer
 from moorage.sandbox.cloud import Faults
@@ -29,6 +31,7 @@ def test_the_judge_sees_each_kind_of_breach():
     ]
 
 
+@pytest.mark.lengthy
 async def test_no_instance_is_doubled_leaked_or_over_budget_under_faults_and_kills(cluster, burst):
     cloud, dice, local, killed = burst.cloud, random.Random(SEED), {}, asyncio.Event()
     cloud.page_size, cloud.start_seconds, cloud.calls_per_minute = 40, 0.2, 19_000

@@ -28,6 +28,7 @@ def demo(version):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.lengthy
 async def test_install_reboot_config_change_failing_check_upgrade_and_uninstall(lab):
     lab.start_controller_manager("job-controller", "garbage-collector-controller")
     (node,) = await lab.add_nodes("real", labels={"pool": "real"})

@@ -5,6 +5,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from tests.support.builders import node, pod
 
@@ -23,6 +24,7 @@ def processes_of(folder):
     return [p for p in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(p.info["cmdline"] or ())]
 
 
+@pytest.mark.lengthy
 def test_up_shows_the_shares_ctrl_c_leaves_nothing_and_the_next_up_finds_the_same_state(tmp_path):
     folder = tmp_path / "sandbox"
     with subprocess.Popen([*MOORAGE, "up", "--dir", folder], stdout=subprocess.PIPE, text=True) as up:
