@@ -78,6 +78,7 @@ async def test_a_launch_names_its_tier_token_and_ports_and_its_end_is_read_from_
     assert ([i.id for i in listing.instances], listing.unlisted) == ([made.id], {"eu-west-1"})
 
 
+@pytest.mark.slow
 async def test_a_deleted_machine_that_nobody_asks_after_is_forgotten(on_aws, monkeypatch):
     provider, made = on_aws.provider, await on_aws.create()
     await provider.delete(made.id, REGION)
