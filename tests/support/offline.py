@@ -41,11 +41,11 @@ class Offline:
             stored |= {**meta, "resourceVersion": str(next(self._versions))}
             raw = msgspec.Raw(msgspec.json.encode(manifest | {"metadata": stored}))
             informer = self._informers[manifest["kind"]]
-            informer._store(raw)
+            informer.store(raw)
             assert not informer.unreadable
 
     def remove(self, kind, key):
-        self._informers[kind]._forget(key)
+        self._informers[kind].forget(key)
 
     @contextlib.asynccontextmanager
     async def serving(self, port=0):

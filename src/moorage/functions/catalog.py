@@ -12,10 +12,11 @@ import msgspec
 
 from moorage.api.config_data import CONFIG_MAPS
 from moorage.api.functions import FUNCTIONS, TASKS, VERSIONS, Function, FunctionVersion
-from moorage.api.instances import INSTANCE, INSTANCE_PODS, RECORDS, InstanceRequest
+from moorage.api.instances import INSTANCE, INSTANCE_PODS, RECORDS, InstancePod, InstanceRequest
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Object
 from moorage.functions.mode import MODE_MAP, Mode, mode_of
 from moorage.functions.scaling import Load
+from moorage.kube.cache import Cache
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer
 from moorage.kube.lease import LEASES, Lease
@@ -37,10 +38,10 @@ class Replica(msgspec.Struct, omit_defaults=True):
 
 
 class Index(Generic[T]):
-    def __init__(self, informer: Informer[T], group: Callable[[T], str]) -> None:
+    def __init__(self, cache: Cache[T], group: Callable[[T], str]) -> None:
         self._groups: dict[str, dict[str, T]] = {}
         self._group = group
-        informer.subscribe(self._changed)
+        cache.subscribe(self._changed)
 
     def all(self, group: str) -> list[T]:
         return list(self._groups.get(group, {}).values())
@@ -66,15 +67,18 @@ def note(lease: Lease, shape: type[S]) -> S | None:
 
 
 class Catalog:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, pods: Cache[InstancePod] | None = None) -> None:
+        """`pods` is for a process that follows every pod already."""
         self.functions, self.versions = Informer(client, FUNCTIONS), Informer(client, VERSIONS)
         self.records, self.tasks = Informer(client, RECORDS), Informer(client, TASKS)
-        self.pods = Informer(client, INSTANCE_PODS, params={"labelSelector": INSTANCE})
         self.leases = Informer(client, LEASES, namespace=SYSTEM_NAMESPACE, params={"labelSelector": GATEWAY})
         named = {"fieldSelector": f"metadata.name={MODE_MAP}"}
         self.modes = Informer(client, CONFIG_MAPS, namespace=SYSTEM_NAMESPACE, params=named)
         self.informers: list[Informer[Any]] = [self.functions, self.versions, self.tasks, self.records]
-        self.informers += [self.pods, self.leases, self.modes]
+        self.informers += [self.leases, self.modes]
+        if pods is None:
+            self.informers.append(pods := Informer(client, INSTANCE_PODS, params={"labelSelector": INSTANCE}))
+        self.pods = pods
         self.function_by_id = Index(self.functions, lambda item: item.metadata.uid)
         self.version_by_id = Index(self.versions, lambda item: item.metadata.uid)
         self.task_by_id = Index(self.tasks, lambda item: item.metadata.uid)

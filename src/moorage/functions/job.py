@@ -7,7 +7,7 @@ from moorage.api import functions, instances
 from moorage.api.config_data import CONFIG_MAPS
 from moorage.api.crd import Manifest
 from moorage.api.functions import API_KEYS, FUNCTIONS, TASKS, VERSIONS
-from moorage.api.instances import INSTANCE_PODS, RECORDS
+from moorage.api.instances import INSTANCE, INSTANCE_PODS, RECORDS
 from moorage.api.meta import GROUP
 from moorage.api.teams import TEAMS
 from moorage.functions import charts
@@ -24,6 +24,7 @@ from moorage.kube.reconciler import Reconciler
 from moorage.runtime.board import Row
 from moorage.runtime.job import Job, Rule, reading
 from moorage.runtime.parts import account, from_field, manifest, selector, service, workload
+from moorage.runtime.runtime import Runtime
 from moorage.runtime.template import Setting, Template, if_set
 
 ACCOUNT = "moorage-gateway"
@@ -47,7 +48,7 @@ _GATEWAY = (
 
 
 class Functions(Job):
-    """Instances are pods, whose claims the ledger has already. So only the leader needs these caches."""
+    """Instances are pods, whose claims the ledger has already. So only the leader needs a catalog."""
 
     name = "functions"
     section = FunctionSettings
@@ -68,7 +69,10 @@ class Functions(Job):
         Rule(charts.RBAC, ("clusterroles",), ("bind",), (charts.INSTALLER_ROLE,)),
     )
 
-    _catalog: Catalog | None = None
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._pods = runtime.pods.labelled(INSTANCE, INSTANCE_PODS)
+        self._catalog: Catalog | None = None
 
     @classmethod
     def manifests(cls) -> Sequence[Template]:
@@ -86,7 +90,8 @@ class Functions(Job):
 
     async def lead(self) -> None:
         client, teams = self.runtime.client, self.runtime.ledger.teams
-        settings, catalog = self.runtime.settings.section(self.name, FunctionSettings), Catalog(client)
+        settings = self.runtime.settings.section(self.name, FunctionSettings)
+        catalog = Catalog(client, self._pods)
 
         async def adopt_mode(key: str) -> None:
             stored = catalog.modes.get(key)

@@ -1,24 +1,17 @@
-"""A cache of one kind, kept up to date by list and watch.
-
-Handlers get `(old, new)`, with None for an object that came or went. An object replaced by another of the
-same name is reported as one going and one coming, even if only a later list shows it.
-"""
+"""A cache of one kind, kept up to date by list and watch."""
 
 import asyncio
 import random
-from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import msgspec
 import structlog
 
-from moorage.api.meta import Kind, Object
+from moorage.api.meta import Kind, T
 from moorage.kube.backoff import backoff_seconds
+from moorage.kube.cache import Cache, identify
 from moorage.kube.client import Client, Params
 from moorage.kube.errors import NOT_INSTALLED, KubeError, NotFoundError, StatusError, status_error
 
-T = TypeVar("T", bound=Object)
-Handler = Callable[[T | None, T | None], None]
 log = structlog.get_logger()
 
 _ABSENT_KIND_SECONDS = 10
@@ -29,20 +22,10 @@ class _Event(msgspec.Struct, gc=False):
     object: msgspec.Raw
 
 
-class _Identity(msgspec.Struct, rename="camel"):
-    name: str = ""
-    namespace: str = ""
-    resource_version: str = ""
-
-
-class _Envelope(msgspec.Struct):
-    metadata: _Identity
-
-
 _events = msgspec.json.Decoder(_Event)
 
 
-class Informer(Generic[T]):
+class Informer(Cache[T]):
     """With `optional`, a kind that the cluster does not serve counts as empty until it does."""
 
     def __init__(
@@ -55,28 +38,14 @@ class Informer(Generic[T]):
         optional: bool = False,
         watch_seconds: int = 30,
     ) -> None:
-        self.kind = kind
-        self.items: dict[str, T] = {}
-        self.unreadable: dict[str, str] = {}
-        """Why an object could not be decoded, by key. `items` keeps its last readable version."""
+        super().__init__(kind)
         self.failing = False
         """From a failed list or watch until the next watch opens. Meanwhile `items` may be out of date."""
         self._client, self._namespace, self._params = client, namespace, dict(params or {})
         self._optional, self._watch_seconds = optional, watch_seconds
-        self._decoder = msgspec.json.Decoder(kind.struct)
-        self._handlers: list[Handler[T]] = []
         self._version = ""
         self._listed: list[asyncio.Future[None]] = []
         self._watching: asyncio.Task[None] | None = None
-
-    def get(self, key: str) -> T | None:
-        return self.items.get(key)
-
-    def subscribe(self, handler: Handler[T]) -> None:
-        """Handlers run in the order subscribed. A new one is first told of what is already cached."""
-        self._handlers.append(handler)
-        for item in list(self.items.values()):
-            handler(None, item)
 
     async def load(self) -> None:
         """List once, and drop whatever is no longer there."""
@@ -84,14 +53,14 @@ class Informer(Generic[T]):
         seen: set[str] = set()
         try:
             async for page in self._client.pages(self.kind, self._namespace, self._params):
-                seen.update(self._store(raw)[0] for raw in page.items or ())
+                seen.update(self.store(raw)[0] for raw in page.items or ())
                 version = page.metadata.resource_version
         except NotFoundError as error:
             if not self._optional:
                 hint = f"the cluster does not serve {self.kind.plural}.{self.kind.group}"
                 raise NotFoundError(404, f"{hint}. {NOT_INSTALLED}") from error
         for key in (self.items.keys() | self.unreadable.keys()) - seen:
-            self._forget(key)
+            self.forget(key)
         self._version = version
 
     async def catch_up(self) -> None:
@@ -158,39 +127,8 @@ class Informer(Generic[T]):
         if event.type == "ERROR":
             raise status_error(bytes(event.object), f"watch {self.kind.plural}")
         if event.type in ("ADDED", "MODIFIED"):
-            self._version = self._store(event.object)[1]
+            self._version = self.store(event.object)[1]
             return
-        key, self._version = _identify(event.object)
+        key, self._version = identify(event.object)
         if event.type == "DELETED":
-            self._forget(key)
-
-    def _store(self, raw: msgspec.Raw) -> tuple[str, str]:
-        try:
-            item = self._decoder.decode(raw)
-        except msgspec.ValidationError as error:
-            key, version = _identify(raw)
-            self.unreadable[key] = str(error)
-            log.error("object cannot be read", kind=self.kind.name, key=key, error=str(error))
-            return key, version
-        key, meta = item.key, item.metadata
-        old = self.items.get(key)
-        if old and old.metadata.uid != meta.uid:
-            self._forget(key)
-            old = None
-        self.unreadable.pop(key, None)
-        if old is None or old.metadata.resource_version != meta.resource_version:
-            self.items[key] = item
-            for handler in self._handlers:
-                handler(old, item)
-        return key, meta.resource_version
-
-    def _forget(self, key: str) -> None:
-        self.unreadable.pop(key, None)
-        if old := self.items.pop(key, None):
-            for handler in self._handlers:
-                handler(old, None)
-
-
-def _identify(raw: msgspec.Raw) -> tuple[str, str]:
-    meta = msgspec.json.decode(raw, type=_Envelope).metadata
-    return f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name, meta.resource_version
+            self.forget(key)

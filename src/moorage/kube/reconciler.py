@@ -11,9 +11,9 @@ import structlog
 
 from moorage.api.meta import Kind, Object
 from moorage.errors import MoorageError
+from moorage.kube.cache import Cache
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError
-from moorage.kube.informer import Informer
 from moorage.kube.workqueue import WorkQueue
 
 T = TypeVar("T", bound=Object)
@@ -34,9 +34,7 @@ class Reconciler:
         self.name, self.queue = name, WorkQueue()
         self._reconcile, self._workers = reconcile, workers
 
-    def follow(
-        self, informer: Informer[T], keys: Callable[[T], Iterable[str]] = lambda item: (item.key,)
-    ) -> None:
+    def follow(self, cache: Cache[T], keys: Callable[[T], Iterable[str]] = lambda item: (item.key,)) -> None:
         """Queue `keys` of each object that comes, changes or goes."""
 
         def changed(old: T | None, new: T | None) -> None:
@@ -44,7 +42,7 @@ class Reconciler:
                 for key in keys(item):
                     self.queue.add(key)
 
-        informer.subscribe(changed)
+        cache.subscribe(changed)
 
     async def run(self, permit: Callable[[], Awaitable[None]] | None = None) -> None:
         """`permit` is awaited before each reconcile, such as `Runtime.wait_for_lease`."""

@@ -57,6 +57,23 @@ async def test_a_list_comes_in_pages(cluster, proxy, proxied, monkeypatch):
     assert (sorted(informer.items), len(lists(proxy))) == ([f"n{i}" for i in range(5)], 3)
 
 
+async def test_a_labelled_subset_follows_the_label_with_no_call_of_its_own(cluster, proxy, watching):
+    informer, _ = watching
+    subset, told = informer.labelled("k", NODES), []
+    subset.subscribe(
+        lambda old, new: told.append([item and item.metadata.labels["k"] for item in (old, new)])
+    )
+
+    await cluster.create(node("a"), node("never"))
+    for value in ("1", "2", None, "3"):
+        await cluster.patch(node("a"), {"metadata": {"labels": {"k": value}}})
+    await cluster.delete(node("a"))
+
+    await eventually(lambda: len(told) == 5)
+    assert told == [[None, "1"], ["1", "2"], ["2", None], [None, "3"], ["3", None]]
+    assert (subset.items, list(informer.items), len(lists(proxy))) == ({}, ["never"], 1)
+
+
 async def test_a_stalled_watch_is_replaced_and_misses_nothing(cluster, proxy, watching):
     _, told = watching
     await eventually(lambda: watches(proxy))

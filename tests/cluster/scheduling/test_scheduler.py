@@ -26,6 +26,19 @@ async def test_a_share_is_bound_with_one_write_that_carries_its_allocation(clust
     assert await controller.get("/healthz") == "ok\n"
 
 
+async def test_a_new_leader_reads_the_fleets_pods_and_nodes_once_for_all_its_jobs(cluster, proxy):
+    await cluster.create(node("a"), pod("p"))
+    await cluster.start_controller(server=proxy.url)
+    await cluster.bound("p")
+
+    def lists(plural):
+        return [q for _, path, q in proxy.calls if path.endswith(f"/{plural}") and "watch" not in q]
+
+    # The functions job is the last to load its caches, and loads them all at once.
+    await eventually(lambda: lists("instancerequests") and lists("configmaps")[1:])
+    assert (len(lists("pods")), len(lists("nodes"))) == (1, 1)
+
+
 async def test_a_waiting_pod_says_why_and_starts_on_the_event_that_helps_it(cluster):
     await cluster.start_controller()
     await cluster.create(node("a"), pod("first", cards=1))
