@@ -9,8 +9,9 @@ from typing import NamedTuple
 import aiohttp
 from aiohttp import web
 
-from moorage.api.functions import API, API_KEYS, FUNCTIONS, VERSIONS, Scope
+from moorage.api.functions import API_KEYS, FUNCTIONS, VERSIONS, Scope
 from moorage.api.instances import INSTANCE, INSTANCE_PODS, RECORDS
+from moorage.api.meta import API
 from moorage.functions.job import ACCOUNT
 from moorage.functions.keys import mint
 from moorage.sandbox.echo import EchoServers

@@ -9,7 +9,7 @@ from msgspec import Meta, field
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.fields import READY, READY_COLUMNS, PlainStatus, Quantity, Text, Time, seconds
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire, find_condition
+from moorage.api.meta import API, Condition, Kind, Object, Wire, find_condition
 from moorage.api.reservations import GPU_RULES, Gpus, ReservationSpec, Selector, TeamName, Tolerations
 
 GUARANTEED = "Guaranteed"
@@ -146,7 +146,7 @@ class CommitmentChange(Object):
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
 
-COMMITMENTS = Kind(f"{GROUP}/{VERSION}", "Commitment", "commitments", Commitment)
+COMMITMENTS = Kind(API, "Commitment", "commitments", Commitment)
 COMMITMENT_DEFINITION = CustomKind(
     COMMITMENTS,
     (
@@ -159,5 +159,5 @@ COMMITMENT_DEFINITION = CustomKind(
         Column("Short", ".status.short", "integer"),
     ),
 )
-CHANGES = Kind(f"{GROUP}/{VERSION}", "CommitmentChange", "commitmentchanges", CommitmentChange)
+CHANGES = Kind(API, "CommitmentChange", "commitmentchanges", CommitmentChange)
 CHANGE_DEFINITION = CustomKind(CHANGES, (Column("Request", ".spec.requestID"), *READY_COLUMNS))

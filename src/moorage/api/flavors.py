@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.fields import READY_COLUMNS, PlainStatus, Text
-from moorage.api.meta import GROUP, VERSION, Kind, Object, Wire
+from moorage.api.meta import API, Kind, Object, Wire
 
 GROUP_SPEC = "quota:hw_version"
 """The extra spec whose value names a flavor's group."""
@@ -77,7 +77,7 @@ class ProjectQuota(Object):
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
 
-FLAVOR_GROUPS = Kind(f"{GROUP}/{VERSION}", "FlavorGroup", "flavorgroups", FlavorGroup)
+FLAVOR_GROUPS = Kind(API, "FlavorGroup", "flavorgroups", FlavorGroup)
 FLAVOR_GROUP_DEFINITION = CustomKind(FLAVOR_GROUPS, (Column("GPU", ".spec.gpus.model"), *READY_COLUMNS))
-PROJECT_QUOTAS = Kind(f"{GROUP}/{VERSION}", "ProjectQuota", "projectquotas", ProjectQuota)
+PROJECT_QUOTAS = Kind(API, "ProjectQuota", "projectquotas", ProjectQuota)
 PROJECT_QUOTA_DEFINITION = CustomKind(PROJECT_QUOTAS, (Column("Project", ".spec.projectID"), *READY_COLUMNS))

@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.fields import PlainStatus
+from moorage.api.meta import API, Condition, Kind, Object, Wire
 
 _WINDOW = "[1-9][0-9]{0,8}-[SMHD]"
 Rate = Annotated[str, Meta(max_length=64, pattern=f"^{_WINDOW}(,{_WINDOW}){{0,3}}$")]
@@ -276,11 +277,6 @@ class KeySpec(Wire):
     functions: Annotated[tuple[str, ...], Meta(max_length=256, description="Ids. Default: all.")] = ()
 
 
-class PlainStatus(Wire):
-    observed_generation: int = 0
-    conditions: tuple[Condition, ...] = ()
-
-
 class ApiKey(Object):
     spec: KeySpec
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
@@ -336,7 +332,6 @@ class Task(Object):
         return self.status.phase not in (None, TaskPhase.QUEUED, TaskPhase.LAUNCHED, TaskPhase.RUNNING)
 
 
-API = f"{GROUP}/{VERSION}"
 FUNCTIONS = Kind(API, "Function", "functions", Function, namespaced=True)
 VERSIONS = Kind(API, "FunctionVersion", "functionversions", FunctionVersion, namespaced=True)
 API_KEYS = Kind(API, "ApiKey", "apikeys", ApiKey, namespaced=True)

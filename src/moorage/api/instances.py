@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from moorage.api.crd import Column, CustomKind
-from moorage.api.functions import API, PlainStatus
-from moorage.api.meta import GROUP, Condition, Kind, Object, Wire, find_condition
+from moorage.api.fields import PlainStatus
+from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire, find_condition
 from moorage.errors import MoorageError, quoted
 
 FINALIZER = f"{GROUP}/instance"

@@ -8,6 +8,7 @@ import msgspec
 
 GROUP = "moorage.dev"
 VERSION = "v1alpha1"
+API = f"{GROUP}/{VERSION}"
 SYSTEM_NAMESPACE = "moorage-system"
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from moorage.api.crd import Column, CustomKind, rule
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire
 from moorage.api.pools import Block, Scope, Tier
 
 TERMINATE_INSTANCE = f"{GROUP}/terminate-instance"
@@ -122,7 +122,7 @@ class NodeClaim(Object):
     status: ClaimStatus = msgspec.field(default_factory=ClaimStatus)
 
 
-NODE_CLAIMS = Kind(f"{GROUP}/{VERSION}", "NodeClaim", "nodeclaims", NodeClaim)
+NODE_CLAIMS = Kind(API, "NodeClaim", "nodeclaims", NodeClaim)
 NODE_CLAIM_DEFINITION = CustomKind(
     NODE_CLAIMS,
     (

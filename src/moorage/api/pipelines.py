@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.fields import READY_COLUMNS, PlainStatus, Text, Time
-from moorage.api.meta import GROUP, VERSION, Kind, Object, Wire
+from moorage.api.meta import API, Kind, Object, Wire
 
 MOST_DECISIONS = 10
 Value = str | bool | int | float | tuple[str, ...] | dict[str, float]
@@ -86,5 +86,5 @@ class Decision(Wire):
     """Why a slot had to move."""
 
 
-PIPELINES = Kind(f"{GROUP}/{VERSION}", "Pipeline", "pipelines", PipelineObject)
+PIPELINES = Kind(API, "Pipeline", "pipelines", PipelineObject)
 PIPELINE_DEFINITION = CustomKind(PIPELINES, (Column("Domain", ".spec.schedulingDomain"), *READY_COLUMNS))

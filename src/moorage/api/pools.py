@@ -10,7 +10,7 @@ from msgspec import Meta
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
 from moorage.api.fields import READY_COLUMNS
-from moorage.api.meta import GROUP, VERSION, Condition, FrozenWire, Kind, Object, Wire
+from moorage.api.meta import API, Condition, FrozenWire, Kind, Object, Wire
 
 
 class Tier(StrEnum):
@@ -148,7 +148,7 @@ class NodePool(Object):
     status: PoolStatus = msgspec.field(default_factory=PoolStatus)
 
 
-NODE_POOLS = Kind(f"{GROUP}/{VERSION}", "NodePool", "nodepools", NodePool)
+NODE_POOLS = Kind(API, "NodePool", "nodepools", NodePool)
 NODE_POOL_DEFINITION = CustomKind(
     NODE_POOLS,
     (

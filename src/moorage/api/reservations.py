@@ -10,7 +10,7 @@ from moorage.api import quantity
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.fields import READY_COLUMNS, Quantity, Text, Time
 from moorage.api.flavors import Flavor
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire
 from moorage.api.pipelines import Decision
 from moorage.api.pods import Toleration
 
@@ -178,7 +178,7 @@ def written_resources(amounts: dict[str, int]) -> dict[str, int | str]:
     return {name: quantity.show(name, value) for name, value in amounts.items()}
 
 
-RESERVATIONS = Kind(f"{GROUP}/{VERSION}", "Reservation", "reservations", Reservation)
+RESERVATIONS = Kind(API, "Reservation", "reservations", Reservation)
 RESERVATION_DEFINITION = CustomKind(
     RESERVATIONS,
     (

@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
-from moorage.api.fields import Quantity
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.fields import PlainStatus, Quantity
+from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire
 from moorage.api.pods import Toleration
 
 PAUSE = f"{GROUP}/pause"
@@ -292,18 +292,13 @@ class PolicySpec(Wire):
     reset_batch_state_on_completion: bool = True
 
 
-class PolicyStatus(Wire):
-    observed_generation: int = 0
-    conditions: tuple[Condition, ...] = ()
-
-
 class DeploymentPolicy(Object):
     spec: PolicySpec
-    status: PolicyStatus = msgspec.field(default_factory=PolicyStatus)
+    status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
 
-ROLLOUTS = Kind(f"{GROUP}/{VERSION}", "NodeRollout", "noderollouts", NodeRollout)
-POLICIES = Kind(f"{GROUP}/{VERSION}", "DeploymentPolicy", "deploymentpolicies", DeploymentPolicy)
+ROLLOUTS = Kind(API, "NodeRollout", "noderollouts", NodeRollout)
+POLICIES = Kind(API, "DeploymentPolicy", "deploymentpolicies", DeploymentPolicy)
 ROLLOUT_DEFINITION = CustomKind(
     ROLLOUTS,
     (

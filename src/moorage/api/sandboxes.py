@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire
 
 SANDBOX_SET = f"{GROUP}/sandbox-set"
 """Label on a set's boxes: the set's UID."""
@@ -96,8 +96,8 @@ class SandboxSet(Object):
     status: SetStatus = msgspec.field(default_factory=SetStatus)
 
 
-SANDBOXES = Kind(f"{GROUP}/{VERSION}", "Sandbox", "sandboxes", Sandbox, namespaced=True)
-SANDBOX_SETS = Kind(f"{GROUP}/{VERSION}", "SandboxSet", "sandboxsets", SandboxSet, namespaced=True)
+SANDBOXES = Kind(API, "Sandbox", "sandboxes", Sandbox, namespaced=True)
+SANDBOX_SETS = Kind(API, "SandboxSet", "sandboxsets", SandboxSet, namespaced=True)
 SANDBOX_DEFINITION = CustomKind(
     SANDBOXES,
     (

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind
 from moorage.api.fields import READY_COLUMNS, PlainStatus, Time
-from moorage.api.meta import GROUP, VERSION, Condition, Kind, Object, Wire
+from moorage.api.meta import API, Condition, Kind, Object, Wire
 
 NamespaceName = Annotated[str, Meta(max_length=63, pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
 Gpus = Annotated[float, Meta(ge=0, le=1_000_000)]
@@ -62,7 +62,7 @@ class Team(Object):
     status: TeamStatus = msgspec.field(default_factory=TeamStatus)
 
 
-TEAMS = Kind(f"{GROUP}/{VERSION}", "Team", "teams", Team)
+TEAMS = Kind(API, "Team", "teams", Team)
 TEAM_DEFINITION = CustomKind(
     TEAMS,
     (
@@ -97,7 +97,7 @@ class UsageRecord(Object):
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
 
-USAGE_RECORDS = Kind(f"{GROUP}/{VERSION}", "UsageRecord", "usagerecords", UsageRecord)
+USAGE_RECORDS = Kind(API, "UsageRecord", "usagerecords", UsageRecord)
 USAGE_DEFINITION = CustomKind(
     USAGE_RECORDS,
     (Column("Through", ".spec.through"),),

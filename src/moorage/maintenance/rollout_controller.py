@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 
-from moorage.api.fields import ready_condition
+from moorage.api.fields import PlainStatus, ready_condition
 from moorage.api.meta import with_condition
-from moorage.api.rollouts import POLICIES, ROLLOUTS, PolicyStatus, RolloutStatus
+from moorage.api.rollouts import POLICIES, ROLLOUTS, RolloutStatus
 from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer, write_status
 from moorage.kube.together import together
 from moorage.maintenance.node_controller import FINALIZER
@@ -92,7 +92,7 @@ class RolloutController:
                     True, "InUse" if users else "Unused", ", ".join(users)[:1000], generation
                 )
                 conditions = with_condition(policy.status.conditions, ready, self._runtime.clock())
-                await write_status(self._client, POLICIES, policy, PolicyStatus(generation, conditions))
+                await write_status(self._client, POLICIES, policy, PlainStatus(generation, conditions))
 
     async def _drop_old_data(self) -> None:
         """Config that is not in the spec goes once its rollout is complete, when no Job can need it."""

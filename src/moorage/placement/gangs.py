@@ -22,6 +22,8 @@ from moorage.placement.shapes import shape_of
 
 MOST_MEMBERS = 8192
 POD_GROUP = "PodGroup"
+ENTRY = "gang/"
+"""Before a gang's key, in the id of its entry in the queue."""
 
 
 class Terms(NamedTuple):
@@ -60,7 +62,7 @@ class Gang:
 
     @property
     def entry_id(self) -> str:
-        return f"gang/{self.key}"
+        return ENTRY + self.key
 
     def running(self, ledger: Ledger) -> list[Claim]:
         claims = (ledger.claims[member] for member in ledger.tally.gangs.get(self.key, ()))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from moorage.ledger.book import Change, Ledger
 from moorage.placement.engine import Refusal
-from moorage.placement.gangs import Gang, Lineup, Terms, in_domain
+from moorage.placement.gangs import ENTRY, Gang, Lineup, Terms, in_domain
 from moorage.placement.outcomes import Refused
 from moorage.placement.queue import Queue, Waiting
 
@@ -40,7 +40,7 @@ class Muster:
 
     def lineup(self, entry_id: str) -> Lineup | None:
         """None unless the id is that of a gang's entry."""
-        gang = self._gangs.get(entry_id[5:]) if entry_id.startswith("gang/") else None
+        gang = self._gangs.get(entry_id.removeprefix(ENTRY)) if entry_id.startswith(ENTRY) else None
         return gang.lineup if gang else None
 
     def define(self, key: str, terms: Terms | Refusal | None) -> None:
@@ -82,7 +82,7 @@ class Muster:
 
     def tell(self, entry_id: str, refusal: Refusal) -> list[Waiting]:
         """The members to whom this is news."""
-        gang, text = self._gangs[entry_id[5:]], str(refusal)
+        gang, text = self._gangs[entry_id.removeprefix(ENTRY)], str(refusal)
         news = [member for member in gang.waiting.values() if gang.told.get(member.id) != text]
         gang.told |= {member.id: text for member in news}
         return news

@@ -9,7 +9,7 @@ from moorage.api.pods import PODS, Pod
 from moorage.kube.errors import NotFoundError
 from moorage.kube.eviction import evict
 from moorage.kube.reconciler import Reconciler, Requeue
-from moorage.placement.gangs import Terms
+from moorage.placement.gangs import ENTRY, Terms
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.gang_upkeep import Roll, group_status, roll
 from moorage.scheduling.groups import Groups
@@ -68,7 +68,7 @@ class GangController:
         if clock < (due := self._stuck_since.setdefault(key, clock) + patience):
             return Requeue(due)
         binding = any(not pod.spec.node_name and pod.metadata.uid in runtime.ledger.claims for pod in members)
-        if not binding and f"gang/{key}" not in runtime.cycle.nominations.by_work:
+        if not binding and ENTRY + key not in runtime.cycle.nominations.by_work:
             message = f"Gang {key} has had fewer than its {minimum} members for {patience:g} s."
             for pod in members:
                 if pod.spec.node_name and not (pod.ended or pod.terminating):

@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from moorage.api.functions import API
 from moorage.api.instances import FINALIZER, FUNCTION_ID, INSTANCE, RECORDS
-from moorage.api.meta import GROUP
+from moorage.api.meta import API, GROUP
 from moorage.functions import kill
 from moorage.functions.termination import release
 from moorage.runtime.job import Rule

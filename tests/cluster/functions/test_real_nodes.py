@@ -7,8 +7,9 @@ import psutil
 import pytest
 from aiohttp import web
 
-from moorage.api.functions import API, TASKS
+from moorage.api.functions import TASKS
 from moorage.api.instances import MINI_SERVICES, RECORDS
+from moorage.api.meta import API
 from moorage.runtime.http import listening
 from tests.support.cluster import eventually
 from tests.support.functions import PORT, function, open_serving
