@@ -26,7 +26,11 @@ def problems(host, pods, status=None):
         ),
         (node("a"), [holder("p", 1, 60), holder("q", 1, 41)], "101 cores of 100"),
         (node("a"), [holder(f"p{i}", 1) for i in range(11)], "11 seats of 10"),
-        (node("a"), [holder("p", 1, card="GPU-gone")], "card GPU-gone of node a"),
+        (
+            node("a"),
+            [holder("p", 1, card="GPU-gone")],
+            "card GPU-gone of node a: the node does not list it",
+        ),
         (node("a"), [holder("p", 1), pod("theirs", cards=1, on="a")], "leave only 0 idle"),
         (node("a"), [holder("p", "abc") | {"spec": holder("p", 1)["spec"]}], "cannot be read"),
         (node("a", cpu=1), [pod("p", cpu=2, on="a")], "2 cpu of 1"),

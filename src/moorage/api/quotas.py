@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 import msgspec
 
+from moorage.api import quantity
 from moorage.api.meta import Kind, Object, Wire
 from moorage.api.pods import Pod
+from moorage.api.vendors import VENDORS
 
 _CLASS = "PriorityClass"
 
@@ -36,6 +38,15 @@ class Quota(Object):
     @property
     def scoped(self) -> bool:
         return bool(self.spec.scopes or self.spec.scope_selector.match_expressions)
+
+    @property
+    def mistake(self) -> str:
+        """The API server never adds these suffixes to a plain number, so one of them was meant as bytes."""
+        for key in (f"limits.{vendor.memory}" for vendor in VENDORS if vendor.memory):
+            if (text := self.spec.hard.get(key, "")).endswith(("Mi", "Gi", "Ti")):
+                mib = quantity.amount(key, text)
+                return f"{key} is in MiB, so {text} allows {mib} MiB. Write {mib // 2**20}."
+        return ""
 
     def covers(self, scopes: Collection[str]) -> bool:
         requirements = self.spec.scope_selector.match_expressions

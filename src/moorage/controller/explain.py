@@ -5,19 +5,21 @@ from datetime import datetime
 
 import msgspec
 
+from moorage.api import hami
 from moorage.api.gangs import gang_key
 from moorage.api.meta import find_condition, moment
 from moorage.api.pods import PLACEMENT, Pod
 from moorage.api.routing import left_to_another_job
-from moorage.errors import InputError, some
+from moorage.errors import InputError, quoted, some
 from moorage.ledger.amounts import LOOSE_CARDS
-from moorage.placement.engine import Refusal
+from moorage.placement.engine import Placement, Refusal
 from moorage.placement.explain import RefusedGroup, explain_refusals
 from moorage.placement.owners import draw
 from moorage.placement.pods import pod_request, slot_name
 from moorage.placement.reasons import Reason
 from moorage.runtime.job import Job
 from moorage.runtime.runtime import Runtime
+from moorage.scheduling.binding import needs_lock
 from moorage.scheduling.forecast import Forecast, forecast, why_not_preempting
 from moorage.scheduling.intake import is_ours
 from moorage.scheduling.reports import WaitReason
@@ -145,17 +147,24 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
         if leaving := sorted(str(victim.owner) for victim in room.victims):
             summary = f"It goes into {where}, once that is cleared of {', '.join(leaving)}."
             return Explanation(pod.key, "Waiting", summary)
-        return Explanation(pod.key, "Waiting", f"It fits now, in {where}.", notes=[_why_still_pending(pod)])
+        why = _why_still_pending(runtime, pod, room.placement)
+        return Explanation(pod.key, "Waiting", f"It fits now, in {where}.", notes=[why])
     outcome = runtime.engine.place(runtime.ledger, request)
     refused = explain_refusals(runtime.engine, runtime.ledger, request)
     if isinstance(outcome, Refusal):
         return Explanation(pod.key, "Waiting", f"{outcome}.", refused=refused)
-    summary = f"It fits now, on {outcome.host.name}."
-    return Explanation(pod.key, "Waiting", summary, notes=[_why_still_pending(pod)], refused=refused)
+    summary, why = f"It fits now, on {outcome.host.name}.", _why_still_pending(runtime, pod, outcome)
+    return Explanation(pod.key, "Waiting", summary, notes=[why], refused=refused)
 
 
-def _why_still_pending(pod: Pod) -> str:
+def _why_still_pending(runtime: Runtime, pod: Pod, placement: Placement) -> str:
     condition = find_condition(pod.status.conditions, "PodScheduled")
     if condition and condition.reason not in ("", WaitReason.UNSCHEDULABLE):
         return f"The scheduler last said {condition.reason}: {condition.message}"
+    node = runtime.nodes.get(placement.host.name)
+    if node and needs_lock(placement) and (lock := node.metadata.annotations.get(hami.LOCK)):
+        return (
+            f"Pods there wait for HAMi's plugin to release {hami.LOCK}: {quoted(lock, 350)}. "
+            "If that does not change, check the plugin on that node."
+        )
     return "If it stays Pending, check that the controller is running."

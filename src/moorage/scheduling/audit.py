@@ -55,8 +55,13 @@ def _audit_node(node: Node, pods: list[Pod]) -> Iterator[Finding]:
         held += charge
         for key in charge:
             holders[key].append(pod.key)
+    listed = {"", *(card.id for card in registered)}
+    for card_id in sorted({card_id for card_id, _ in held} - listed):
+        problem = f"the node does not list it, yet it is held by {_some(holders[card_id, 'seats'])}"
+        advice = "If the id is wrong, the card that is really in use looks free"
+        yield Finding(f"card {card_id} of node {node.key}", f"{problem}. {advice}")
     for (card_id, what), amount in sorted(held.items()):
-        if amount > offered[card_id, what]:
+        if card_id in listed and amount > offered[card_id, what]:
             subject = f"card {card_id} of node {node.key}" if card_id else f"node {node.key}"
             numbers = f"{quantity.show(what, amount)} {what} of {quantity.show(what, offered[card_id, what])}"
             yield Finding(subject, f"over-booked: {numbers}, held by {_some(holders[card_id, what])}")

@@ -89,6 +89,7 @@ class Scheduling(Job):
         scheduler = Scheduler(self.runtime, self._settings)
         self._extender = Extender(self.runtime, self._settings, scheduler)
         self.runtime.card_metrics = hami_lines
+        self.runtime.informer(QUOTAS).subscribe(self._warn_of_mistake)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._fence.keep())
             group.create_task(Evictor(self.runtime).run())
@@ -117,9 +118,15 @@ class Scheduling(Job):
         elif old:
             quotas.remove(old)
 
+    def _warn_of_mistake(self, old: Quota | None, new: Quota | None) -> None:
+        # The quota still counts as HAMi reads it: blocking its namespace would make a switch an outage.
+        if new and new.mistake and not (old and old.mistake == new.mistake):
+            self.runtime.background.event(QUOTAS, new, "QuotaInBytes", new.mistake, warning=True)
+
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:
-        return list(audit_fleet(await client.list(NODES), await client.list(PODS)))
+        mistakes = [Finding(f"quota {q.key}", q.mistake) for q in await client.list(QUOTAS) if q.mistake]
+        return [*audit_fleet(await client.list(NODES), await client.list(PODS)), *mistakes]
 
 
 JOB = Scheduling

@@ -76,6 +76,10 @@ async def test_forty_pods_take_the_lock_in_turn_and_a_stuck_node_delays_no_other
 
     await eventually(only_the_stuck_wait)
     assert "FailedScheduling" not in await reasons(cluster)
+    waiter = min({"s0", "s1"} - {holder.metadata.name})
+    explained = " ".join((await cluster.moorage("explain", f"default/{waiter}"))[1].split())
+    assert f"release {hami.LOCK}: " in explained
+    assert await lock_of(cluster, "stuck") in explained
 
     # The lock of a pod that is gone is taken by the next.
     await cluster.delete(pod(holder.metadata.name))
@@ -162,6 +166,15 @@ async def test_quota_holds_under_a_burst_and_is_given_out_again_when_freed_or_ra
     await cluster.bound_count(4)
     await cluster.delete(quota())
     await cluster.bound_count(6)
+
+
+async def test_a_quota_written_in_bytes_is_reported_with_the_number_to_write(cluster):
+    await cluster.create(quota("bytes", mib="24Gi"), quota("large", mib=2**21))
+    await cluster.start_controller()
+
+    assert (await eventually(lambda: cluster.events("bytes")))["QuotaInBytes"].endswith("Write 24576.")
+    code, out, err = await cluster.moorage("audit")
+    assert (code, "default/bytes" in out + err, "default/large" in out + err) == (1, True, False)
 
 
 async def call(server, route, **body):
