@@ -184,4 +184,5 @@ scheduling:
 teams:
   saveUsageSeconds: 15
   keepUsageDays: 400
+  pastUseHalfLifeHours: 24
   enabled: true

@@ -4,13 +4,15 @@ import msgspec
 
 from moorage.api.k8s.disruptions import DisruptionBudget
 from moorage.api.operators.gangs import GROUP_LABEL, POD_GROUPS
-from moorage.ledger.teams import Allowance
+from moorage.api.v1alpha1.teams import Team
+from moorage.ledger.allowances import Allowance
 from moorage.placement.cycle.cycle import Cycle
 from moorage.placement.gangs.gang import GangTerms
 from moorage.placement.queue.backfill import BackfillOptions
 from moorage.placement.queue.outcomes import Placed, Refused, Started
 from moorage.scheduling.decisions.intake import as_waiting
 from moorage.scheduling.settings import SchedulingSettings
+from moorage.teams.decisions.status import allowance
 from tests.support.builders import pod
 from tests.support.fleet import Fleet, typed_pod
 from tests.support.promises import custom
@@ -18,6 +20,20 @@ from tests.support.promises import custom
 
 def team(name, *namespaces, **spec):
     return custom("Team", name, namespaces=namespaces, **spec)
+
+
+def owed(name, gpus=None, *, models=None, **spec):
+    """A Team with the namespace of its own name, and a quota."""
+    quota = ({} if gpus is None else {"gpus": gpus}) | ({"models": models} if models else {})
+    return team(name, name, quota=quota, **spec)
+
+
+def pods_of(namespace, count, first=0, **options):
+    """Named for their namespace. One whole card each, unless the options say otherwise."""
+    options = options if {"cards", "mib"} & options.keys() else {"cards": 1, **options}
+    return [
+        pod(f"{namespace}{index}", namespace=namespace, **options) for index in range(first, first + count)
+    ]
 
 
 def pod_group(
@@ -58,6 +74,11 @@ class Floor:
 
     def team(self, name, *namespaces, **allowance):
         self.ledger.teams.put(name, namespaces or (name,), Allowance(**allowance))
+
+    def teams(self, *manifests):
+        for manifest in manifests:
+            typed = msgspec.convert(manifest, Team)
+            self.ledger.teams.put(typed.key, typed.spec.namespaces, allowance(typed))
 
     def gang(self, name, minimum, namespace="default", **terms):
         self.cycle.gangs.define(f"{namespace}/{name}", GangTerms(minimum, **terms))

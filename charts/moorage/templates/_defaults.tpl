@@ -30,5 +30,5 @@
 {{- include "moorage.fill" (list .Values.scheduling.backfill `{"afterSeconds":30,"earmarks":4}`) }}
 {{- include "moorage.fill" (list .Values.scheduling.webhook `{"enabled":true,"listen":"","url":"","allNamespaces":true,"takeOver":["default-scheduler","hami-scheduler"],"schedulerName":"","runtimeClassName":"","overwriteEnv":false,"gpuCorePolicy":"default","handover":"auto","certificateDays":365}`) }}
 {{- include "moorage.fill" (list .Values `{"teams": {}}`) }}
-{{- include "moorage.fill" (list .Values.teams `{"saveUsageSeconds":15,"keepUsageDays":400,"enabled":true}`) }}
+{{- include "moorage.fill" (list .Values.teams `{"saveUsageSeconds":15,"keepUsageDays":400,"pastUseHalfLifeHours":24.0,"enabled":true}`) }}
 {{- end }}

@@ -4377,6 +4377,36 @@ spec:
                       default: "month"
                       type: "string"
                   required: ["gpuHours"]
+                parent:
+                  description: "The Team above it. A Team with children has no namespaces."
+                  type: "string"
+                  maxLength: 253
+                quota:
+                  type: "object"
+                  properties:
+                    gpus:
+                      type: "number"
+                      minimum: 0
+                      maximum: 1000000
+                      description: "Of all models together. Without it, only the named models are owed."
+                    models:
+                      description: "How many of those may be of a model, such as H100."
+                      type: "object"
+                      additionalProperties:
+                        type: "number"
+                        minimum: 0
+                        maximum: 1000000
+                      maxProperties: 64
+                  required: []
+                  description: "Owed on demand, and lent while it is idle."
+                minRuntime:
+                  type: "string"
+                  maxLength: 64
+                  pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                  description: "How long its borrowers run before they can be reclaimed. Default: its parent's, or 0."
+                preemptWithinTeam:
+                  type: "boolean"
+                  description: "Whether its urgent work displaces its own lower work. Default: only with a quota."
               required: []
             status:
               type: "object"
@@ -4416,6 +4446,19 @@ spec:
                     periodEnd:
                       type: "string"
                   required: ["usedGpuHours", "period", "periodEnd"]
+                pastUse:
+                  type: "object"
+                  properties:
+                    gpus:
+                      description: "What it has borrowed, as a decaying average."
+                      type: "number"
+                      minimum: 0
+                      maximum: 1000000000.0
+                    at:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                  required: ["gpus", "at"]
               required: []
             apiVersion:
               type: "string"
@@ -4443,6 +4486,12 @@ spec:
         - name: "Reason"
           type: "string"
           jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Parent"
+          type: "string"
+          jsonPath: ".spec.parent"
+        - name: "Quota"
+          type: "number"
+          jsonPath: ".spec.quota.gpus"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"

@@ -23,6 +23,21 @@ class Converter(NamedTuple):
     convert: Callable[[Manifest], Iterable[Manifest | str]]
 
 
+class JointConverter(NamedTuple):
+    """A Converter for a kind whose meaning depends on other objects. It is also given all that were read.
+
+    Other kinds of its group pass through, since Moorage or the other system may still use them.
+    """
+
+    group: str
+    kind: str
+    convert: Callable[[Manifest, Sequence[Manifest]], Iterable[Manifest | str]]
+
+
+def group_and_kind(manifest: Manifest) -> tuple[str, str]:
+    return manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
+
+
 def rewritten(source: Manifest, kind: Kind[T], spec: Manifest) -> Manifest:
     """An object of `kind` with the name, labels and annotations of `source`, and nothing a server set."""
     old = source["metadata"]
@@ -46,23 +61,36 @@ def unread_fields(written: object, read: object, path: str) -> Iterator[tuple[st
             yield from unread_fields(value, its, f"{path}[{index}]")
 
 
-def convert_all(documents: Iterable[object], converters: Sequence[Converter]) -> Iterator[Manifest | str]:
+def convert_all(
+    documents: Iterable[object], converters: Sequence[Converter | JointConverter]
+) -> Iterator[Manifest | str]:
     """Objects of a group that no converter knows pass through unchanged."""
     by_kind = {(converter.group, converter.kind): converter for converter in converters}
-    for number, document in enumerate(documents, 1):
-        for manifest in _objects(document, f"document {number}"):
-            group, kind = manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
-            subject = f"{kind} {quoted(manifest['metadata']['name'])}"
-            if converter := by_kind.get((group, kind)):
-                try:
-                    parts = list(converter.convert(manifest))
-                except InputError as error:
-                    raise InputError(f"{subject}: {error}") from error
-                yield from (f"{subject}: {part}" if isinstance(part, str) else part for part in parts)
-            elif known := sorted(name for its_group, name in by_kind if its_group == group):
-                raise InputError(f"{subject} has no counterpart. Of {group}, convert: {', '.join(known)}.")
-            else:
-                yield manifest
+    numbered = enumerate(documents, 1)
+    manifests = [one for number, document in numbered for one in _objects(document, f"document {number}")]
+    for manifest in manifests:
+        group, kind = group_and_kind(manifest)
+        subject = f"{kind} {quoted(manifest['metadata']['name'])}"
+        if converter := by_kind.get((group, kind)):
+            try:
+                parts = list(_converted(converter, manifest, manifests))
+            except InputError as error:
+                raise InputError(f"{subject}: {error}") from error
+            yield from (f"{subject}: {part}" if isinstance(part, str) else part for part in parts)
+        elif known := sorted(
+            one.kind for one in converters if one.group == group and isinstance(one, Converter)
+        ):
+            raise InputError(f"{subject} has no counterpart. Of {group}, convert: {', '.join(known)}.")
+        else:
+            yield manifest
+
+
+def _converted(
+    converter: Converter | JointConverter, manifest: Manifest, manifests: Sequence[Manifest]
+) -> Iterable[Manifest | str]:
+    if isinstance(converter, JointConverter):
+        return converter.convert(manifest, manifests)
+    return converter.convert(manifest)
 
 
 def _objects(document: object, where: str) -> Iterator[Manifest]:

@@ -69,7 +69,7 @@ class CommitmentsComponent(Component):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         settings = runtime.settings.section(self.name, CommitmentSettings)
-        self.state = CommitmentsState(runtime.ledger, runtime.engine, settings)
+        self.state = CommitmentsState(runtime.ledger, runtime.engine, settings, runtime.cycle.gangs.minimum)
         self._store = store = Store(runtime, self.state)
         self._definitions, self._batches = Definitions(runtime, store), Batches(runtime, store)
         self._openstack = OpenStack(runtime.client, settings.keystone) if settings.keystone else None

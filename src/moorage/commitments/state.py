@@ -2,6 +2,7 @@
 ledger.
 """
 
+import math
 from collections import defaultdict
 from datetime import datetime
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from moorage.commitments.settings import CommitmentSettings
 from moorage.containment import Listeners
 from moorage.ledger.ledger import Ledger, LedgerView
 from moorage.placement.engine.engine import Engine
+from moorage.placement.reservations.from_quota import give_way
 from moorage.placement.reservations.offers import SlotTerms
 from moorage.placement.reservations.settling import settle
 from moorage.placement.sources.pods import slot_id
+from moorage.placement.teams.borrowers import GangMinimum
 
 
 class Server(NamedTuple):
@@ -35,7 +38,13 @@ class Server(NamedTuple):
 
 
 class CommitmentsState:
-    def __init__(self, ledger: Ledger, engine: Engine, settings: CommitmentSettings) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        engine: Engine,
+        settings: CommitmentSettings,
+        gang_minimum: GangMinimum = lambda _: math.inf,
+    ) -> None:
         self.ledger, self.engine, self.settings = ledger, engine, settings
         self.commitments: dict[str, Commitment] = {}
         self.flavor_groups: dict[str, FlavorGroup] = {}
@@ -52,6 +61,7 @@ class CommitmentsState:
         self._by_commitment: dict[str, set[str]] = defaultdict(set)
         self._by_hypervisor: dict[str, set[str]] = defaultdict(set)
         self._hosts_of: dict[str, set[str]] = defaultdict(set)
+        self.gang_minimum = gang_minimum
         ledger.teams.listeners.append(self._on_teams)
 
     @property
@@ -124,6 +134,7 @@ class CommitmentsState:
             view.release(claim_id)
         for host in {claim.host for claim in (old, *new) if claim and claim.slot_group}:
             settle(view, host)
+            give_way(view, host, self.gang_minimum)
 
     def put_hypervisor(self, name: str, hypervisor: Hypervisor | None) -> None:
         self.hypervisors.pop(name, None)

@@ -2,22 +2,26 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from moorage import clock
+from moorage.api.k8s.jobs import RETRIED_JOBS, RetriedJob
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1.defrag import DEFRAG_REQUEST, DEFRAG_SEEN, DefragRequest, Goal
 from moorage.errors import InputError, MoorageError, quoted
+from moorage.kube.client import Client
+from moorage.kube.errors import ForbiddenError
 from moorage.kube.evictor import Cause, Evictor
 from moorage.ledger.claims import Claim
 from moorage.placement.model.requests import Models, Request
 from moorage.placement.preemption.defrag import Defrag, DefragTarget, Proposal, pods_on
-from moorage.placement.preemption.priority import inside_commitment
-from moorage.placement.sources.pods import pod_request
+from moorage.placement.preemption.evictions import inside_commitment
+from moorage.placement.sources.pods import is_tied_to_node, pod_request
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.decisions.intake import controller_of
 from moorage.scheduling.settings import SchedulingSettings
@@ -34,8 +38,17 @@ class Wanted(NamedTuple):
     """Whether pods that nothing would make again may be evicted."""
 
 
+async def list_jobs(client: Client) -> dict[str, RetriedJob]:
+    """By UID. Without the right to list them, every Job is taken to have no retry left."""
+    try:
+        return {job.metadata.uid: job for job in await client.list(RETRIED_JOBS)}
+    except ForbiddenError:
+        return {}
+
+
 class Defragger:
-    def __init__(self, runtime: Runtime, wanted: Wanted) -> None:
+    def __init__(self, runtime: Runtime, wanted: Wanted, jobs: Mapping[str, RetriedJob]) -> None:
+        self._jobs = jobs
         self._runtime, self._wanted = runtime, wanted
         self._evictor = Evictor(runtime.unguarded_client, runtime.recorder)
         self._settings = runtime.settings.section("scheduling", SchedulingSettings)
@@ -44,7 +57,7 @@ class Defragger:
             models.accepts(c) for a in runtime.ledger.host_states() for c in a.host.cards
         ):
             raise InputError(f"--model: no card's model has the words {quoted(wanted.model)}")
-        self._defrag = Defrag(runtime.engine, runtime.ledger, wanted.goal, models, self._again)
+        self._defrag = Defrag(runtime.engine, runtime.ledger, wanted.goal, models, self._again, self._retries)
         for pod in runtime.pods.items.values():
             with contextlib.suppress(InputError):
                 runtime.engine.listers.packer.observe(pod_request(pod, self._settings.gpu_defaults))
@@ -66,10 +79,7 @@ class Defragger:
                 any(meta.annotations.get(k) == v for k, v in _STAY.items()),
                 "a pod is annotated not to be moved",
             ),
-            (
-                any(o.kind in ("DaemonSet", "Node") for o in meta.owner_references),
-                "a pod belongs to its node",
-            ),
+            (is_tied_to_node(pod), "a pod belongs to its node"),
             (
                 not (controller_of(pod) or self._wanted.unmanaged),
                 "nothing would make a pod again (see --force)",
@@ -81,6 +91,15 @@ class Defragger:
             return pod_request(pod, self._settings.gpu_defaults)
         except InputError:
             return "a pod's request could not be placed again"
+
+    def _retries(self, claim: Claim) -> tuple[str, float]:
+        pod = self._runtime.pods.get(str(claim.owner))
+        owners = pod.metadata.owner_references if pod else ()
+        uid = next((one.uid for one in owners if (one.api_version, one.kind) == ("batch/v1", "Job")), "")
+        if pod is None or not uid or self._wanted.unmanaged:
+            return "", math.inf
+        job = self._jobs.get(uid)
+        return uid, job.evictions_to_spare(pod) if job else 0
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:

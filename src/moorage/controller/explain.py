@@ -22,7 +22,7 @@ from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.pod_status import WaitReason
 from moorage.scheduling.decisions.binding import needs_lock
 from moorage.scheduling.decisions.intake import is_ours
-from moorage.scheduling.reports.forecast import Forecast, forecast, why_not_preempting
+from moorage.scheduling.reports.forecast import Forecast, forecast, queue_waiting_pods, why_not_preempting
 from moorage.scheduling.settings import SchedulingSettings
 
 _POLICIES = {
@@ -49,10 +49,14 @@ class Explanation(msgspec.Struct):
 def explain_pod(runtime: Runtime, components: list[Component], pod: Pod) -> Explanation:
     """`runtime` must be a snapshot, and is used up."""
     explanation = _placed(runtime, pod) if pod.spec.node_name else _unplaced(runtime, pod)
-    notes = [note for component in components for note in component.explain(pod)]
     settings = runtime.settings.section("scheduling", SchedulingSettings)
-    if explanation.state == "Waiting" and is_ours(pod, settings):
-        unhelpful, ahead = why_not_preempting(runtime, settings, pod), forecast(runtime, settings, pod)
+    is_queued = explanation.state == "Waiting" and is_ours(pod, settings)
+    if is_queued:
+        queue_waiting_pods(runtime)
+    notes = [note for component in components for note in component.explain(pod)]
+    if is_queued:
+        unhelpful = why_not_preempting(runtime, settings, pod)
+        ahead = forecast(runtime, pod)
         _add_forecast(explanation, pod, ahead, runtime.ledger.now)
         if (
             unhelpful
@@ -78,6 +82,9 @@ def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: floa
         explanation.notes.append(
             f"{'Its gang' if gang else 'It'} is number {ahead.position} of {ahead.queued} in the queue."
         )
+    if ahead.protected_until < math.inf:
+        until = f"{moment(math.ceil(ahead.protected_until)):%Y-%m-%d %H:%M:%S} UTC"
+        explanation.notes.append(f"Borrowers in its way have a minRuntime. The first can go at {until}.")
     if ahead.reserved_on:
         explanation.notes.append(f"Room that frees up on {some(ahead.reserved_on)} is kept for it.")
     if ahead.starts < math.inf:
@@ -145,6 +152,8 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
     if candidate := place_in_slots(runtime.engine, runtime.ledger, request):
         slot = slot_name(candidate.placement.parent or "")
         where = f"its team's slot {slot} on {candidate.placement.host.name}"
+        if not slot:
+            where = f"idle room on {candidate.placement.host.name}, which spares its slots' borrowers"
         if leaving := sorted(str(victim.owner) for victim in candidate.victims):
             summary = f"It goes into {where}, once that is cleared of {', '.join(leaving)}."
             return Explanation(pod.key, "Waiting", summary)

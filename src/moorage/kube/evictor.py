@@ -1,7 +1,8 @@
-"""The one way in which Moorage sends a pod away, whether for priority, a slot, a gang, a drain or a
-defrag.
+"""The one way in which Moorage sends a pod away, whether for priority, a quota, a slot, a gang, a drain
+or a defrag.
 """
 
+import contextlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
@@ -9,8 +10,8 @@ from typing import NamedTuple
 
 import structlog
 
-from moorage.api.k8s.pods import PODS, Pod
-from moorage.kube.client import Client
+from moorage.api.k8s.pods import DISRUPTION_TARGET, PODS, Pod
+from moorage.kube.client import STRATEGIC, Client
 from moorage.kube.errors import ConflictError, NotFoundError, StatusError
 from moorage.kube.event_recorder import EventRecorder
 from moorage.kube.together import each
@@ -74,6 +75,18 @@ class Evictor:
         if all(allowed):
             allowed = await each(pods, do_it)
         return [pod for pod, is_allowed in zip(pods, allowed, strict=True) if not is_allowed]
+
+    async def note_cause(self, pod: Pod, cause: Cause) -> None:
+        """Put the cause in the condition of an evicted pod, where the Eviction API has put its own words.
+
+        It only informs, so it is left undone if the pod has gone or the write fails.
+        """
+        if not self.has_sent_away(pod):
+            return
+        condition = {"type": DISRUPTION_TARGET, "status": "True", **cause._asdict()}
+        patch = {"status": {"conditions": [condition]}}
+        with contextlib.suppress(StatusError), self._recorder.standing_back():
+            await self._client.patch(PODS, pod, patch, subresource="status", content_type=STRATEGIC)
 
     async def delete(self, pod: Pod, cause: Cause, grace_seconds: int) -> None:
         """Overrule the pod's disruption budget."""

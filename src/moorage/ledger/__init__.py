@@ -2,6 +2,7 @@
 
 `hosts`, `claims` and `amounts` are the records. A `host_state` is one host with the claims on it, and does
 the sums. `ledger` keeps them all, tells listeners of each change, and has the transactions that plans are
-made on. `tally`, `pod_index` and `term_index` answer questions about all pods without a walk over them.
+made on. `tally`, `bookings`, `pod_index` and `term_index` answer questions about all claims without a walk
+over them. `teams` says whose a namespace is, `allowances` what a team is owed, and `team_tree` who is above.
 Read `claims` first, and then `host_state`.
 """

@@ -97,6 +97,10 @@ class PodInfo(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     terminating: bool = False
     gang: str = ""
     """`namespace/name` of the group that it starts and is preempted with."""
+    guaranteed: bool = False
+    """It is labelled not preemptible."""
+    tied_to_node: bool = False
+    """It is a DaemonSet's or a static pod, so no replacement could run elsewhere."""
 
     def weighted_terms(self, kind: TermKind) -> tuple[tuple[PodTerm, int], ...]:
         return self.likes if kind is TermKind.LIKES else tuple((term, 1) for term in self.repels)
@@ -130,6 +134,15 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
     """For a nomination: the claims that must end before its pod can start."""
     needs_idle_cards: bool = False
     """The pod asked to start only on cards that nobody uses."""
+    started: float = 0.0
+    """When a pod was placed."""
+    stuck_from: float = math.inf
+    """From then on, a pod that is being deleted is no longer counted on to go. It still holds its room."""
+
+    @property
+    def instants(self) -> tuple[float, float, float]:
+        """When it changes by the clock alone."""
+        return self.window.start, self.window.end, self.stuck_from
 
     @property
     def family(self) -> str:

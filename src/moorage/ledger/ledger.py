@@ -7,8 +7,7 @@ them, so it reads a transaction exactly as it reads the ledger, and neither is e
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,11 +15,13 @@ from numpy.typing import NDArray
 
 from moorage.containment import Listeners, Subject
 from moorage.errors import MoorageError
+from moorage.ledger.allowances import summed
+from moorage.ledger.bookings import BookingTotals
 from moorage.ledger.claims import Claim, PodInfo, PodTerm, TermKind
 from moorage.ledger.host_state import HostState, new_generation
 from moorage.ledger.hosts import Host
 from moorage.ledger.pod_index import NamespaceLabels, PodIndex
-from moorage.ledger.tally import PodTotals
+from moorage.ledger.tally import CardTotals, PodTotals
 from moorage.ledger.teams import Teams
 from moorage.ledger.term_index import PlacedTerms, TermIndex, TermsAbout, merged
 
@@ -57,7 +58,8 @@ class LedgerView(Protocol):
     def claim(self, claim_id: str) -> Claim | None: ...
     def terms_about(self, kind: TermKind, pod_info: PodInfo, labels: NamespaceLabels) -> TermsAbout: ...
     def slot_group_hosts(self, slot_group: str) -> Iterable[str]: ...
-    def held_by(self, team: str) -> Counter[str]: ...
+    def held_by(self, team: str) -> Mapping[str, int]: ...
+    def guaranteed_to(self, team: str) -> Mapping[str, int]: ...
     def transaction(self) -> "Transaction": ...
     def put(self, claim: Claim) -> None: ...
     def release(self, claim_id: str) -> None: ...
@@ -75,7 +77,10 @@ class Ledger:
 
     def __init__(self, now: float = 0.0) -> None:
         self.now = now
-        self.teams, self.tally = Teams(), PodTotals()
+        self.teams = Teams()
+        self.tally = PodTotals(self.teams)
+        self.cards = CardTotals()
+        self.bookings = BookingTotals(self.teams, self.host_state, lambda: self.now)
         self.generations: Generations = np.zeros(0, np.int64)
         self.host_generations: Generations = np.zeros(0, np.int64)
         self.listeners = Listeners[[Change]](Change.subject)
@@ -93,7 +98,13 @@ class Ledger:
         """How many claims on a host start or end at an instant. The heap may still have others."""
         self.slot_groups: dict[str, dict[str, str]] = {}
         """The hosts of the holds that have begun and not ended, by slot group and claim id."""
+        self._slots = 0
         self.teams.listeners.append(self._on_teams)
+
+    @property
+    def has_slots(self) -> bool:
+        """Begun or not."""
+        return self._slots > 0
 
     @property
     def base(self) -> "Ledger":
@@ -117,6 +128,11 @@ class Ledger:
         holders = {team, *(f"namespace:{name}" for name in self.teams.namespaces(team))}
         return (self.claims[claim] for holder in holders for claim in self._by_holder.get(holder, ()))
 
+    def pods_in(self, namespaces: Iterable[str]) -> Iterator[Claim]:
+        """The claims of the pods, and of their nominations, in no order."""
+        ids = (claim for name in namespaces for claim in self._by_holder.get(f"namespace:{name}", ()))
+        return (claim for claim in map(self.claims.__getitem__, ids) if claim.pod_info)
+
     def terms_about(self, kind: TermKind, pod_info: PodInfo, labels: NamespaceLabels) -> TermsAbout:
         """The terms of placed pods that select a newcomer."""
         return self.terms[kind].index.about(pod_info, labels)
@@ -124,9 +140,13 @@ class Ledger:
     def slot_group_hosts(self, slot_group: str) -> Iterable[str]:
         return dict.fromkeys(self.slot_groups.get(slot_group, {}).values())
 
-    def held_by(self, team: str) -> Counter[str]:
-        """Millionths of a GPU, by model."""
-        return self.tally.by_model(self.teams.namespaces(team))
+    def held_by(self, team: str) -> Mapping[str, int]:
+        """Millionths of a GPU, by model, with what the teams below it hold."""
+        return self.tally.held.of(team)
+
+    def guaranteed_to(self, team: str) -> Mapping[str, int]:
+        """What no quota could take back from it: its slots, and its pods that are not preemptible."""
+        return summed((self.tally.guaranteed.of(team), self.bookings.cards(team)))
 
     def put_host(self, host: Host) -> None:
         host_state = self._open(host.name)
@@ -150,6 +170,7 @@ class Ledger:
         host_state = self._open(claim.host)
         host_state.add(claim)
         self.tally.count(host_state.host, claim, 1)
+        self.bookings.note_change(host_state)
         self.generations[host_state.row] = host_state.generation
         self.claims[claim.id] = claim
         self._by_holder.setdefault(_holder(claim), set()).add(claim.id)
@@ -157,8 +178,9 @@ class Ledger:
             self.pods.add(claim.id, claim.pod_info, host_state.row)
         self._count_terms(claim, host_state.row, 1)
         if claim.slot_group:
+            self._slots += 1
             self._index(claim, claim.window.covers(self.now))
-        for instant in claim.window:
+        for instant in claim.instants:
             if self.now < instant < math.inf:
                 self._schedule((instant, claim.host), 1)
         if old and old.host != claim.host:
@@ -186,7 +208,7 @@ class Ledger:
         ahead = self.now
         self.now = now
         for claim in self.claims.values():
-            for instant in claim.window:
+            for instant in claim.instants:
                 if now < instant <= ahead:
                     self._schedule((instant, claim.host), 1)
         for host_state in list(self._host_states.values()):
@@ -196,8 +218,9 @@ class Ledger:
     def _note_time_passed(self, host_state: HostState, earlier: float, later: float) -> None:
         host_state.generation = new_generation()
         self.generations[host_state.row] = host_state.generation
+        self.bookings.note_change(host_state)
         for claim in list(host_state.claims.values()):
-            if any(earlier < instant <= later for instant in claim.window):
+            if any(earlier < instant <= later for instant in claim.instants):
                 if claim.slot_group:
                     self._index(claim, claim.window.covers(self.now))
                 self.listeners.notify(Change(claim.host, claim, claim))
@@ -259,6 +282,9 @@ class Ledger:
         for claim in host_state.claims.values():
             self.tally.count(host_state.host, claim, -1)
             self.tally.count(host, claim, 1)
+        self.cards.count(host_state.host, -1)
+        self.cards.count(host, 1)
+        self.bookings.note_change(host_state)
         host_state.host, host_state.known, host_state.generation = host, known, new_generation()
         self.generations[host_state.row] = self.host_generations[host_state.row] = host_state.generation
         self.listeners.notify(Change(host.name))
@@ -267,12 +293,14 @@ class Ledger:
         host_state = self._host_states[claim.host]
         host_state.remove(claim.id)
         self.tally.count(host_state.host, claim, -1)
+        self.bookings.note_change(host_state)
         self.generations[host_state.row] = host_state.generation
         del self.claims[claim.id]
-        for instant in claim.window:
+        for instant in claim.instants:
             if self.now < instant < math.inf:
                 self._schedule((instant, claim.host), -1)
         if claim.slot_group:
+            self._slots -= 1
             self._index(claim, False)
         held = self._by_holder[_holder(claim)]
         held.discard(claim.id)
@@ -308,7 +336,8 @@ class Transaction:
     """
 
     def __init__(self, ledger: LedgerView) -> None:
-        self._ledger, self._tally = ledger, PodTotals()
+        self._ledger = ledger
+        self._tally = PodTotals(ledger.teams)
         self.rows: dict[int, int] = {}
         """The generation of each row that has been touched."""
         self._host_states: dict[int, HostState] = {}
@@ -366,8 +395,11 @@ class Transaction:
         own = self._terms.get(kind)
         return merged(found, own.about(pod_info, labels)) if own else found
 
-    def held_by(self, team: str) -> Counter[str]:
-        return self._ledger.held_by(team) + self._tally.by_model(self.teams.namespaces(team))
+    def held_by(self, team: str) -> Mapping[str, int]:
+        return summed((self._ledger.held_by(team), self._tally.held.of(team)))
+
+    def guaranteed_to(self, team: str) -> Mapping[str, int]:
+        return summed((self._ledger.guaranteed_to(team), self._tally.guaranteed.of(team)))
 
     def transaction(self) -> "Transaction":
         return Transaction(self)

@@ -1,27 +1,11 @@
 """Which team a namespace belongs to, and what each team is allowed."""
 
-import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from moorage.containment import Listeners
 from moorage.errors import InputError
-
-
-class Allowance(NamedTuple):
-    weight: float = 1.0
-    gpus: float = math.inf
-    models: tuple[tuple[str, float], ...] = ()
-    spent_until: float = -math.inf
-    """The end of the period whose GPU-hours are used up."""
-    unreadable: str = ""
-    """Why the Team cannot be read, if so. Its limits are then unknown."""
-
-    def restricts(self, now: float) -> bool:
-        return self.gpus < math.inf or bool(self.models) or now < self.spent_until
-
-
-UNLIMITED = Allowance()
+from moorage.ledger.allowances import UNLIMITED, Allowance
+from moorage.ledger.team_tree import TeamTree
 
 
 class Teams:
@@ -31,8 +15,19 @@ class Teams:
         self._namespaces: dict[str, frozenset[str]] = {}
         self._teams: dict[str, set[str]] = {}
         self._allowances: dict[str, Allowance] = {}
+        self._tree: TeamTree | None = None
+        self._past_use: dict[str, int] = {}
         self.listeners = Listeners[[]]()
         """Called after a team has come, gone or changed."""
+        self.past_use_listeners = Listeners[[str]]()
+        """Told the name of a team whose past use has changed, which it does all the time."""
+
+    @property
+    def tree(self) -> TeamTree:
+        if self._tree is None:
+            with_namespaces = {team for team, namespaces in self._namespaces.items() if namespaces}
+            self._tree = TeamTree(dict(self._allowances), with_namespaces)
+        return self._tree
 
     def __contains__(self, team: str) -> bool:
         return team in self._namespaces
@@ -49,12 +44,23 @@ class Teams:
 
     def remove(self, team: str) -> None:
         self._drop(team)
+        self._past_use.pop(team, None)
         self.listeners.notify()
+
+    def past_use(self, team: str) -> int:
+        """What it has borrowed on average, of late, in millionths of a GPU."""
+        return self._past_use.get(team, 0)
+
+    def set_past_use(self, team: str, micro: int) -> None:
+        if micro != self.past_use(team):
+            self._past_use[team] = micro
+            self.past_use_listeners.notify(team)
 
     def allowance(self, team: str) -> Allowance:
         return self._allowances.get(team, UNLIMITED)
 
     def _drop(self, team: str) -> None:
+        self._tree = None
         self._allowances.pop(team, None)
         for namespace in self._namespaces.pop(team, ()):
             self._teams[namespace].discard(team)
@@ -83,3 +89,16 @@ class Teams:
             name = team.removeprefix("namespace/")
             return frozenset(() if name in self._teams else (name,))
         return frozenset(name for name in self._namespaces.get(team, ()) if len(self._teams[name]) == 1)
+
+    def line_of(self, namespace: str) -> tuple[str, ...]:
+        """The teams that the namespace's pods count for: its own, and then those above."""
+        team = self.find(namespace)
+        return self.tree.line(team) if team else ()
+
+    def namespaces_under(self, team: str) -> list[str]:
+        """With those of all the teams below it."""
+        return [name for below in self.tree.subtree(team) for name in sorted(self.namespaces(below))]
+
+    def restricts(self, team: str, now: float) -> bool:
+        """Whether it, or a team above it, has a limit or has spent its budget."""
+        return any(self.allowance(one).restricts(now) for one in self.tree.line(team))

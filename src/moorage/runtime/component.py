@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import msgspec
 from aiohttp import web
 
-from moorage.api.conversion import Converter
+from moorage.api.conversion import Converter, JointConverter
 from moorage.api.crd import CustomKind
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import Kind
@@ -57,7 +57,7 @@ class Component:
     """What the constructor's informers need; always granted."""
     writes: ClassVar[tuple[Rule, ...]] = ()
     """Granted only while the component is switched on."""
-    converters: ClassVar[tuple[Converter, ...]] = ()
+    converters: ClassVar[tuple[Converter | JointConverter, ...]] = ()
     """The upstream kinds that `moorage convert` rewrites for this component."""
 
     def __init__(self, runtime: "Runtime") -> None:

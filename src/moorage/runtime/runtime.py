@@ -28,6 +28,7 @@ from moorage.ledger.ledger import Ledger
 from moorage.placement.cycle.cycle import Cycle
 from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import Listers
+from moorage.placement.listers.disruptions import Disruptions
 from moorage.placement.listers.quotas import Quotas
 from moorage.placement.listers.storage import Storage
 from moorage.runtime.card_statistics import CardStatistics
@@ -92,6 +93,7 @@ class Runtime:
         self.ledger = Ledger(clock.now())
         self.engine = Engine(Listers(storage=self._storage()))
         self.engine.listers.quotas = Quotas(self.pods.items)
+        self.engine.listers.disruptions = Disruptions(self.pods.items)
         self.cycle = Cycle(self.ledger, self.engine)
         self.feed = LedgerFeed(self.ledger, self.nodes, self.pods, self.scheduler_names)
         self.informer(NAMESPACES).subscribe(self._on_namespace)

@@ -39,6 +39,13 @@ from moorage.scheduling.webhook_manifests import WEBHOOK
 _MOST_NAMED = 3
 
 
+def _allows_more(old: DisruptionBudget, new: DisruptionBudget) -> bool:
+    """A pod that has stopped being ready may no longer count."""
+    return new.allowed > old.allowed or (
+        new.lets_unready_pods_go() and new.status.current_healthy != old.status.current_healthy
+    )
+
+
 class SchedulingComponent(Component):
     name = "scheduling"
     section = SchedulingSettings
@@ -116,7 +123,7 @@ class SchedulingComponent(Component):
             disruptions.put(new)
         elif old:
             disruptions.remove(old)
-        if old and (new is None or new.spec != old.spec or new.allowed > old.allowed):
+        if old and (new is None or new.spec != old.spec or _allows_more(old, new)):
             self.runtime.cycle.reconsider_victims()
 
     def _on_quota(self, old: Quota | None, new: Quota | None) -> None:

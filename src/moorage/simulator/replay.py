@@ -12,10 +12,10 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.errors import InputError, quoted
+from moorage.ledger.allowances import MICRO, Allowance
 from moorage.ledger.claims import Owner
 from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Ledger
-from moorage.ledger.teams import Allowance
 from moorage.placement.cycle.cycle import Cycle
 from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import Listers
@@ -27,6 +27,8 @@ from moorage.placement.packing.shapes import shape_of
 from moorage.placement.queue.backfill import BackfillOptions
 from moorage.placement.queue.outcomes import Placed, Refused, Started
 from moorage.placement.queue.waiting import Waiting
+from moorage.placement.teams import past_use
+from moorage.placement.teams.holdings import Holdings
 from moorage.simulator.trace import MILLI, MOST_ARRIVALS, NO_TEAM, TracePod
 
 # The order of events within one second.
@@ -53,7 +55,7 @@ class Run:
     """In a timed run, what each team was given."""
     preempted: int = 0
     lost_gpu_seconds: float = 0
-    """What preempted pods had run for. They start again from the beginning."""
+    """What preempted pods had run for. They start again from the beginning, or from their last save."""
     first_refused: str = ""
     """In a timed run to the end, the first pod that could never start, and why."""
 
@@ -98,7 +100,7 @@ def packer_for(policy: NodePolicy, trace: Sequence[TracePod]) -> Packer:
 
 
 class Replay:
-    """One run on a fresh ledger. `tick` is called once per arrival."""
+    """One run on a fresh ledger. `tick` is called once per arrival. Pods save their work every so often."""
 
     def __init__(
         self,
@@ -108,12 +110,19 @@ class Replay:
         tick: Callable[[], None] = lambda: None,
         teams: Mapping[str, Allowance] | None = None,
         backfill: BackfillOptions | None = None,
+        save_seconds: float = math.inf,
     ) -> None:
         self._ledger = Ledger(-math.inf)
         for host in hosts:
             self._ledger.put_host(host)
-        for team, allowance in (teams or {}).items():
-            self._ledger.teams.put(team, (team,), allowance)
+        self._teams = teams or {}
+        parents = {allowance.parent for allowance in self._teams.values()}
+        for team, allowance in self._teams.items():
+            self._ledger.teams.put(team, () if team in parents else (team,), allowance)
+        self._sampled_at = -math.inf
+        self._save_seconds = save_seconds
+        self._saved: dict[int, float] = {}
+        """The seconds of work that each preempted pod need not do again."""
         self._cycle = Cycle(self._ledger, Engine(Listers(packer)), backfill or BackfillOptions())
         self._events: list[tuple[float, int, int]] = []
         self._started_at: dict[int, float] = {}
@@ -147,6 +156,7 @@ class Replay:
         heapq.heapify(self._events)
         while (now := self._next_moment()) <= until and now < math.inf:
             self._ledger.advance(now)
+            self._sample_past_use(now)
             self._take_events(now, _ARRIVES)
             self._decide(now)
             if self._take_events(now, _LEAVES_AT_ONCE):
@@ -161,6 +171,23 @@ class Replay:
         if until == math.inf:
             run.first_refused = self._first_refused()
         return run
+
+    def _sample_past_use(self, now: float) -> None:
+        teams = self._ledger.teams
+        half_life = past_use.HALF_LIFE_HOURS * 3600
+        if not teams.tree.has_quotas or now < self._sampled_at + past_use.sample_seconds(half_life):
+            return
+        holdings = Holdings(self._ledger)
+        for team in self._teams:
+            before = teams.past_use(team) / MICRO
+            gpus = past_use.averaged(
+                before, holdings.borrowed(team) / MICRO, now - self._sampled_at, half_life
+            )
+            teams.set_past_use(team, round(gpus * MICRO))
+        self._sampled_at = now
+
+    def _seconds_to_run(self, position: int) -> float:
+        return self._run.arrivals[position].runs - self._saved.get(position, 0)
 
     def _first_refused(self) -> str:
         # A refusal may date from when the fleet was full.
@@ -204,7 +231,7 @@ class Replay:
         when, what, position = event
         if what != _FINISHES:
             return False
-        return self._started_at.get(position, math.inf) + self._run.arrivals[position].runs != when
+        return self._started_at.get(position, math.inf) + self._seconds_to_run(position) != when
 
     def _arrive(self, position: int) -> None:
         self._submit(position, arrival=True)
@@ -240,7 +267,11 @@ class Replay:
         victims = {int(victim) for victim in self._cycle.nominations.doomed()} & self._started_at.keys()
         for position in sorted(victims):
             self._run.preempted += 1
-            self._run.lost_gpu_seconds += self._stop(position, now)
+            ran = now - self._started_at[position]
+            unsaved = ran % self._save_seconds
+            self._saved[position] = self._saved.get(position, 0) + ran - unsaved
+            self._run.lost_gpu_seconds += unsaved * self._run.arrivals[position].gpu_milli / MILLI
+            self._stop(position, now)
             self._requeued_at[position] = now
             self._submit(position, arrival=False)
 
@@ -254,7 +285,7 @@ class Replay:
         self._started_at[position] = now
         self._allocated += pod.gpu_milli
         if pod.runs < math.inf:
-            heapq.heappush(self._events, (now + pod.runs, _FINISHES, position))
+            heapq.heappush(self._events, (now + self._seconds_to_run(position), _FINISHES, position))
 
     def _end_wait(self, position: int, now: float) -> None:
         """For a pod that was preempted, and will not start again."""
@@ -263,13 +294,10 @@ class Replay:
             waited = seat.waited + now - self._requeued_at.pop(position)
             self._run.seats[position] = seat._replace(waited=waited)
 
-    def _stop(self, position: int, now: float) -> float:
-        """Returns the GPU-seconds that it had run for."""
+    def _stop(self, position: int, now: float) -> None:
         if position not in self._started_at:
-            return 0
+            return
         pod = self._run.arrivals[position]
         self._ledger.release(str(position))
         self._allocated -= pod.gpu_milli
-        gpu_seconds = (now - self._started_at.pop(position)) * pod.gpu_milli / MILLI
-        self._run.gpu_seconds[pod.team] += gpu_seconds
-        return gpu_seconds
+        self._run.gpu_seconds[pod.team] += (now - self._started_at.pop(position)) * pod.gpu_milli / MILLI

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from moorage.api.hami import MAX_CARDS_PER_NODE
 from moorage.errors import InputError, quoted
+from moorage.ledger.allowances import Allowance, GpuQuota
 from moorage.ledger.amounts import CPU, MEMORY
 from moorage.ledger.claims import PodInfo
 from moorage.ledger.hosts import Card, Handover, Host
-from moorage.ledger.teams import Allowance
+from moorage.ledger.team_tree import TeamTree
 from moorage.placement.model.requests import CardRequest, CardRules, Models, Request
 from moorage.tables import Row, read_table
 
@@ -23,6 +24,9 @@ _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIME_COLUMNS = ("creation_time", "deletion_time")
 _WORK_COLUMNS = ("team", "gang", "priority", "duration", "deadline")
 NO_TEAM = "(none)"
+
+_TEAM_COLUMNS = ("weight", "gpus", "quota", "parent", "min_runtime")
+_MOST_TEAM_GPUS = 10**9
 
 
 class TracePod(NamedTuple):
@@ -96,17 +100,39 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
 
 def read_teams(path: Path) -> dict[str, Allowance]:
     teams: dict[str, Allowance] = {}
-    for row in read_table(path, ("team",), ("weight", "gpus")):
+    for row in read_table(path, ("team",), _TEAM_COLUMNS):
         if len(row.cells) < 2 and not teams:
-            raise row.error("weight", "the row has neither it nor gpus. Check the header.")
+            raise row.error("team", f"the row has none of {', '.join(_TEAM_COLUMNS)}. Check the header.")
         if (name := row.text("team")) in teams:
             raise row.error("team", f"the team {quoted(name)} is listed twice")
-        weight = float(row.number("weight")) if row.optional("weight") else 1.0
-        gpus = float(row.number("gpus")) if row.optional("gpus") else math.inf
-        if weight <= 0 or gpus < 0:
-            raise row.error(*(("gpus", "it is below 0") if gpus < 0 else ("weight", "it must be above 0")))
-        teams[name] = Allowance(weight, gpus)
+        teams[name] = _allowance(row)
+    for team, problem in TeamTree(teams, ()).problems.items():
+        raise InputError(f"{path}: team {quoted(team)}: {problem.message}")
     return teams
+
+
+def _allowance(row: Row) -> Allowance:
+    weight = float(row.number("weight")) if row.optional("weight") else 1.0
+    if weight <= 0:
+        raise row.error("weight", "it must be above 0")
+    limit = _gpus(row, "gpus")
+    quota = _gpus(row, "quota")
+    return Allowance(
+        weight,
+        math.inf if limit is None else limit,
+        parent=row.optional("parent"),
+        quota=None if quota is None else GpuQuota.written(quota, {}),
+        min_runtime_seconds=row.integer("min_runtime", most=2**53) if row.optional("min_runtime") else None,
+    )
+
+
+def _gpus(row: Row, column: str) -> float | None:
+    if not row.optional(column):
+        return None
+    gpus = float(row.number(column))
+    if not 0 <= gpus <= _MOST_TEAM_GPUS:
+        raise row.error(column, "it is below 0" if gpus < 0 else f"it is above {_MOST_TEAM_GPUS}")
+    return gpus
 
 
 def deadline_of(row: Row) -> float:

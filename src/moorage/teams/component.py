@@ -4,17 +4,21 @@ import asyncio
 
 import msgspec
 
+from moorage.api.k8s.pods import Pod
 from moorage.api.meta import GROUP, Wire
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS
 from moorage.api.v1alpha1.teams import TEAM_DEFINITION, TEAMS, USAGE_DEFINITION, USAGE_RECORDS, Team
 from moorage.kube.cache import Unreadable
-from moorage.ledger.teams import Allowance
+from moorage.ledger.allowances import MICRO
 from moorage.runtime.component import Component, Rule, reading
 from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
+from moorage.teams.commands.convert import CONVERTERS
 from moorage.teams.controllers.defrag import DefragController
 from moorage.teams.controllers.teams import TeamController, open_meter
 from moorage.teams.decisions.status import allowance
+from moorage.teams.reports.explain import explain_running, explain_waiting
+from moorage.teams.reports.metrics import TeamCollector
 from moorage.teams.settings import TeamSettings
 
 
@@ -32,6 +36,7 @@ class TeamsComponent(Component):
     name = "teams"
     section = TeamSettings
     kinds = (TEAM_DEFINITION, USAGE_DEFINITION)
+    converters = CONVERTERS
     reads = reading(TEAMS, USAGE_RECORDS, NODE_CLAIMS)
     writes = (
         Rule(GROUP, ("teams/status",), ("update",)),
@@ -48,20 +53,32 @@ class TeamsComponent(Component):
         runtime.informer(NODE_CLAIMS)
 
     def _on_team(self, old: Team | None, new: Team | None) -> None:
+        teams = self.runtime.ledger.teams
         if new:
-            self.runtime.ledger.teams.put(new.key, new.spec.namespaces, allowance(new))
+            teams.put(new.key, new.spec.namespaces, allowance(new))
+            teams.set_past_use(new.key, round(new.status.past_use.gpus * MICRO) if new.status.past_use else 0)
         elif old:
-            self.runtime.ledger.teams.remove(old.key)
+            teams.remove(old.key)
 
     def _on_unreadable_team(self, name: str, unreadable: Unreadable | None) -> None:
         teams = self.runtime.ledger.teams
         if unreadable:
             namespaces = unreadable.part(_Membership).spec.namespaces or teams.namespaces(name)
-            teams.put(name, namespaces, Allowance(unreadable=unreadable.why))
+            teams.put(name, namespaces, teams.allowance(name)._replace(unreadable=unreadable.why))
         elif name not in self.runtime.informer(TEAMS).items:
             teams.remove(name)
 
+    def explain(self, pod: Pod) -> list[str]:
+        ledger = self.runtime.ledger
+        if not ledger.teams.tree.has_quotas:
+            return []
+        if work := self.runtime.cycle.entry_of(pod.metadata.uid):
+            return explain_waiting(self.runtime.cycle, work)
+        claim = ledger.claim(pod.metadata.uid)
+        return explain_running(ledger, claim) if claim and not pod.terminating else []
+
     async def lead(self) -> None:
+        self.runtime.metrics.register(TeamCollector(self.runtime.cycle))
         async with asyncio.TaskGroup() as group:
             group.create_task(self._defrags.run())
             meter = await pace(open_meter(self.runtime))

@@ -135,7 +135,9 @@ class World:
 
 
 def contents(ledger):
-    return ledger.claims, {a.host.name: (a.host, a.occupied(ledger.now)) for a in ledger.host_states()}
+    """These pods' manifests do not say when they were bound."""
+    claims = {key: msgspec.structs.replace(claim, started=0) for key, claim in ledger.claims.items()}
+    return claims, {a.host.name: (a.host, a.occupied(ledger.now)) for a in ledger.host_states()}
 
 
 @settings(max_examples=20)

@@ -298,4 +298,8 @@ def test_under_any_events_no_gang_starts_in_part_and_nothing_is_overbooked_and_a
         end_something(floor.victims() or running())
 
     assert len(floor.cycle) == 0
-    assert (floor.ledger.claims, floor.cycle.backfill.by_work, floor.ledger.tally.held) == ({}, {}, {})
+    assert (floor.ledger.claims, floor.cycle.backfill.by_work, floor.ledger.tally.held.by_holder) == (
+        {},
+        {},
+        {},
+    )

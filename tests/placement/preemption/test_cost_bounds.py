@@ -11,6 +11,7 @@ from moorage.placement.model.reserved_room import NOTHING_RESERVED, ReservedRoom
 from moorage.placement.preemption import victim_search
 from moorage.placement.preemption.cost_bounds import CostBounds
 from moorage.placement.preemption.endings import Endings
+from moorage.placement.preemption.evictions import EvictionContext
 from moorage.placement.preemption.host_victims import cheapest_on
 from moorage.placement.preemption.priority import Preemption
 from moorage.placement.queue.backfill import BackfillOptions
@@ -44,9 +45,8 @@ def test_no_host_costs_less_than_its_bound_and_none_that_could_help_is_screened_
         if floor.started and chance.random() < 0.2:
             floor.end(chance.choice(floor.started))
         doomed = floor.cycle.nominations.doomed()
-        preemption = Preemption(
-            ledger, engine.listers.disruptions, chance.randrange(4), "", doomed, lambda _: 2
-        )
+        context = EvictionContext(ledger, engine.listers.disruptions, doomed, lambda _: 2)
+        preemption = Preemption(context, chance.randrange(4))
         rule, request = chance.choice([preemption, Endings([])]), chance.choice(requests)
         kept = tuple(reservation for _, reservation in floor.cycle.backfill.by_work.values())
         cycle_state = engine.cycle_state(

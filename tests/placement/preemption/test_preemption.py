@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,7 +10,7 @@ from moorage.placement.model.reasons import Reason
 from tests.support.builders import node, pod, stock_node
 from tests.support.fleet import typed_pod
 from tests.support.gangs import Floor, members
-from tests.support.promises import World, commitment
+from tests.support.promises import World, commitment, stamp
 
 
 def holder(floor, name, host, card, mib, priority=0, **options):
@@ -247,3 +248,32 @@ def test_a_gang_becomes_a_victim_once_its_protected_member_on_another_node_has_e
     floor.end("on-b")
 
     assert floor.victims() == {"on-a"}
+
+
+def test_a_pod_that_is_well_past_its_grace_is_not_waited_for_and_still_holds_its_card(floor):
+    floor.add(node("a"), node("b"))
+    stuck = pod("stuck", cards=1, on="a", holding="GPU-a-0,NVIDIA,16000,100:;")
+    floor.add(typed_pod(stuck, uid="stuck", deletionTimestamp=stamp(floor.ledger.now + 2)))
+    floor.run(pod("low", cards=1))
+    floor.run(pod("urgent", cards=1, priority=10))
+    floor.run(after=31)
+    assert floor.victims() == {"stuck"}
+
+    floor.run(pod("other", cards=1), after=1)
+    assert floor.victims() == {"low"}
+    assert floor.end("low") == ["urgent"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("nodes", [[node("a", 2)], [node("a"), node("b")]], ids=["one node", "two"])
+def test_of_equal_victims_the_one_goes_that_can_run_elsewhere(floor, nodes, order):
+    floor.add(*nodes)
+    for kind in ("DaemonSet", "ReplicaSet")[::order]:
+        manifest = pod(kind, cards=1)
+        manifest["metadata"]["ownerReferences"] = [
+            {"apiVersion": "apps/v1", "kind": kind, "name": "x", "uid": "x"}
+        ]
+        floor.run(manifest)
+    floor.run(pod("urgent", cards=1, priority=1))
+
+    assert floor.victims() == {"ReplicaSet"}

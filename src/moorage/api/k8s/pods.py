@@ -21,6 +21,8 @@ BORROWER = "moorage.dev/borrower"
 """Annotation set by the Binding: the pod stays evictable even if its author removes the label."""
 LEAVE_BY = "moorage.dev/leave-by"
 """Annotation set by the Binding: the Unix time at which a slot that the pod runs ahead of starts."""
+DISRUPTION_TARGET = "DisruptionTarget"
+"""The condition of a pod that is being sent away through no fault of its own."""
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _LIMIT_VARIABLES = ("CUDA_DEVICE_MEMORY_LIMIT", "CUDA_DEVICE_MEMORY_SHARED_CACHE", "CUDA_DEVICE_SM_LIMIT")
 

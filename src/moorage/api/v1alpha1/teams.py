@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from moorage.api.crd import Column, CustomKind
+from moorage.api.durations import Duration
 from moorage.api.fields import READY_COLUMNS, PlainStatus, Time
 from moorage.api.meta import API, Condition, Kind, Object, Wire
 
@@ -30,6 +31,15 @@ class TeamLimit(Wire):
     ] = {}
 
 
+class TeamQuota(Wire):
+    gpus: Annotated[
+        Gpus | None, Meta(description="Of all models together. Without it, only the named models are owed.")
+    ] = None
+    models: Annotated[
+        dict[str, Gpus], Meta(max_length=64, description="How many of those may be of a model, such as H100.")
+    ] = {}
+
+
 class TeamBudget(Wire):
     gpu_hours: Annotated[float, Meta(ge=0, le=1e9, description="Once these are used, new GPU pods wait.")]
     period: Period = Period.MONTH
@@ -42,6 +52,20 @@ class TeamSpec(Wire):
     weight: Annotated[float, Meta(gt=0, le=1_000_000, description="Its share among teams that wait.")] = 1
     limit: TeamLimit | None = None
     budget: TeamBudget | None = None
+    parent: Annotated[
+        str, Meta(max_length=253, description="The Team above it. A Team with children has no namespaces.")
+    ] = ""
+    quota: Annotated[TeamQuota | None, Meta(description="Owed on demand, and lent while it is idle.")] = None
+    min_runtime: Annotated[
+        Duration | None,
+        Meta(
+            description="How long its borrowers run before they are reclaimed. Default: its parent's, or 0."
+        ),
+    ] = None
+    preempt_within_team: Annotated[
+        bool | None,
+        Meta(description="Whether its urgent work displaces its own lower work. Default: only with a quota."),
+    ] = None
 
 
 class BudgetUse(Wire):
@@ -50,11 +74,17 @@ class BudgetUse(Wire):
     period_end: datetime
 
 
+class PastUse(Wire):
+    gpus: Annotated[float, Meta(ge=0, le=1e9, description="What it has borrowed, as a decaying average.")]
+    at: Time
+
+
 class TeamStatus(Wire):
     observed_generation: int = 0
     conditions: tuple[Condition, ...] = ()
     gpus: Annotated[float | None, Meta(description="What its pods hold now.")] = None
     budget: BudgetUse | None = None
+    past_use: PastUse | None = None
 
 
 class Team(Object):
@@ -71,6 +101,8 @@ TEAM_DEFINITION = CustomKind(
         Column("GPUs", ".status.gpus", "number"),
         Column("Limit", ".spec.limit.gpus", "number"),
         *READY_COLUMNS,
+        Column("Parent", ".spec.parent"),
+        Column("Quota", ".spec.quota.gpus", "number"),
     ),
 )
 

@@ -36,7 +36,10 @@ def defrag(
     nodes: Annotated[int | None, typer.Option(min=1, help="Free every card of this many nodes.")] = None,
     model: Annotated[str, typer.Option(help="Only cards whose model has these whole words.")] = "",
     max_evictions: Annotated[int, typer.Option(min=1, max=1000, help="The most pods to evict.")] = 20,
-    force: Annotated[bool, typer.Option("--force", help="Also evict pods that nothing makes again.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Also evict pods that nothing makes again, or whose Job would fail."),
+    ] = False,
     timeout: Annotated[int, typer.Option(min=1, max=3600, help="Seconds to wait for each target.")] = 300,
     dry_run: DryRun = False,
     yes: Yes = False,
@@ -49,7 +52,7 @@ def defrag(
     """Free whole cards or nodes with the fewest evictions, each of a pod that fits elsewhere."""
     from moorage.api.v1alpha1.defrag import Goal
     from moorage.controller.components import snapshot
-    from moorage.controller.defrag import Defragger, Wanted
+    from moorage.controller.defrag import Defragger, Wanted, list_jobs
     from moorage.runtime.settings import Settings
 
     if cards and nodes:
@@ -62,7 +65,7 @@ def defrag(
 
     async def run(client: "Client") -> bool:
         runtime, _ = await snapshot(client, settings)
-        defragger = Defragger(runtime, Wanted(goal, model, force))
+        defragger = Defragger(runtime, Wanted(goal, model, force), await list_jobs(client))
         proposal = defragger.propose(count or _ALL, max_evictions)
         if output is Format.TABLE:
             _print_plan(proposal, goal)

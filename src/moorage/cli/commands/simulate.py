@@ -59,10 +59,17 @@ def simulate(
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many seeds to average.")] = 1,
     timed: Annotated[bool, typer.Option("--timed", help="Follow the trace's own clock.")] = False,
     teams: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="Columns: team, and weight or gpus.")
+        Path | None,
+        typer.Option(
+            metavar="CSV", help="Columns: team, and any of weight, gpus, quota, parent, min_runtime."
+        ),
     ] = None,
     backfill: Annotated[
         list[str] | None, typer.Option(help="With --timed: on, hold or off; a comma list; or all.")
+    ] = None,
+    save_every: Annotated[
+        int | None,
+        typer.Option(min=1, help="With --timed: pods save their work every so many seconds. Default: never."),
     ] = None,
     until: Annotated[int | None, typer.Option(min=0, help="With --timed: stop at this second.")] = None,
     placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
@@ -85,8 +92,8 @@ def simulate(
         raise InputError("give either --pods or --jobs")
     if timed and ratio:
         raise InputError("--timed follows the trace's own clock, so it cannot be combined with --load")
-    if not timed and (jobs or teams or backfill or until is not None):
-        raise InputError("--jobs, --teams, --backfill and --until need --timed")
+    if not timed and (jobs or teams or backfill or save_every or until is not None):
+        raise InputError("--jobs, --teams, --backfill, --save-every and --until need --timed")
     modes = _chosen("--backfill", backfill or ["on"], _BACKFILL)
     if seeds > 1 and not ratio:
         raise InputError("--seeds needs --load: without it pods arrive in file order, the same every time")
@@ -106,7 +113,10 @@ def simulate(
         raise InputError(
             f"--until is on the trace's own clock, and nothing arrives before {first_arrival:.0f}"
         )
-    if strangers := allowances.keys() - {pod.team for pod in trace}:
+    parents = {allowance.parent for allowance in allowances.values()}
+    if mixed := parents & {pod.team for pod in trace} - {""}:
+        raise InputError(f"{teams}: the team {quoted(min(mixed))} has both pods and children")
+    if strangers := allowances.keys() - {pod.team for pod in trace} - parents:
         tell(f"{teams}: no pod is in the team {quoted(min(strangers))}")
 
     summaries, curves = [], {}
@@ -114,7 +124,15 @@ def simulate(
         rules = BackfillOptions(most=0) if mode == "off" else BackfillOptions(lends=mode == "on")
         with _progress(chosen, sum(len(arrivals) for _, arrivals in samples)) as tick:
             replays = (
-                Replay(fleet, arrivals, packer_for(chosen, trace), tick, allowances, rules)
+                Replay(
+                    fleet,
+                    arrivals,
+                    packer_for(chosen, trace),
+                    tick,
+                    allowances,
+                    rules,
+                    save_every or math.inf,
+                )
                 for fleet, arrivals in samples
             )
             runs = [replay.timed(end) if timed else replay.fill() for replay in replays]

@@ -1,20 +1,23 @@
 """`moorage team`."""
 
-import math
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
-from moorage.api.v1alpha1.teams import TEAMS, Period, Team
+from moorage.api.v1alpha1.teams import TEAMS, Team
 from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, with_cluster
 from moorage.cli.output import print_json, print_table, say
-from moorage.errors import InputError, MoorageError, quoted
+from moorage.cli.team_output import print_teams
+from moorage.errors import InputError, MoorageError, quoted, some
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
     from moorage.teams.commands.overview import Overview
 
-commands = typer.Typer(help="Teams: their namespaces, weights, limits and budgets.", no_args_is_help=True)
+commands = typer.Typer(
+    help="Teams: their namespaces, quotas, weights, limits and budgets.", no_args_is_help=True
+)
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Namespaces = Annotated[
@@ -27,16 +30,34 @@ Limits = Annotated[
         "--limit", metavar="[MODEL=]GPUS", help="As 64 or H100=16; none removes it. May be repeated."
     ),
 ]
+Quotas = Annotated[
+    list[str] | None,
+    typer.Option("--quota", metavar="[MODEL=]GPUS", help="What it is owed on demand, written as --limit is."),
+]
 Budget = Annotated[
     str | None, typer.Option(metavar="HOURS/PERIOD", help="GPU-hours, as 5000/month; none removes it.")
+]
+Parent = Annotated[str | None, typer.Option(metavar="TEAM", help="The team above it; none removes it.")]
+MinRuntime = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DURATION", help="How long its borrowers run before they can be reclaimed, or none."
+    ),
+]
+PreemptWithinTeam = Annotated[
+    bool | None,
+    typer.Option(
+        "--preempt-within-team/--no-preempt-within-team",
+        help="Whether its urgent work displaces its own lower work. Default: only with a quota.",
+    ),
 ]
 
 
 @commands.command("list")
 def list_teams(output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
-    """Show what each team holds, and what it is allowed."""
+    """Show the tree of teams, what each holds, and what it is owed and allowed."""
     teams = _overviews(kubeconfig, context)
-    (print_json if output is Format.JSON else _print_teams)(teams)
+    (print_json if output is Format.JSON else print_teams)(teams)
 
 
 @commands.command()
@@ -50,7 +71,7 @@ def get(
     if output is Format.JSON:
         print_json(team)
         return
-    _print_teams([team])
+    print_teams([msgspec.structs.replace(team, level=0)])
     if team.gpus_by_model:
         say()
         print_table(
@@ -62,21 +83,35 @@ def get(
 def create(
     name: Name,
     namespaces: Namespaces = None,
+    no_namespaces: Annotated[
+        bool, typer.Option("--no-namespaces", help="For a parent of other teams.")
+    ] = False,
+    parent: Parent = None,
+    quotas: Quotas = None,
     weight: Weight = None,
     limits: Limits = None,
     budget: Budget = None,
+    min_runtime: MinRuntime = None,
+    preempt_within_team: PreemptWithinTeam = None,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
     """Make a team. With no --namespace it has the namespace of its own name."""
-    spec = _spec(namespaces or [name], weight, limits, budget)
+    from moorage.teams.commands import edits
+
+    if namespaces and no_namespaces:
+        raise InputError("give --namespace or --no-namespaces, not both")
+    spec = edits.TeamFlags(
+        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team
+    ).as_patch()
+    spec["namespaces"] = [] if no_namespaces else edits.listed(namespaces or [name])
 
     async def write(client: "Client") -> None:
         teams = await client.list(TEAMS)
         if any(team.key == name for team in teams):
             raise MoorageError(f"team {name} exists already. Change it with: moorage team set {name}")
-        _refuse_shared(name, spec, teams)
+        edits.refuse_clashes(name, spec, teams)
         body = {"apiVersion": TEAMS.api_version, "kind": TEAMS.name, "metadata": {"name": name}, "spec": spec}
         await client.call("POST", TEAMS.path(), body, params=_trial(dry_run))
 
@@ -87,28 +122,52 @@ def create(
 @commands.command("set")
 def set_team(
     name: Name,
-    namespaces: Namespaces = None,
+    namespaces: Annotated[
+        list[str] | None, typer.Option("--namespace", "-n", help="Replaces its namespaces; may be repeated.")
+    ] = None,
+    add_namespace: Annotated[
+        list[str] | None, typer.Option(help="One more namespace; may be repeated.")
+    ] = None,
+    remove_namespace: Annotated[list[str] | None, typer.Option(help="One fewer; may be repeated.")] = None,
+    parent: Parent = None,
+    quotas: Quotas = None,
     weight: Weight = None,
     limits: Limits = None,
     budget: Budget = None,
+    min_runtime: MinRuntime = None,
+    preempt_within_team: PreemptWithinTeam = None,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Change what is given, and keep the rest. Pods that run are never stopped by it."""
+    """Change what is given, keep the rest, and show the difference. Pods above a quota may be reclaimed."""
     from moorage.kube.client import MERGE
+    from moorage.teams.commands import edits
 
-    if not (spec := _spec(namespaces, weight, limits, budget)):
-        raise InputError("give at least one of --namespace, --weight, --limit and --budget")
+    spec = edits.TeamFlags(
+        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team
+    ).as_patch()
+    lists = [edits.listed(texts) for texts in (namespaces, add_namespace, remove_namespace)]
+    if not (spec or any(lists)):
+        raise InputError("give at least one thing to change. See: moorage team set --help")
 
-    async def write(client: "Client") -> None:
-        _refuse_shared(name, spec, await _all_with(client, name))
-        await client.call(
+    async def write(client: "Client") -> list[str]:
+        before, teams = await _one_and_all(client, name)
+        if any(lists):
+            spec["namespaces"] = edits.edited_namespaces(before, *lists)
+        edits.refuse_clashes(name, spec, teams)
+        reply = await client.call(
             "PATCH", TEAMS.path("", name), {"spec": spec}, content_type=MERGE, params=_trial(dry_run)
         )
+        return list(edits.changes(before.spec, msgspec.json.decode(reply, type=Team).spec))
 
-    with_cluster(kubeconfig, context, write)
+    changes = with_cluster(kubeconfig, context, write)
+    if not changes:
+        say(f"Team {name} is as given already.")
+        return
     say(f"Team {name} {'would be' if dry_run else 'is'} changed.")
+    for change in changes:
+        say(f"  {change}")
 
 
 @commands.command()
@@ -116,9 +175,12 @@ def delete(
     name: Name, dry_run: DryRun = False, kubeconfig: Kubeconfig = None, context: Context = None
 ) -> None:
     """Delete a team. Its pods run on, and each of its namespaces becomes a team of its own."""
+    from moorage.teams.commands.edits import children_of
 
     async def write(client: "Client") -> None:
-        await _all_with(client, name)
+        _, teams = await _one_and_all(client, name)
+        if children := children_of(name, teams):
+            raise InputError(f"team {name} is the parent of {some(children)}. Change their --parent first.")
         await client.call("DELETE", TEAMS.path("", name), params=_trial(dry_run))
 
     with_cluster(kubeconfig, context, write)
@@ -133,96 +195,23 @@ def _missing(name: str) -> MoorageError:
     return MoorageError(f"there is no team {quoted(name)}. See: moorage team list")
 
 
-async def _all_with(client: "Client", name: str) -> list[Team]:
+async def _one_and_all(client: "Client", name: str) -> tuple[Team, list[Team]]:
     teams = await client.list(TEAMS)
-    if not any(team.key == name for team in teams):
-        raise _missing(name)
-    return teams
-
-
-def _refuse_shared(name: str, spec: dict[str, Any], teams: list[Team]) -> None:
-    for other in teams:
-        if other.key != name and (both := set(spec.get("namespaces", ())) & set(other.spec.namespaces)):
-            raise InputError(f"namespace {min(both)} is in the team {other.key}. Take it out of that first.")
-
-
-def _spec(
-    namespaces: list[str] | None, weight: str | None, limits: list[str] | None, budget: str | None
-) -> dict[str, Any]:
-    """As a merge patch."""
-    spec: dict[str, Any] = {}
-    if namespaces:
-        spec["namespaces"] = list(
-            dict.fromkeys(part.strip() for text in namespaces for part in text.split(","))
-        )
-    if weight is not None:
-        spec["weight"] = _number("--weight", weight)
-        if not spec["weight"]:
-            raise InputError("--weight must be above 0")
-    for text in limits or ():
-        model, _, gpus = text.rpartition("=")
-        limit = spec.setdefault("limit", {})
-        (limit.setdefault("models", {}) if model else limit)[model or "gpus"] = _number("--limit", gpus)
-    if budget is not None:
-        hours, _, period = budget.partition("/")
-        if period not in ("", *Period):
-            raise InputError(f"--budget: {quoted(period)} is not one of {', '.join(Period)}")
-        amount = _number("--budget", hours)
-        spec["budget"] = None if amount is None else {"gpuHours": amount, "period": period or Period.MONTH}
-    return spec
-
-
-def _number(option: str, text: str) -> float | None:
-    if text.strip().lower() == "none":
-        return None
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise InputError(f"{option}: {quoted(text)} is not a number from 0 up")
-    return number
+    for team in teams:
+        if team.key == name:
+            return team, teams
+    raise _missing(name)
 
 
 def _overviews(kubeconfig: Kubeconfig, context: Context) -> "list[Overview]":
     from moorage.controller.components import snapshot
     from moorage.runtime.settings import Settings
+    from moorage.scheduling.reports.forecast import queue_waiting_pods
     from moorage.teams.commands.overview import overviews
 
-    return overviews(with_cluster(kubeconfig, context, lambda client: snapshot(client, Settings()))[0])
-
-
-def _print_teams(teams: "list[Overview]") -> None:
-    print_table(
-        ("TEAM", "WEIGHT", "GPUS", "LIMIT", "GPU-HOURS", "WAITING", "NAMESPACES"),
-        (
-            (
-                t.name,
-                f"{t.weight:g}",
-                f"{t.gpus:g}",
-                _limit(t),
-                _budget(t),
-                t.waiting_pods,
-                ",".join(t.namespaces),
-            )
-            for t in teams
-        ),
-    )
-    for team in teams:
-        if team.problem:
-            say(f"Team {team.name}: {team.problem}")
-
-
-def _limit(team: "Overview") -> str:
-    if (limit := team.limit) is None:
-        return "-"
-    total = [] if limit.gpus is None else [f"{limit.gpus:g}"]
-    return ",".join([*total, *(f"{model}={gpus:g}" for model, gpus in limit.models.items())]) or "-"
-
-
-def _budget(team: "Overview") -> str:
-    used = team.budget_use.used_gpu_hours if team.budget_use else 0
-    return f"{used:.2f} of {team.budget.gpu_hours:g} a {team.budget.period}" if team.budget else "-"
+    runtime, _ = with_cluster(kubeconfig, context, lambda client: snapshot(client, Settings()))
+    queue_waiting_pods(runtime)
+    return overviews(runtime)
 
 
 def register(app: typer.Typer) -> None:

@@ -8,7 +8,7 @@ from prometheus_client import Counter
 
 from moorage import clock
 from moorage.api.k8s.nodes import NODES
-from moorage.api.k8s.pods import BORROWER, PODS, Pod
+from moorage.api.k8s.pods import BORROWER, DISRUPTION_TARGET, PODS, Pod
 from moorage.api.meta import Condition, find_condition, moment
 from moorage.api.operators.hypervisors import HYPERVISORS
 from moorage.commitments.controllers.batches import Batches
@@ -26,16 +26,18 @@ from moorage.kube.client import STRATEGIC
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError
 from moorage.kube.evictor import Cause
 from moorage.kube.reconciler import Reconciler, Requeue
+from moorage.kube.together import each
 from moorage.ledger.claims import Claim, Preemptibility
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import Change
+from moorage.placement.preemption.evictions import gang_of
+from moorage.placement.reservations.from_quota import give_way
 from moorage.placement.reservations.settling import settle
 from moorage.runtime.runtime import Runtime
 
 log = structlog.get_logger()
 
 RECLAIMED = "ReclaimedByReservation"
-_DISRUPTION = "DisruptionTarget"
 _GATHER_SECONDS = 0.05
 _RETRY_SECONDS = 2
 
@@ -79,7 +81,7 @@ class HostController:
         if new.window.end < math.inf:
             return False
         if old:
-            return old.amounts == new.amounts and old.parent is None
+            return (old.amounts, old.parent, old.preemptibility) == (new.amounts, None, new.preemptibility)
         pod = self._runtime.pods.get(str(new.owner))
         return pod is not None and not pod.spec.node_name
 
@@ -87,6 +89,7 @@ class HostController:
         ledger = self._ledger
         self._runtime.advance_ledger()
         settle(ledger, host)
+        give_way(ledger, host, self._store.state.gang_minimum)
         # Lifting a fence is a change to the host, which brings it here again.
         if (host_state := ledger.host_state(host)) is None or self._store.fenced(host):
             return None
@@ -100,6 +103,7 @@ class HostController:
         for notice in due:
             try:
                 await self._reclaim(notice)
+                await self._evict_rest_of_gang(notice)
             except KubeError as error:
                 failures.append(error)
         await self._mark_borrowers(host_state)
@@ -130,10 +134,12 @@ class HostController:
         if evictor.has_sent_away(pod):
             return
         message = f"The owner of slot {notice.slot} needs this pod's room."
-        marked = find_condition(pod.status.conditions, _DISRUPTION)
+        marked = find_condition(pod.status.conditions, DISRUPTION_TARGET)
         if not (marked and marked.status == "True"):
             patch = {
-                "status": {"conditions": [Condition(_DISRUPTION, "True", RECLAIMED, message, moment(now))]}
+                "status": {
+                    "conditions": [Condition(DISRUPTION_TARGET, "True", RECLAIMED, message, moment(now))]
+                }
             }
             await client.patch(
                 PODS, pod, patch, subresource="status", content_type=STRATEGIC, if_unchanged=True
@@ -141,9 +147,32 @@ class HostController:
         cause = Cause(RECLAIMED, message)
         if await evictor.evict(pod, cause, grace):
             self._reclaimed.labels("evicted").inc()
+            await evictor.note_cause(pod, cause)
         elif overrules_budget(notice, cap, now):
             await evictor.delete(pod, cause, min(grace, cap))
             self._reclaimed.labels("deleted").inc()
+
+    async def _evict_rest_of_gang(self, notice: Notice) -> None:
+        """A gang that has fallen under its minimum would hold its other cards for nothing."""
+        evictor = self._runtime.evictor
+        gang = gang_of(notice.borrower)
+        evicted = self._bound_pod(notice.borrower)
+        if not (gang and evicted and evictor.has_sent_away(evicted)):
+            return
+        claims = (self._ledger.claims[member] for member in sorted(self._ledger.tally.gangs.get(gang, ())))
+        pods = filter(None, map(self._bound_pod, claims))
+        staying = [pod for pod in pods if not (pod.terminating or evictor.has_sent_away(pod))]
+        if len(staying) >= self._store.state.gang_minimum(gang):
+            return
+        cause = Cause(
+            RECLAIMED, f"The owner of slot {notice.slot} needs the room of part of this pod's gang."
+        )
+
+        async def evict(pod: Pod) -> None:
+            await evictor.evict(pod, cause)
+            await evictor.note_cause(pod, cause)
+
+        await each(staying, evict)
 
     async def _mark_borrowers(self, host_state: HostState) -> None:
         """A slot now counts on these pods being evictable, so removing their label must change nothing."""

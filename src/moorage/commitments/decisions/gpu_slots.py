@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -16,8 +16,9 @@ from moorage.commitments.state import CommitmentsState
 from moorage.errors import InputError, quoted
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
+from moorage.ledger.ledger import StalePlanError
 from moorage.placement.model.pausable import Steps
-from moorage.placement.reservations import moves
+from moorage.placement.reservations import from_quota, moves
 from moorage.placement.reservations.holds import Holds, earliest_start, place_holds
 from moorage.placement.reservations.offers import SlotTerms, overbooks, units_of
 from moorage.placement.sources.pods import slot_id, slot_name
@@ -155,13 +156,38 @@ class GpuCutter:
         near = {slot.target_host for slot in draft.state.slots_of(self._name).values()}
         placed = yield from place_holds(draft.state.engine, draft.view, self._terms, gap, new_id, near=near)
         yield from record(draft, self._template, placed)
+        gap -= sum(map(units_of, placed.claims))
+        if gap and draft.state.ledger.teams.tree.quota(self._terms.team).total:
+            gap -= yield from self._fill_from_quota(gap, new_id, near)
         left = dict.fromkeys(name for name in (*waiting, *taken) if not draft.view.claim(slot_id(name)))
         for name in left:
             draft.put(name, None)
-        if gap := gap - sum(map(units_of, placed.claims)):
+        if gap:
             name = next(iter(left), None) or next(supply)
             draft.put(name, _unplaced(self._template, gap))
             draft.decisions[name] = placed.decision
+
+    def _fill_from_quota(self, gap: int, new_id: Callable[[], str], near: set[str]) -> Steps[int]:
+        """Take cards that other teams have borrowed, as far as the quota goes. Returns the units held."""
+        draft, terms = self._draft, self._terms
+        ledger = draft.state.ledger
+        trial = draft.view.transaction()
+        pods = filter(None, map(trial.claim, list(ledger.claims)))
+        for pod in from_quota.borrowers_among(ledger, terms.team, pods, draft.state.gang_minimum):
+            trial.put(from_quota.evictable(pod))
+        placed = yield from place_holds(draft.state.engine, trial, terms, gap, new_id, near=near)
+        planned = (draft.view.claim(slot_id(name)) for name in draft.changed)
+        slots = from_quota.slots_of(draft.view, terms.team, filter(None, planned))
+        within: list[Claim] = []
+        for claim in placed.claims:
+            if from_quota.is_within_quota(ledger, terms.team, [*slots, *within, claim], terms.window):
+                within.append(claim)
+        yield from record(draft, self._template, Holds(within, placed.decision))
+        for claim in within:
+            host_state = draft.view.host_state(claim.host)
+            if host_state is None or moves.fault(host_state, claim, ledger.now):
+                raise StalePlanError(f"host {claim.host} changed while the plan was being made")
+        return sum(map(units_of, within))
 
     def rejection(self, held: int, fresh: bool) -> Steps[RejectionError]:
         state, terms, what = self._draft.state, self._terms, f"{self._gpus.model or 'GPU'}"

@@ -58,6 +58,16 @@ groups:
     for: 5m
     labels: {severity: info}
     annotations: {summary: "A pod has waited for {{ $value | humanizeDuration }}."}
+  - alert: MoorageTeamUnderQuota
+    expr: max by (team) (moorage_team_waiting_under_quota_gpus) > 0
+    for: 30m
+    labels: {severity: warning}
+    annotations: {summary: "Team {{ $labels.team }} waits for {{ $value }} GPUs that its quota has room for."}
+  - alert: MoorageTeamsUnsound
+    expr: max(moorage_teams_unsound) > 0
+    for: 30m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value }} teams have a mistake in their line, or a quota that is not backed."}
   - alert: MoorageCommitmentShort
     expr: max(moorage_commitments_short) > 0
     for: 5m

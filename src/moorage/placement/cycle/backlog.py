@@ -13,21 +13,27 @@ from moorage.ledger.ledger import Ledger
 from moorage.placement.cycle.plan import Blocked
 from moorage.placement.cycle.planner import Planner
 from moorage.placement.engine.engine import Engine
+from moorage.placement.gangs.assignment import as_borrower
 from moorage.placement.gangs.gang import PodSet
 from moorage.placement.gangs.tracker import GangTracker
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal, refusal
 from moorage.placement.plugins.slot_groups import slot_group_for
+from moorage.placement.plugins.team_limits import must_stay_in_quota
+from moorage.placement.preemption.evictions import Grounds
 from moorage.placement.preemption.nominations import MemberFit, Nominations
-from moorage.placement.queue.backfill import BackfillOptions, BackfillReservations
+from moorage.placement.queue.backfill import BackfillOptions, BackfillReservations, is_large
 from moorage.placement.queue.equivalence import Equivalence
 from moorage.placement.queue.outcomes import Outcome, Placed, Refused, Started
 from moorage.placement.queue.queue import Queue
+from moorage.placement.queue.reclaim_wakeups import ReclaimWakeups
 from moorage.placement.queue.shares import Shares
 from moorage.placement.queue.timers import Timers
 from moorage.placement.queue.unschedulable import Unschedulable, likeness_of
 from moorage.placement.queue.waiting import EquivalenceClass, Waiting
 from moorage.placement.queue.wakeups import Wakeups
+from moorage.placement.teams.charges import charges_by_model
+from moorage.placement.teams.fair_shares import FairShares
 
 _REST_SECONDS = 0.5
 _FAILURE_RETRY_SECONDS = 30
@@ -37,12 +43,13 @@ _MOST_SORTS_OF_MEMBER = 16
 class Backlog:
     def __init__(self, ledger: Ledger, engine: Engine, backfill: BackfillOptions) -> None:
         self._ledger = ledger
-        self.queue = Queue(Shares(ledger), Equivalence(ledger, engine))
+        self.queue = Queue(Shares(ledger), FairShares(ledger), Equivalence(ledger, engine))
         self.timers = Timers()
         self.nominations = Nominations(ledger, self.queue)
-        self.backfill = BackfillReservations(self.queue, self.timers, backfill)
+        self.backfill = BackfillReservations(ledger, self.queue, self.timers, backfill)
         self.gangs = GangTracker(ledger, self.queue, self.drop_plan, self.forget)
         self.wakeups = Wakeups(ledger, engine, self.queue, self.backfill)
+        self.reclaim_wakeups = ReclaimWakeups(ledger, self.queue)
         self.planner = Planner[Outcome](ledger)
         self._passed_over: list[EquivalenceClass] = []
         self._gang_news: deque[Refused] = deque()
@@ -59,12 +66,13 @@ class Backlog:
             self.wake(work_id)
 
     def wake_next(self) -> bool:
-        """Wake work whose turn has come, for freed room or for a reservation. False if that takes longer."""
+        """Wake work whose turn has come to use freed room, reserve or reclaim. False if that takes longer."""
         if not self.queue.wake_more():
             return False
         try:
             is_done = self.wakeups.freed_room.wake_next()
             self.backfill.call_up_standby(self._ledger.now)
+            self.reclaim_wakeups.wake_next()
         except Exception as error:
             report(Source.DECISION, Subject(), error)
             # Each decision then fails, or not, by itself.
@@ -94,13 +102,13 @@ class Backlog:
         self.planner.placed(waiting)
         return Placed(waiting, placement)
 
-    def carry_out(self, work: Waiting, member_fits: Sequence[MemberFit]) -> Outcome:
+    def carry_out(self, work: Waiting, member_fits: Sequence[MemberFit], grounds: Grounds) -> Outcome:
         """Start the work, or nominate it if running pods must end first."""
         victims = [victim for member_fit in member_fits for victim in member_fit.candidate.victims]
         self.nominations.take(work.id)
         self.nominations.displace(victims)
         if any(victim.running for victim in victims):
-            return self.nominate(work, member_fits)
+            return self.nominate(work, member_fits, grounds)
         self.queue.bring_back(self.queue.equivalence_class(work.id))
         is_gang = self.gangs.pod_set(work.id) is not None
         placed = [self.start(member, candidate.placement) for member, candidate in member_fits]
@@ -109,16 +117,18 @@ class Backlog:
         self.forget(work.id)
         return Started(placed)
 
-    def nominate(self, work: Waiting, member_fits: Sequence[MemberFit]) -> Refused:
-        self.hold_room(work, member_fits)
+    def nominate(
+        self, work: Waiting, member_fits: Sequence[MemberFit], grounds: Grounds = Grounds.PRIORITY
+    ) -> Refused:
+        self.hold_room(work, member_fits, grounds)
         return self.keep_nominated(work)
 
-    def hold_room(self, work: Waiting, member_fits: Sequence[MemberFit]) -> None:
+    def hold_room(self, work: Waiting, member_fits: Sequence[MemberFit], grounds: Grounds) -> None:
         """Make the nomination, and leave the work in the queue."""
         self.backfill.drop(work.id)
         self.queue.bring_back(self.queue.equivalence_class(work.id))
         self.queue.add(work, alone=True)
-        self.nominations.add(work, member_fits)
+        self.nominations.add(work, member_fits, grounds)
         for member_fit in member_fits:
             self.planner.placed(member_fit.member)
 
@@ -134,6 +144,7 @@ class Backlog:
         self.nominations.cancel(work.id)
         self.backfill.update(work, blocked.refusal, blocked.reservation, sought=reservation_sought)
         could_reserve = self.gangs.pod_set(work.id) is not None or bool(blocked.refusal.filtered.any())
+        is_starving = self.queue.equivalence_class(work.id).is_starving
         unschedulable = Unschedulable(
             blocked.refusal,
             (work.request,),
@@ -141,8 +152,36 @@ class Backlog:
             behind=bool(self.backfill.by_work),
             reserves=work.id in self.backfill.by_work,
             on_standby=could_reserve and self.backfill.plan_next_look(work, self._ledger.now),
+            is_large=is_large(work),
+            could_starve=could_reserve
+            and not (is_large(work) or is_starving)
+            and self.backfill.settings.most > 0,
+            micro_gpus=self._least_to_reclaim(work),
+            borrows_slots=self._could_borrow_slots(work),
         )
         return Refused(self._mark_unschedulable(work, unschedulable), blocked.refusal)
+
+    def reclaimed_in_vain(self, work: Waiting, protected_until: float) -> None:
+        """For work that has just been refused. A minimum runtime that was in its way ends at that time."""
+        equivalence_class = self.queue.equivalence_class(work.id)
+        self.queue.unschedulable[equivalence_class].protected_until = protected_until
+        self.reclaim_wakeups.tried_in_vain(equivalence_class)
+        self.timers.set(work.id, protected_until)
+
+    def may_borrow_slots(self, work: Waiting) -> bool:
+        """With quotas, work that borrows needs no label to run on cards that are booked and idle."""
+        return self._could_borrow_slots(work) and not self.backfill.is_inside_quota(work)
+
+    def _could_borrow_slots(self, work: Waiting) -> bool:
+        teams = self._ledger.teams
+        if not (teams.tree.has_quotas and self._ledger.has_slots and work.request.card_requests):
+            return False
+        return not (work.request.evictable or any(must_stay_in_quota(teams, one) for one in work.requests))
+
+    def _least_to_reclaim(self, work: Waiting) -> int:
+        if not (work.reclaims and self._ledger.teams.tree.has_quotas):
+            return 0
+        return min(charges_by_model(work.requests, self._ledger.cards.by_type).values(), default=0)
 
     def fail(self, work: Waiting, error: Exception) -> Refused:
         """Its decision has raised. It waits by itself to be tried again, and keeps any room that it holds."""
@@ -208,6 +247,8 @@ class Backlog:
             self.queue.equivalence_class(work.id).knows_of_backfill = False
         pod_set = self.gangs.pod_set(work.id)
         if pod_set is None:
+            if unschedulable.borrows_slots:
+                unschedulable.requests += (as_borrower(work.request),)
             equivalence_class = self.queue.mark_unschedulable(work, unschedulable)
             self.wakeups.watch(equivalence_class, [work.request])
             return equivalence_class.tell(work, unschedulable.refusal)
@@ -228,6 +269,7 @@ class Backlog:
         unschedulable.topology = pod_set.terms.required_topology
         slot_groups = (slot_group_for(self._ledger, request) for request in unschedulable.requests)
         has_slots = any(slot_group in self._ledger.slot_groups for slot_group in slot_groups)
+        has_slots = has_slots or unschedulable.borrows_slots
         is_plain = not (has_slots or pod_set.terms.resources) and len(samples) < _MOST_SORTS_OF_MEMBER
         unschedulable.copies = copies if is_plain else 0
 

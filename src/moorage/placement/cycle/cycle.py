@@ -44,7 +44,7 @@ class Cycle:
         # 3. Wake the first work that can use freed room, and read the hosts that have changed.
         if not backlog.wake_next():
             return Planning()
-        work = self.queue.first()
+        work = self.nominations.first_woken() or self.queue.first()
         if work and not self._has_read_hosts_for(work):
             return Planning()
         # 4. Go on with a long plan, if it is its turn.
@@ -123,7 +123,8 @@ class Cycle:
     @property
     def next_timer(self) -> float:
         """When `step` may next have something to do although nothing changes."""
-        return min(self._backlog.timers.next, self.ledger.next_boundary, self.backfill.next_review)
+        reviews = (self.backfill.next_review, self._backlog.reclaim_wakeups.next_review)
+        return min(self._backlog.timers.next, self.ledger.next_boundary, *reviews)
 
     def waiting(self, waiting_id: str) -> Waiting | None:
         return self.gangs.member(waiting_id) or self.queue.get(waiting_id)

@@ -1,28 +1,31 @@
 """The decision on one pod or gang. Each ends in one call to the backlog.
 
-A pod goes, in this order: into its team's slots; on to free room; into a plan, which may preempt or reserve
+A pod goes, in this order: into its team's slots; on to free room; into a plan, which may evict or reserve
 room. A gang always takes a plan.
 """
 
 from collections.abc import Callable, Collection
 
-from moorage.ledger.ledger import Ledger
+from moorage.ledger.ledger import Ledger, StalePlanError
 from moorage.placement.cycle.backlog import Backlog
 from moorage.placement.cycle.plan import Blocked, Plan
 from moorage.placement.cycle.planner import Running
+from moorage.placement.cycle.victim_rules import VictimRules
 from moorage.placement.engine.engine import Engine
 from moorage.placement.gangs.assignment import Assigner, Assignment, check_undisturbed, place
-from moorage.placement.gangs.gang import PodSet, minimum_of
+from moorage.placement.gangs.gang import PodSet
 from moorage.placement.model.pausable import Steps, finish
 from moorage.placement.model.placement import Placement
-from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Refusal, refusal
+from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Reason, Refusal, refusal
 from moorage.placement.model.reserved_room import NOTHING_RESERVED, BackfillReservation, ReservedRoom
 from moorage.placement.plugins.team_limits import unknown_team
 from moorage.placement.preemption.defrag import tightly
+from moorage.placement.preemption.evictions import EvictionContext
 from moorage.placement.preemption.nominations import MemberFit, Nomination
-from moorage.placement.preemption.priority import Preemption
 from moorage.placement.preemption.victim_search import VictimSearch
+from moorage.placement.queue.backfill import is_large
 from moorage.placement.queue.outcomes import Outcome, Planning
+from moorage.placement.queue.starvation import has_too_little_room
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.reservations.owners import place_in_slots
 
@@ -33,6 +36,9 @@ class Decider:
         self._engine = engine
         self._backlog = backlog
         self.victim_search = VictimSearch(ledger, engine)
+        self._eviction_context = EvictionContext(
+            ledger, engine.listers.disruptions, backlog.nominations.doomed(), backlog.gangs.minimum
+        )
         backlog.gangs.redefined.append(self.victim_search.gang_changed)
 
     def decide(self, work: Waiting) -> Outcome:
@@ -67,7 +73,7 @@ class Decider:
             nominated_node = nomination.hosts[work.id]
 
         if self._ledger.slot_groups and (
-            candidate := place_in_slots(self._engine, self._ledger, work.request, nominated_node)
+            candidate := place_in_slots(self._engine, self._ledger, work.request, nominated_node, reserved)
         ):
             if candidate.victims:
                 return backlog.nominate(work, [MemberFit(work, candidate)])
@@ -80,6 +86,7 @@ class Decider:
         if isinstance(outcome, Placement):
             return backlog.start(work, outcome)
 
+        self._note_if_starving(work, outcome)
         if self._could_a_plan_help(work, outcome):
             work.nominated = nominated_node
             return self._begin(work, lambda running: self._plan(running, outcome))
@@ -123,11 +130,19 @@ class Decider:
                 rows.update(assigner.usable_rows([m for one in self._pod_set(other).choices for m in one]))
         return rows
 
+    def _note_if_starving(self, work: Waiting, why: Refusal) -> None:
+        """Freed room tells a leader so as it happens. This tells a new one, and `explain`."""
+        backlog = self._backlog
+        equivalence_class = backlog.queue.equivalence_class(work.id)
+        has_waited = work.since + backlog.backfill.settings.after_seconds <= self._ledger.now
+        if has_waited and not (is_large(work) or equivalence_class.is_starving):
+            equivalence_class.is_starving = has_too_little_room(self._engine, self._ledger, work.request, why)
+
     def _could_a_plan_help(self, work: Waiting, why: Refusal) -> bool:
         if why.reason in NOT_ABOUT_ROOM:
-            return False
+            return why.reason is Reason.TEAM_LIMIT and self._rules(work).could_free_a_limit
         may_reserve = why.filtered.any() and self._backlog.backfill.is_due(work, self._ledger.now)
-        return bool(may_reserve) or self._may_preempt(work)
+        return bool(may_reserve) or self._rules(work).could_make_room or self._backlog.may_borrow_slots(work)
 
     def _begin(self, work: Waiting, plan: Callable[[Running[Outcome]], Steps[Outcome]]) -> Outcome:
         queue = self._backlog.queue
@@ -143,19 +158,24 @@ class Decider:
         if may_reserve:
             backlog.backfill.begin_seeking(work)
         nomination = backlog.nominations.by_work.get(work.id)
+        rules = self._rules(work, nomination)
 
         if nomination and (yield from self._still_stands(nomination)):
             made = None
         else:
             running.assigner = self._assigner(backlog.backfill.reserved_from(work), nomination)
             plan = Plan(self._ledger, self._engine, running.assigner, work, self._pod_set(work))
-            preemption = (lambda: self._preemption(work)) if self._may_preempt(work) else None
-            has_reservation = work.id in backlog.backfill.by_work
             made = yield from plan.make(
-                known, preemption, may_reserve=may_reserve, has_reservation=has_reservation
+                known,
+                rules,
+                may_reserve=may_reserve,
+                has_reservation=work.id in backlog.backfill.by_work,
+                may_borrow_slots=backlog.may_borrow_slots(work),
             )
         if running.paused and isinstance(made, Assignment):
             check_undisturbed(self._engine, self._ledger, made, running.placed_meanwhile)
+            if not rules.still_allow(made.grounds, made.victims):
+                raise StalePlanError("a team that the plan takes from has less to spare by now")
         missed_a_change = running.paused and changes_before != backlog.wakeups.changes
 
         backlog.end_plan(work)
@@ -163,9 +183,11 @@ class Decider:
         if made is None:
             outcome = backlog.keep_nominated(work)
         elif isinstance(made, Assignment):
-            outcome = backlog.carry_out(work, made.member_fits)
+            outcome = backlog.carry_out(work, made.member_fits, made.grounds)
         else:
             outcome = backlog.refuse(work, made, reservation_sought=may_reserve)
+            if rules.has_a_right:
+                backlog.reclaimed_in_vain(work, rules.protected_until)
         if missed_a_change:
             backlog.rest(work)
         return outcome
@@ -184,10 +206,8 @@ class Decider:
             assignment.trial.check()
         self._backlog.end_plan(work)
         if assignment:
-            self._backlog.nominations.displace(
-                victim for member_fit in assignment.member_fits for victim in member_fit.candidate.victims
-            )
-            self._backlog.hold_room(work, assignment.member_fits)
+            self._backlog.nominations.displace(assignment.victims)
+            self._backlog.hold_room(work, assignment.member_fits, assignment.grounds)
         else:
             self._backlog.wake(work.id)
         return Planning()
@@ -198,19 +218,18 @@ class Decider:
         if members is None:
             return None
         assigner = self._assigner(NOTHING_RESERVED, None)
-        rule = self._preemption(work) if self._may_preempt(work) else None
-        assignment = yield from assigner.assign(members, None, rule, pinned=True)
+        assignment = yield from assigner.assign(members, None, pinned=True)
+        for maker in self._rules(work):
+            if isinstance(assignment, Assignment):
+                break
+            assignment = yield from assigner.assign(members, None, maker.make(), pinned=True)
         if isinstance(assignment, Refusal):
             return None
         if any(
             candidate.placement.host.name != member.nominated for member, candidate in assignment.member_fits
         ):
             return None
-        victims = (
-            victim.pod_info
-            for member_fit in assignment.member_fits
-            for victim in member_fit.candidate.victims
-        )
+        victims = (victim.pod_info for victim in assignment.victims)
         if len(members) == 1 and any(victim and not victim.terminating for victim in victims):
             # The nomination may be stale. Nobody more is evicted for a pod that fits elsewhere.
             elsewhere = yield from assigner.assign(members, None)
@@ -223,15 +242,5 @@ class Decider:
     def _assigner(self, reserved: ReservedRoom, nomination: Nomination | None) -> Assigner:
         return Assigner(self._ledger, self._engine, self.victim_search, reserved, nomination)
 
-    def _may_preempt(self, work: Waiting) -> bool:
-        return work.preempts and any(priority < work.priority for priority in self._ledger.tally.priorities)
-
-    def _preemption(self, work: Waiting) -> Preemption:
-        return Preemption(
-            self._ledger,
-            self._engine.listers.disruptions,
-            work.priority,
-            work.gang,
-            self._backlog.nominations.doomed(),
-            lambda gang: minimum_of(self._backlog.gangs.get(gang)),
-        )
+    def _rules(self, work: Waiting, nomination: Nomination | None = None) -> VictimRules:
+        return VictimRules(self._eviction_context, self._backlog.queue.fair_shares, work, nomination)

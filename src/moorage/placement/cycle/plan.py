@@ -1,13 +1,16 @@
 """What becomes of work that one decision cannot settle: a gang, or a pod that does not fit as things are.
 
-In order: it starts; it preempts; it reserves room; it waits. Making a plan changes nothing.
+In order: it starts; it borrows a slot; it evicts; it reserves room; it waits. Making a plan changes nothing.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Ledger
+from moorage.placement.cycle.victim_rules import VictimRules
 from moorage.placement.engine.engine import Engine
 from moorage.placement.gangs.assignment import Assigner, Assignment, TopologyDomain
 from moorage.placement.gangs.gang import PodSet
@@ -21,6 +24,7 @@ from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.preemption.endings import Endings, reservation_for
 from moorage.placement.preemption.host_victims import VictimRule
 from moorage.placement.queue.waiting import POD_GROUP, Waiting
+from moorage.placement.teams.charges import charges_by_model
 
 # Each domain costs a whole plan, and those with the most free room come first.
 _DOMAINS_COMPARED = 4
@@ -47,19 +51,23 @@ class Plan:
     def make(
         self,
         known: Refusal | None,
-        preemption: Callable[[], VictimRule] | None,
+        rules: VictimRules | None,
         *,
         may_reserve: bool,
         has_reservation: bool = False,
+        may_borrow_slots: bool = False,
     ) -> Steps[Assignment | Blocked]:
         """`known` is why a pod does not fit as things are. A gang has not been tried yet."""
         if blocked := self._over_the_limit():
-            return blocked if may_reserve else Blocked(blocked.refusal)
+            assignment = yield from self._past_the_limit(blocked.refusal, rules)
+            return assignment or (blocked if may_reserve else Blocked(blocked.refusal))
         outcome = known or (yield from self._first_that_fits())
         if isinstance(outcome, Assignment):
             return outcome
         if outcome and outcome.reason in NOT_ABOUT_ROOM:
-            return Blocked(outcome)
+            return (yield from self._past_the_limit(outcome, rules)) or Blocked(outcome)
+        if may_borrow_slots and (assignment := (yield from self._on_others_slots())):
+            return assignment
         self._assigner.scarce = False
         yield from self._catch_up(CapacityView.EMPTY)
         fits_empty_fleet = self._assigner.domains(
@@ -67,14 +75,30 @@ class Plan:
         )
         if not fits_empty_fleet or beyond_the_fleet(self._ledger, self._pod_set):
             return Blocked(known or self._too_large())
-        if preemption and (
-            assignment := (yield from self._cheapest(preemption, AbovePriority(self._work.priority)))
-        ):
+        if rules and (assignment := (yield from self._by_evicting(rules))):
             return assignment
         # After a change of leader, the room that it had gathered has nothing else to protect it.
         self._assigner.scarce = not has_reservation
         reservation = (yield from self._reserve()) if may_reserve else None
         return Blocked(known or self._no_room(outcome), reservation)
+
+    def _past_the_limit(self, why: Refusal, rules: VictimRules | None) -> Steps[Assignment | None]:
+        if why.reason is Reason.TEAM_LIMIT and rules and rules.could_free_a_limit:
+            return (yield from self._by_evicting(rules))
+        return None
+
+    def _on_others_slots(self) -> Steps[Assignment | None]:
+        self._assigner.borrows_slots = True
+        outcome = yield from self._first_that_fits()
+        self._assigner.borrows_slots = False
+        return outcome if isinstance(outcome, Assignment) else None
+
+    def _by_evicting(self, rules: VictimRules) -> Steps[Assignment | None]:
+        for maker in rules:
+            harm = partial(_harm, maker.make().cost)
+            if assignment := (yield from self._cheapest(maker.make, maker.capacity_view, harm)):
+                return assignment
+        return None
 
     def _catch_up(self, capacity_view: CapacityView | AbovePriority) -> Steps[None]:
         while not self._engine.listers.packer.catch_up(self._ledger, capacity_view):
@@ -93,8 +117,8 @@ class Plan:
         self,
         rule: Callable[[], VictimRule],
         capacity_view: CapacityView | AbovePriority,
+        cost: Callable[[Assignment], tuple[float, int]],
         start: float = -math.inf,
-        cost: Callable[[Assignment], tuple[float, int]] | None = None,
     ) -> Steps[Assignment | None]:
         found = []
         members = self._pod_set.choices[-1]
@@ -109,17 +133,17 @@ class Plan:
                 found.append(outcome)
             if len(found) == _DOMAINS_COMPARED:
                 break
-        return min(found, key=cost or _harm, default=None)
+        return min(found, key=cost, default=None)
 
     def _reserve(self) -> Steps[BackfillReservation | None]:
         now, start = self._ledger.now, -math.inf
 
         def wait(assignment: Assignment) -> tuple[float, int]:
-            return reservation_for(assignment.member_fits, self._team, now).starts, _harm(assignment)[1]
+            return reservation_for(assignment.member_fits, self._team, now).starts, len(_evicted(assignment))
 
         for _ in range(_MOST_POSTPONEMENTS):
             assignment = yield from self._cheapest(
-                lambda: Endings(self._pod_set.choices[-1]), CapacityView.EMPTY, start, wait
+                lambda: Endings(self._pod_set.choices[-1]), CapacityView.EMPTY, wait, start
             )
             if assignment is None:
                 return None
@@ -141,21 +165,17 @@ class Plan:
             or slot_group_for(ledger, cycle_state.request) in ledger.slot_groups
         ):
             return None
-        cards = team_limits.card_types_of(cycle_state)
-        charges = {
-            request: team_limits.least_charge(request, cards) for request in {m.request for m in members}
-        }
-        wanted = sum(charges[member.request] for member in members)
+        charges = charges_by_model((member.request for member in members), ledger.cards.by_type)
+        wanted = min(charges.values(), default=0)
         # Its own nomination counts as the team's already.
-        rejection = (
-            None
-            if self._assigner.nominated_nodes
-            else team_limits.over(cycle_state, self._team, {"": wanted})
-        )
+        if self._assigner.nominated_nodes:
+            return None
+        # A limit of one model is left to each member, which may find another.
+        rejection = team_limits.over_on_any_model(cycle_state, self._team, charges)
         if rejection is None:
             return None
         possible = rejection.reason is Reason.TEAM_LIMIT and team_limits.within_limit(
-            cycle_state, self._team, wanted
+            ledger.teams, self._team, wanted
         )
         reservation = BackfillReservation({}, math.inf, self._team, wanted) if possible else None
         return Blocked(refusal(rejection.reason, rejection.problem), reservation)
@@ -185,11 +205,13 @@ class Plan:
         return refusal(Reason.GANG_NO_ROOM, f"{note}: {cause}" if cause else note)
 
 
-def _harm(assignment: Assignment) -> tuple[float, int]:
-    evicted = [
+def _harm(cost: Callable[[list[Claim]], tuple[float, int]], assignment: Assignment) -> tuple[float, int]:
+    return cost(_evicted(assignment))
+
+
+def _evicted(assignment: Assignment) -> list[Claim]:
+    return [
         victim
-        for member_fit in assignment.member_fits
-        for victim in member_fit.candidate.victims
+        for victim in assignment.victims
         if victim.running and not (victim.pod_info and victim.pod_info.terminating)
     ]
-    return max((victim.priority for victim in evicted), default=-math.inf), len(evicted)

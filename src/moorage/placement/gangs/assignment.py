@@ -7,9 +7,13 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from moorage.ledger.allowances import summed
+from moorage.ledger.claims import Claim
 from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Ledger, StalePlanError, Transaction
+from moorage.ledger.tally import by_model
 from moorage.placement.engine.engine import Engine, most_copies
+from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.gangs.gang import PodSet, in_domain
 from moorage.placement.model.columns import Counts, Scores
 from moorage.placement.model.pausable import Steps
@@ -21,12 +25,16 @@ from moorage.placement.packing.shapes import shape_of
 from moorage.placement.packing.table import AbovePriority, CapacityView
 from moorage.placement.plugins.pod_affinity import concerns
 from moorage.placement.plugins.slot_groups import slot_group_for
+from moorage.placement.plugins.team_limits import must_stay_in_quota
+from moorage.placement.preemption import limit_victims
 from moorage.placement.preemption.candidates import Candidate, only
+from moorage.placement.preemption.evictions import EvictionRule, Grounds
 from moorage.placement.preemption.host_victims import VictimRule
 from moorage.placement.preemption.nominations import MemberFit, Nomination
 from moorage.placement.preemption.victim_search import VictimSearch
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.reservations.owners import place_in_slots
+from moorage.placement.teams.charges import charges_by_model
 
 TopologyDomain = tuple[str, str] | None
 """A node label and its value."""
@@ -36,6 +44,11 @@ class Assignment(NamedTuple):
     trial: Transaction
     """Has the members put, and their victims released."""
     member_fits: list[MemberFit]
+    grounds: Grounds = Grounds.PRIORITY
+
+    @property
+    def victims(self) -> list[Claim]:
+        return [victim for member_fit in self.member_fits for victim in member_fit.candidate.victims]
 
 
 class _Batch(NamedTuple):
@@ -67,6 +80,8 @@ class Assigner:
         """The one being filled now."""
         self.scarce = False
         """Whether pods behind it in the queue could take so many cards that it would not fit."""
+        self.borrows_slots = False
+        """Whether a member that fits nowhere else may go on to others' lent or future slots."""
         self._usable_rows: list[int] | None = None
 
     def usable_rows(self, members: Sequence[Waiting]) -> list[int]:
@@ -116,6 +131,8 @@ class Assigner:
         if self._before:
             for hold in self._before.holds:
                 trial.release(hold.id)
+        eviction = rule if isinstance(rule, EvictionRule) else None
+        for_limits = self._release_for_limits(trial, members, eviction) if eviction else []
         member_fits = []
         try:
             for member in members:
@@ -137,12 +154,45 @@ class Assigner:
             self.trial = None
             for member_fit in member_fits:
                 self._engine.listers.storage.assumed.pop(member_fit.member.id, None)
-        return Assignment(trial, member_fits)
+        if eviction is None:
+            return Assignment(trial, member_fits)
+        if for_limits:
+            self._add_victims_of_limits(trial, member_fits, eviction, for_limits)
+        return Assignment(trial, member_fits, eviction.grounds)
 
     def misfit(self, members: Sequence[Waiting]) -> Waiting | None:
         """A member that no host could take."""
         batches = self._batches(members, CapacityView.EMPTY)
         return next((batch.members[0] for batch in batches if not batch.copies.any()), None)
+
+    def _release_for_limits(
+        self, trial: Transaction, members: Sequence[Waiting], rule: EvictionRule
+    ) -> list[Sequence[Claim]]:
+        ledger = self._ledger
+        team = ledger.teams.payer(members[0].owner.namespace)
+        if not (rule.frees_limits and ledger.teams.restricts(team, ledger.now)):
+            return []
+        charges = charges_by_model((member.request for member in members), ledger.cards.by_type)
+        return limit_victims.release_for_limits(self._cycle_state(trial, members[0]), team, charges, rule)
+
+    def _add_victims_of_limits(
+        self,
+        trial: Transaction,
+        member_fits: list[MemberFit],
+        rule: EvictionRule,
+        released: list[Sequence[Claim]],
+    ) -> None:
+        """Those that are needed become the first member's."""
+        first, candidate = member_fits[0]
+        placements = [member_fit.candidate.placement for member_fit in member_fits]
+        outside = [one for one in placements if not one.parent or one.request.overflow]
+        taken = summed(by_model(one.host, one.amounts) for one in outside)
+        team = self._ledger.teams.payer(first.owner.namespace)
+        needed = limit_victims.reprieve(self._cycle_state(trial, first), team, rule, released, taken)
+        member_fits[0] = MemberFit(first, candidate._replace(victims=(*candidate.victims, *needed)))
+
+    def _cycle_state(self, trial: Transaction, member: Waiting) -> CycleState:
+        return self._engine.cycle_state(trial, member.request, reserved=self.reserved)
 
     def _has_own_room(self, members: Sequence[Waiting]) -> bool:
         ledger = self._ledger
@@ -183,19 +233,25 @@ class Assigner:
     ) -> Steps[Candidate | Refusal]:
         engine = self._engine
         nominated_node = self._nominated_node(member)
-        if self._ledger.slot_groups and (candidate := place_in_slots(engine, trial, request, nominated_node)):
+        has_slots = bool(self._ledger.slot_groups)
+        if has_slots and (candidate := place_in_slots(engine, trial, request, nominated_node, self.reserved)):
             return candidate
         if pinned:
             outcome = engine.place(trial, request, only(engine, nominated_node), self.reserved)
         else:
             outcome = place(engine, trial, request, self.reserved, nominated_node)
+        if isinstance(outcome, Refusal) and self.borrows_slots:
+            outcome = place(engine, trial, as_borrower(request), self.reserved)
         if isinstance(outcome, Placement):
             return Candidate(outcome)
-        if rule is None or outcome.reason in NOT_ABOUT_ROOM or Reason.QUOTA in outcome.reasons:
+        if rule is None or Reason.QUOTA in outcome.reasons:
             return outcome
-        candidate = yield from self._victim_search.find(
-            trial, request, outcome, rule, self.reserved, nominated_node
-        )
+        search = self._victim_search
+        candidate = None
+        if has_slots and isinstance(rule, EvictionRule) and rule.reaches_into_slots:
+            candidate = yield from search.find_in_slots(trial, request, rule)
+        if candidate is None and outcome.reason not in NOT_ABOUT_ROOM:
+            candidate = yield from search.find(trial, request, outcome, rule, self.reserved, nominated_node)
         return candidate or outcome
 
     def _assume_volumes(self, member: Waiting, host: Host) -> None:
@@ -220,8 +276,14 @@ class Assigner:
                 member
             )
         for batch in alike.values():
-            cycle_state = self._engine.cycle_state(ledger, batch[0].request, reserved=self.reserved)
+            request = as_borrower(batch[0].request) if self.borrows_slots else batch[0].request
+            cycle_state = self._engine.cycle_state(ledger, request, reserved=self.reserved)
             yield _Batch(batch, most_copies(cycle_state, capacity_view))
+
+
+def as_borrower(request: Request) -> Request:
+    """As if it were labelled preemptible."""
+    return msgspec.structs.replace(request, evictable=True)
 
 
 def place(
@@ -231,9 +293,9 @@ def place(
     reserved: ReservedRoom,
     nominated_node: str = "",
 ) -> Placement | Refusal:
-    """On `nominated_node` if it fits there: that host has been cleared for it."""
+    """On `nominated_node` if it fits there: that host was cleared for it, whoever has reserved it since."""
     if nominated_node:
-        there = engine.place(view, request, only(engine, nominated_node), reserved)
+        there = engine.place(view, request, only(engine, nominated_node), reserved._replace(backfill=()))
         if isinstance(there, Placement):
             return there
     return engine.place(view, request, reserved=reserved)
@@ -249,12 +311,16 @@ def check_undisturbed(
     assignment.trial.check()
     teams = ledger.teams
     namespace = assignment.member_fits[0].member.owner.namespace
-    team = teams.find(namespace) or ""
-    is_capped = teams.allowance(team).restricts(ledger.now) or namespace in engine.listers.quotas.by_namespace
     requests = {member_fit.member.request for member_fit in assignment.member_fits}
+    line = teams.line_of(namespace)
+    is_capped = (
+        teams.restricts(teams.payer(namespace), ledger.now)
+        or any(must_stay_in_quota(teams, request) for request in requests)
+        or namespace in engine.listers.quotas.by_namespace
+    )
     minding_others = {request for request in requests if _minds_other_pods(request)}
     for pod_info in {other.request.pod_info for other in others if other.request.pod_info}:
-        shares_the_cap = is_capped and teams.find(pod_info.namespace) == team
+        shares_the_cap = is_capped and teams.line_of(pod_info.namespace)[-1:] == line[-1:]
         affected = requests if pod_info.repels else minding_others
         if shares_the_cap or any(
             concerns(pod_info, one, engine.listers.namespace_labels) for one in affected

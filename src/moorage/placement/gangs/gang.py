@@ -101,6 +101,8 @@ class Gang:
             preempts=all(member.preempts for member in members),
             nominated=next((member.nominated for member in members if member.nominated), ""),
             half_bound=half_bound,
+            reclaims=all(member.reclaims for member in members),
+            members=tuple(member.request for member in pod_set.choices[-1]),
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from moorage.containment import Listeners, Source, Subject, describe, report
 from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Change, Ledger
-from moorage.placement.gangs.gang import ENTRY, Gang, GangTerms, PodSet, in_domain
+from moorage.placement.gangs.gang import ENTRY, Gang, GangTerms, PodSet, in_domain, minimum_of
 from moorage.placement.model.reasons import Reason, Refusal, refusal
 from moorage.placement.queue.outcomes import Refused
 from moorage.placement.queue.queue import Queue
@@ -36,6 +36,9 @@ class GangTracker:
 
     def get(self, key: str) -> Gang | None:
         return self._gangs.get(key)
+
+    def minimum(self, key: str) -> float:
+        return minimum_of(self._gangs.get(key))
 
     def member(self, member_id: str) -> Waiting | None:
         gang = self._of_member.get(member_id)

@@ -42,6 +42,7 @@ class Placement(NamedTuple):
             priority=priority,
             pod_info=request.pod_info,
             needs_idle_cards=CardPolicy.MUTEX in request.rules.policies,
+            started=self.window.start if request.pod_info else 0.0,
         )
 
     def allocation(self, containers: int) -> hami.Allocation:

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     PREEMPTING = "Preempting"
     KEPT = "KeptForEarlierWork"
     TEAM_LIMIT = "TeamLimitReached"
+    TEAM_QUOTA = "TeamQuotaReached"
     TEAM_BUDGET = "TeamBudgetSpent"
     TEAM_AMBIGUOUS = "NamespaceInTwoTeams"
     TEAM_UNREADABLE = "TeamUnreadable"
@@ -70,10 +71,10 @@ ABOUT_OTHER_PODS = frozenset(
     }
 )
 ABOUT_THE_TEAM = frozenset(
-    {Reason.TEAM_LIMIT, Reason.TEAM_BUDGET, Reason.TEAM_AMBIGUOUS, Reason.TEAM_UNREADABLE}
+    {Reason.TEAM_LIMIT, Reason.TEAM_QUOTA, Reason.TEAM_BUDGET, Reason.TEAM_AMBIGUOUS, Reason.TEAM_UNREADABLE}
 )
 NOT_ABOUT_ROOM = ABOUT_THE_TEAM | {Reason.QUOTA}
-"""Neither another node nor an eviction would help."""
+"""Neither another node nor more room would help."""
 
 
 class Rejection(NamedTuple):

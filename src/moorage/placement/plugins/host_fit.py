@@ -76,7 +76,7 @@ def fit_masks(cycle_state: CycleState) -> Iterator[FilterMask]:
                 _has_free(cycle_state, name, wanted), Reason.INSUFFICIENT_RESOURCE, lambda _: None
             )
     if (within := team_limits.hosts_within(cycle_state)) is not None:
-        yield FilterMask(within, Reason.TEAM_LIMIT, lambda _: None)
+        yield FilterMask(*within, lambda _: None)
     if cycle_state.reserved is not NOTHING_RESERVED:
         yield FilterMask(not_reserved(cycle_state), Reason.KEPT, lambda _: None)
 

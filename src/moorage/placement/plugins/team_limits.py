@@ -1,34 +1,51 @@
-"""A team's share, limits and budget. None holds back a pod that lies wholly inside the team's slots."""
+"""The limits and budgets of a team and of those above it, and its quota for work that is not preemptible.
+
+None holds back a pod that lies wholly inside the team's slots.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from moorage.api.k8s.pods import PREEMPTIBLE
 from moorage.api.meta import moment
 from moorage.api.models import is_model
 from moorage.errors import InputError
-from moorage.ledger.amounts import Amounts, Share
+from moorage.ledger.allowances import MICRO
+from moorage.ledger.amounts import Amounts
 from moorage.ledger.hosts import Card, Host
-from moorage.ledger.ledger import Ledger
-from moorage.ledger.tally import MICRO, micro_gpus
+from moorage.ledger.ledger import LedgerView
+from moorage.ledger.tally import by_model
 from moorage.ledger.teams import Teams
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.model.columns import Mask
 from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.model.requests import Request
-from moorage.placement.sources.effective_requests import peak
-
-_FIX = "wait for the team's pods to end, or raise the Team's spec.limit"
+from moorage.placement.teams.charges import charge_on, need_of
 
 
-def share_of(ledger: Ledger, namespace: str) -> float:
-    """What the namespace's team holds for each unit of its weight."""
-    teams, held = ledger.teams, ledger.tally.held
-    if (team := teams.find(namespace)) is None:
-        return 0.0
-    micro = sum(sum(held[name].values()) for name in teams.namespaces(team) if name in held)
-    # Judging a team halfway through its next card favours neither small weights nor large.
-    return (micro + MICRO / 2) / teams.allowance(team).weight
+class Limit(NamedTuple):
+    team: str
+    words: str
+    """Of the model. Empty for all models together."""
+    gpus: float
+
+    def counts(self, amounts: Mapping[str, int]) -> int:
+        return sum(micro for model, micro in amounts.items() if is_model(model, self.words))
+
+    @property
+    def micro(self) -> int:
+        return round(self.gpus * MICRO)
+
+
+def limits_of(teams: Teams, team: str) -> Iterator[Limit]:
+    """Its own first, and then those of the teams above it."""
+    for above in teams.tree.line(team):
+        allowance = teams.allowance(above)
+        if allowance.gpus < math.inf:
+            yield Limit(above, "", allowance.gpus)
+        for words, gpus in allowance.models:
+            yield Limit(above, words, gpus)
 
 
 def unknown_team(teams: Teams, namespace: str) -> Rejection | None:
@@ -42,69 +59,105 @@ def unknown_team(teams: Teams, namespace: str) -> Rejection | None:
     return None
 
 
+def must_stay_in_quota(teams: Teams, request: Request) -> bool:
+    return bool(request.pod_info and request.pod_info.guaranteed) and teams.tree.has_quotas
+
+
 def restricted_team(cycle_state: CycleState) -> str | None:
     request, teams = cycle_state.request, cycle_state.view.teams
     if not (request.pod_info and request.card_requests) or (request.parent and not request.overflow):
         return None
     team = teams.find(request.pod_info.namespace)
-    return team if team and teams.allowance(team).restricts(cycle_state.view.now) else None
+    if team and (teams.restricts(team, cycle_state.view.now) or must_stay_in_quota(teams, request)):
+        return team
+    return None
 
 
 def over(cycle_state: CycleState, team: str, wanted: Mapping[str, int]) -> Rejection | None:
     """Whether the team may not take `wanted` more: millionths of a GPU, by model."""
-    allowance, held = cycle_state.view.teams.allowance(team), cycle_state.view.held_by(team)
-    if cycle_state.view.now < allowance.spent_until:
-        until = f"{moment(allowance.spent_until):%Y-%m-%d %H:%M} UTC"
-        problem = f"team {team} has used its GPU-hours for the period that ends {until}"
-        return Rejection(Reason.TEAM_BUDGET, problem, "wait until then, or raise the Team's spec.budget")
-    ahead = sum(
-        reservation.micro_gpus for reservation in cycle_state.reserved.backfill if reservation.team == team
-    )
-    for word, most in (("", allowance.gpus), *allowance.models):
-        asked, used = (
-            sum(micro for model, micro in side.items() if is_model(model, word)) for side in (wanted, held)
-        )
-        if asked and most < math.inf and used + asked + (0 if word else ahead) > round(most * MICRO):
-            limit = f"team {team} is limited to {most:g} {word + ' ' if word else ''}GPUs"
-            if asked > round(most * MICRO):
-                problem = f"{limit}, and this needs {asked / MICRO:.4g} at once"
-                return Rejection(Reason.TEAM_LIMIT, problem, "ask for less, or raise the Team's spec.limit")
-            reserved = " or kept for its earlier work" if ahead and not word else ""
-            return Rejection(Reason.TEAM_LIMIT, f"{limit}, and too many are in use{reserved}", _FIX)
+    view = cycle_state.view
+    if rejection := _spent(view, team):
+        return rejection
+    if must_stay_in_quota(view.teams, cycle_state.request) and (rejection := _over_quota(view, team, wanted)):
+        return rejection
+    limit = exceeded_limit(cycle_state, team, wanted)
+    return limit and _limit_reached(cycle_state, team, limit, limit.counts(wanted))
+
+
+def over_on_any_model(cycle_state: CycleState, team: str, charges: Mapping[str, int]) -> Rejection | None:
+    """For work that may spread over models. `charges` are what it would count as on each alone."""
+    if len(charges) == 1 and must_stay_in_quota(cycle_state.view.teams, cycle_state.request):
+        return over(cycle_state, team, charges)
+    wanted = {"": min(charges.values(), default=0)}
+    limit = exceeded_limit(cycle_state, team, wanted)
+    return _spent(cycle_state.view, team) or (limit and _limit_reached(cycle_state, team, limit, wanted[""]))
+
+
+def exceeded_limit(cycle_state: CycleState, team: str, wanted: Mapping[str, int]) -> Limit | None:
+    view = cycle_state.view
+    for limit in limits_of(view.teams, team):
+        asked = limit.counts(wanted)
+        if asked and limit.counts(view.held_by(limit.team)) + _kept(cycle_state, limit) + asked > limit.micro:
+            return limit
     return None
+
+
+def _kept(cycle_state: CycleState, limit: Limit) -> int:
+    """How much of a limit is kept for work that is ahead in the queue."""
+    if limit.words:
+        return 0
+    line = cycle_state.view.teams.tree.line
+    return sum(one.micro_gpus for one in cycle_state.reserved.backfill if limit.team in line(one.team))
+
+
+def _named(team: str, own: str) -> str:
+    return f"team {team}" if team == own else f"team {team}, which is above {own},"
+
+
+def _spent(view: LedgerView, own: str) -> Rejection | None:
+    for team in view.teams.tree.line(own):
+        spent_until = view.teams.allowance(team).spent_until
+        if view.now < spent_until:
+            until = f"{moment(spent_until):%Y-%m-%d %H:%M} UTC"
+            problem = f"{_named(team, own)} has used its GPU-hours for the period that ends {until}"
+            return Rejection(Reason.TEAM_BUDGET, problem, "wait until then, or raise the Team's spec.budget")
+    return None
+
+
+def _over_quota(view: LedgerView, own: str, wanted: Mapping[str, int]) -> Rejection | None:
+    tree = view.teams.tree
+    why = f'a pod labelled {PREEMPTIBLE}: "false" starts only inside a quota'
+    fix = "remove the label, or raise the Team's spec.quota"
+    with_quota = [team for team in tree.line(own) if tree.quota(team).total]
+    if not with_quota:
+        return Rejection(Reason.TEAM_QUOTA, f"{why}, and team {own} has none", fix)
+    for team in with_quota:
+        if not tree.quota(team).has_room(view.guaranteed_to(team), wanted):
+            left = f"{_named(team, own)} has too little left of its {tree.quota(team)}"
+            return Rejection(Reason.TEAM_QUOTA, f"{why}, and {left} beside its bookings and such pods", fix)
+    return None
+
+
+def _limit_reached(cycle_state: CycleState, own: str, limit: Limit, asked: int) -> Rejection:
+    gpus = f"{limit.gpus:g} {limit.words}".rstrip()
+    rule = f"{_named(limit.team, own)} is limited to {gpus} GPUs"
+    if asked > limit.micro:
+        problem = f"{rule}, and this needs {asked / MICRO:.4g} at once"
+        return Rejection(Reason.TEAM_LIMIT, problem, "ask for less, or raise the Team's spec.limit")
+    kept = " or kept for its earlier work" if _kept(cycle_state, limit) else ""
+    fix = "wait for the team's pods to end, or raise the Team's spec.limit"
+    return Rejection(Reason.TEAM_LIMIT, f"{rule}, and too many are in use{kept}", fix)
 
 
 def on(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | None:
     """The exact check, once the cards are chosen."""
-    if not (team := restricted_team(cycle_state)):
-        return None
-    wanted: Counter[str] = Counter()
-    for model, micro in micro_gpus(host, amounts):
-        wanted[model] += micro
-    return over(cycle_state, team, wanted)
+    team = restricted_team(cycle_state)
+    return over(cycle_state, team, by_model(host, amounts)) if team else None
 
 
-def charge_on(request: Request, card: Card) -> int:
-    """What the request counts as on cards like this one, or 0 if it could not use them."""
-    if not request.rules.models.accepts(card) or any(
-        a.memory_on(card) > card.memory_mib for a in request.card_requests
-    ):
-        return 0
-    parts = (
-        (a, int(card.fraction(Share(a.memory_on(card), a.cores)) * MICRO)) for a in request.card_requests
-    )
-    return peak(
-        (card_request.role, Amounts({"": card_request.count * part})) for card_request, part in parts
-    ).resources.get("", 0)
-
-
-def least_charge(request: Request, cards: Iterable[Card]) -> int:
-    return min(filter(None, (charge_on(request, card) for card in cards)), default=0)
-
-
-def within_limit(cycle_state: CycleState, team: str, wanted: int) -> bool:
-    """Whether the team could take that much if it held nothing."""
-    return wanted <= cycle_state.view.teams.allowance(team).gpus * MICRO
+def within_limit(teams: Teams, team: str, wanted: int) -> bool:
+    """Whether the team could take that much if nobody held anything."""
+    return all(limit.words or wanted <= limit.micro for limit in limits_of(teams, team))
 
 
 def card_types_of(cycle_state: CycleState) -> list[Card]:
@@ -114,10 +167,11 @@ def card_types_of(cycle_state: CycleState) -> list[Card]:
 
 def _verdicts(cycle_state: CycleState, team: str) -> dict[tuple[str, int], Rejection | None]:
     """For each card type that the request could use."""
+    need = need_of(cycle_state.request)
     return {
         (card.model, card.memory_mib): over(cycle_state, team, {card.model: charge})
         for card in card_types_of(cycle_state)
-        if (charge := charge_on(cycle_state.request, card))
+        if (charge := charge_on(need, card))
     }
 
 
@@ -132,16 +186,15 @@ def everywhere(cycle_state: CycleState) -> Rejection | None:
     return verdicts[0] if verdicts and all(verdicts) else None
 
 
-def hosts_within(cycle_state: CycleState) -> Mask | None:
+def hosts_within(cycle_state: CycleState) -> tuple[Mask, Reason] | None:
     """The hosts that have a card type on which the team stays within its limits. None stands for all."""
     team = restricted_team(cycle_state)
-    barred = (
-        frozenset(card_type for card_type, rejection in _verdicts(cycle_state, team).items() if rejection)
-        if team
-        else ()
-    )
-    if not barred:
+    verdicts = _verdicts(cycle_state, team) if team else {}
+    reasons = {card_type: rejection.reason for card_type, rejection in verdicts.items() if rejection}
+    if not reasons:
         return None
-    return cycle_state.hosts_where(
+    barred = frozenset(reasons)
+    hosts = cycle_state.hosts_where(
         ("cards but", barred), lambda a: any((c.model, c.memory_mib) not in barred for c in a.host.cards)
     )
+    return hosts, min(reasons.values())

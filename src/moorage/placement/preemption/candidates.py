@@ -32,7 +32,11 @@ def leaving(host_state: HostState, claim: Claim) -> bool:
 
 
 def dearest_first(host_state: HostState, claims: Iterable[Claim]) -> list[Claim]:
-    return sorted(claims, key=lambda c: (leaving(host_state, c), c.parent is None, -c.priority, c.id))
+    def cheapness(claim: Claim) -> tuple[bool, bool, int, bool, str]:
+        is_alone = not (claim.pod_info and claim.pod_info.gang)
+        return leaving(host_state, claim), claim.parent is None, -claim.priority, is_alone, claim.id
+
+    return sorted(claims, key=cheapness)
 
 
 def make_room(

@@ -53,6 +53,7 @@ class CostBounds:
                 self._reread_changed_gangs()
                 widest = rule.widest()
             table = self._table(rule, len(view.host_generations))
+            self._reread_changed_namespaces(table, widest)
             has_free_room = self._packer.catch_up(view, capacity_view)
             if has_free_room and table.refresh(view, view.generations, widest, _READS_IN_A_STEP):
                 return
@@ -67,7 +68,14 @@ class CostBounds:
         victims = self._table(rule, rows)
         shape = shape_of(cycle_state.request)
         kept = self._kept_room(cycle_state)
-        key: Hashable = (rule.key, capacity_view, shape, cycle_state.reserved.backfill, rows)
+        key: Hashable = (
+            type(rule),
+            rule.highest_level,
+            capacity_view,
+            shape,
+            cycle_state.reserved.backfill,
+            rows,
+        )
         costs = self._bounds.get(key) or self._bounds.put(key, HostCosts.unknown(rows))
         bounds.bound_costs(
             self._packer.as_array(shape),
@@ -113,6 +121,13 @@ class CostBounds:
         claim = change.new or change.old
         if claim and claim.pod_info and claim.pod_info.gang:
             self.gang_changed(claim.pod_info.gang)
+
+    def _reread_changed_namespaces(self, table: VictimTable, rule: VictimRule) -> None:
+        before = table.namespace_states
+        table.namespace_states = now = rule.namespace_states()
+        changed = [name for name in before.keys() | now.keys() if before.get(name) != now.get(name)]
+        rows = [self._ledger.pods.rows[claim.id] for claim in self._ledger.pods_in(changed)]
+        table.generations[[row for row in rows if row < len(table.generations)]] = 0
 
     def _reread_changed_gangs(self) -> None:
         """What it costs to evict a member depends on the other members, which may be on any host."""

@@ -4,6 +4,7 @@ A target is freed only if each of its pods is placed again, by the scheduler's o
 partly used already. Moving a pod on to another idle card would gain nothing.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -69,7 +70,10 @@ def defrag_hold(host: Host, cards: tuple[str, ...], until: float) -> Claim:
 
 
 class Defrag:
-    """`again` gives the request with which a pod would come back, or why it must not be moved."""
+    """`again` gives the request with which a pod would come back, or why it must not be moved.
+
+    `retries` gives a pod's Job, and how many evictions that could survive.
+    """
 
     def __init__(
         self,
@@ -78,14 +82,14 @@ class Defrag:
         goal: Goal,
         models: Models,
         again: Callable[[Claim], Request | str],
+        retries: Callable[[Claim], tuple[str, float]] = lambda _: ("", math.inf),
     ) -> None:
-        self._engine, self._ledger, self._goal, self._models, self._again = (
-            engine,
-            ledger,
-            goal,
-            models,
-            again,
-        )
+        self._engine = engine
+        self._ledger = ledger
+        self._goal = goal
+        self._models = models
+        self._again = again
+        self._retries = retries
 
     def propose(self, wanted: int, most_evictions: int) -> Proposal:
         """Up to `wanted` targets, cheapest first."""
@@ -103,12 +107,7 @@ class Defrag:
                 proposal.obstacles["it would take more evictions than --max-evictions allows"] += 1
                 continue
             trial, spending = plan.transaction(), spent.copy()
-            refused = self._engine.listers.disruptions.refused(pods, spending)
-            moves = (
-                "a PodDisruptionBudget protects a pod"
-                if refused
-                else self._moves(trial, host_state, cards, pods)
-            )
+            moves = self._too_many(pods, spending) or self._moves(trial, host_state, cards, pods)
             if isinstance(moves, str):
                 proposal.obstacles[moves] += 1
                 continue
@@ -132,6 +131,16 @@ class Defrag:
             cards = [use == NO_SHARE for use in host_state.card_use(used)]
             count += sum(cards) if self._goal is Goal.CARDS else bool(cards) and all(cards)
         return count
+
+    def _too_many(self, pods: list[Claim], spent: Counter[str]) -> str:
+        """Why the pods cannot all be evicted, if so. `spent` is counted on, by disruption budget and Job."""
+        if self._engine.listers.disruptions.refused(pods, spent):
+            return "a PodDisruptionBudget protects a pod"
+        for job, to_spare in map(self._retries, pods):
+            spent[job] += 1
+            if spent[job] > to_spare:
+                return "a pod's Job has no retry left, and would fail for good (see --force)"
+        return ""
 
     def _candidates(self) -> Iterator[tuple[int, int, str, tuple[str, ...]]]:
         now = self._ledger.now

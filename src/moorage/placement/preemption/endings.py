@@ -1,13 +1,14 @@
 """The room that will be free soonest if nobody is evicted, for backfill to reserve."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import LedgerView
 from moorage.ledger.tally import micro_gpus
+from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.model.reserved_room import BackfillReservation
 from moorage.placement.preemption.host_victims import PossibleVictim, VictimSet
 from moorage.placement.preemption.nominations import MemberFit
@@ -16,6 +17,8 @@ from moorage.placement.sources.pods import NOMINATION
 
 
 def _end(claim: Claim, now: float) -> float:
+    if claim.stuck_from <= now:
+        return math.inf
     return now if claim.pod_info and claim.pod_info.terminating else claim.lasts(now).end
 
 
@@ -30,6 +33,12 @@ class Endings:
 
     def widest(self) -> "Endings":
         return self
+
+    def namespace_states(self) -> Mapping[str, Hashable]:
+        return {}
+
+    def hosts(self, cycle_state: CycleState) -> None:
+        return None
 
     def possible_victims(self, view: LedgerView, host_state: HostState) -> list[PossibleVictim]:
         return [

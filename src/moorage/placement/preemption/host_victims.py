@@ -1,14 +1,14 @@
 """The cheapest set of claims on one host whose going would let a request fit.
 
 Cheapest means first the lowest level, which is a priority for preemption and an end for backfill, and then
-the fewest. The search aims at the cards that cost least to clear, and lets back whatever can stay, so with
-any one victim back the request does not fit.
+the lowest price, which is the number of pods or the work lost. The search aims at the cards that cost least
+to clear, and lets back whatever can stay, so with any one victim back the request does not fit.
 """
 
 import bisect
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from moorage.ledger import card_fit
@@ -18,6 +18,7 @@ from moorage.ledger.host_state import HostState
 from moorage.ledger.hosts import Card
 from moorage.ledger.ledger import LedgerView
 from moorage.placement.framework.cycle_state import CycleState
+from moorage.placement.model.columns import Mask
 from moorage.placement.model.reasons import Rejection
 from moorage.placement.model.requests import CardRequest
 from moorage.placement.packing.shapes import shape_of
@@ -29,7 +30,7 @@ class PossibleVictim(NamedTuple):
     claim: Claim
     level: float
     price: int
-    """How many pods it takes with it, itself included; 0 if it is going anyway."""
+    """Of itself and all that it takes with it; 0 if it is going anyway."""
     unit: str
     """Candidates that go together share this."""
 
@@ -54,6 +55,12 @@ class VictimRule(Protocol):
 
     def widest(self) -> "VictimRule":
         """The rule of this sort that lets everybody go whom any other does, at no higher a cost."""
+
+    def namespace_states(self) -> Mapping[str, Hashable]:
+        """By namespace, all that `widest` knows of its pods that their hosts do not say."""
+
+    def hosts(self, cycle_state: CycleState) -> Mask | None:
+        """On no other could it make room. None stands for all."""
 
     def possible_victims(self, view: LedgerView, host_state: HostState) -> list[PossibleVictim]: ...
 

@@ -19,6 +19,7 @@ from moorage.placement.model.pausable import Steps
 from moorage.placement.model.reasons import Reason, Refusal, refusal
 from moorage.placement.plugins.node_affinity import suits
 from moorage.placement.preemption.candidates import Candidate
+from moorage.placement.preemption.evictions import Grounds
 from moorage.placement.queue.queue import Queue
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.sources.pods import NOMINATION, nomination_id, slot_name
@@ -38,6 +39,9 @@ class Nomination:
     holds: list[Claim]
     """One for each member, in order; then an empty one on each other host where a victim runs."""
     refusal: Refusal
+    preempted: list[str]
+    """The victims to evict. Those that borrow a slot are sent away by whoever keeps slots."""
+    grounds: Grounds
 
     @property
     def hosts(self) -> dict[str, str]:
@@ -45,11 +49,6 @@ class Nomination:
         return {
             member_fit.member.id: member_fit.candidate.placement.host.name for member_fit in self.member_fits
         }
-
-    @property
-    def preempted(self) -> list[str]:
-        """The victims that go for their priority. Those in a slot are reclaimed by whoever keeps slots."""
-        return [victim for hold in self.holds if not hold.parent for victim in hold.displaces]
 
 
 class Nominations:
@@ -61,6 +60,7 @@ class Nominations:
         self._on_host: dict[str, set[str]] = {}
         self._work_of: dict[str, str] = {}
         self._changed: set[str] = set()
+        self._woken: dict[str, None] = {}
         self._doomed: Counter[str] = Counter()
         ledger.listeners.append(self._note)
 
@@ -68,7 +68,7 @@ class Nominations:
         """The victims of every nomination. The view follows later changes."""
         return self._doomed.keys()
 
-    def add(self, work: Waiting, member_fits: Sequence[MemberFit]) -> Refusal:
+    def add(self, work: Waiting, member_fits: Sequence[MemberFit], grounds: Grounds) -> Refusal:
         holds = [self._hold(member_fit) for member_fit in member_fits]
         victims = [
             victim for member_fit in member_fits for victim in member_fit.candidate.victims if victim.running
@@ -88,9 +88,9 @@ class Nominations:
             self._on_host.setdefault(hold.host, set()).add(work.id)
             self._work_of[hold.id] = work.id
             self._doomed.update(hold.displaces)
-        self.by_work[work.id] = nomination = Nomination(
-            work, member_fits, holds, _why(holds, len(member_fits), victims)
-        )
+        preempted = [victim for hold in holds for victim in hold.displaces if not self._borrows(hold, victim)]
+        why = _why(holds[: len(member_fits)], victims, is_preempting=bool(preempted))
+        self.by_work[work.id] = nomination = Nomination(work, member_fits, holds, why, preempted, grounds)
         self.listeners.notify(work.id)
         return nomination.refusal
 
@@ -130,8 +130,12 @@ class Nominations:
         """Whether victims are still in the way, and the room will be there once they have gone."""
         ledger, member_fits = self._ledger, nomination.member_fits
         own = nomination.holds[: len(member_fits)]
-        awaited = (v for hold in (nomination.holds if len(member_fits) > 1 else own) for v in hold.displaces)
-        if not any(victim in ledger.claims for victim in awaited):
+        # A victim on another host is in the way only of a gang, or of the team's limit.
+        team = ledger.teams.payer(nomination.work.owner.namespace)
+        awaits_all = len(member_fits) > 1 or ledger.teams.restricts(team, ledger.now)
+        awaited = (victim for hold in (nomination.holds if awaits_all else own) for victim in hold.displaces)
+        remaining = list(filter(None, map(ledger.claim, awaited)))
+        if not remaining or any(victim.stuck_from <= ledger.now for victim in remaining):
             return False
         own_ids = {hold.id for hold in own}
         by_host: dict[str, list[tuple[MemberFit, Claim]]] = {}
@@ -160,9 +164,29 @@ class Nominations:
         return True
 
     def requeue(self) -> None:
-        while self._changed:
-            if self._queue.get(work_id := self._changed.pop()):
+        for work_id in sorted(self._changed):
+            if self._queue.get(work_id):
                 self._queue.wake([self._queue.equivalence_class(work_id)])
+                if self._ledger.teams.tree.has_quotas:
+                    self._woken[work_id] = None
+        self._changed.clear()
+
+    def first_woken(self) -> Waiting | None:
+        """Work whose victims may have gone. With quotas it goes first, however its team stands."""
+        for work_id in list(self._woken):
+            work = self._queue.get(work_id)
+            if work and work_id in self.by_work and self._queue.is_active(work_id):
+                return work
+            del self._woken[work_id]
+        return None
+
+    def _borrows(self, hold: Claim, victim_id: str) -> bool:
+        """Whether the victim is a borrower of the slot that the hold is in."""
+        host_state = self._ledger.host_state(hold.host)
+        victim = self._ledger.claim(victim_id)
+        if not (hold.parent and host_state and victim):
+            return bool(hold.parent)
+        return host_state.borrows(victim, self._ledger.now)
 
     def _hold(self, member_fit: MemberFit) -> Claim:
         member, (placement, victims) = member_fit
@@ -189,10 +213,8 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(ordered[:_MOST_NAMED]) + (" and others" if len(ordered) > _MOST_NAMED else "")
 
 
-def _why(holds: list[Claim], member_count: int, victims: list[Claim]) -> Refusal:
-    where = _listed(
-        f"slot {slot_name(h.parent)} on {h.host}" if h.parent else h.host for h in holds[:member_count]
-    )
-    reason = Reason.PREEMPTING if any(h.displaces and not h.parent for h in holds) else Reason.RECLAIMING
+def _why(holds: list[Claim], victims: list[Claim], *, is_preempting: bool) -> Refusal:
+    where = _listed(f"slot {slot_name(h.parent)} on {h.host}" if h.parent else h.host for h in holds)
+    reason = Reason.PREEMPTING if is_preempting else Reason.RECLAIMING
     verb = "are" if "," in where else "is"
     return refusal(reason, f"{where} {verb} being cleared of {_listed(str(v.owner) for v in victims)}")

@@ -1,114 +1,98 @@
-"""Whom a pod may preempt: pods of lower priority that are outside their team's slots, within their budgets.
+"""Whom a pod may preempt by its priority.
 
-A gang loses single members only while it has more than its minimum. After that it goes whole, or not at all.
+On a fleet with no quotas, that is any pod of lower priority that is outside its team's slots. With quotas,
+priority takes no cards from another team, unless neither has a quota or a parent. `preemptWithinTeam` lets a
+team's own lower work go even from inside its slots, and to stay under its limit.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
+
+from msgspec.structs import replace
 
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
-from moorage.ledger.ledger import Ledger, LedgerView
-from moorage.placement.listers.disruptions import Disruptions
-from moorage.placement.preemption.host_victims import PossibleVictim, VictimSet
-from moorage.placement.sources.pods import NOMINATION
+from moorage.ledger.ledger import Ledger
+from moorage.placement.engine.engine import most_copies
+from moorage.placement.framework.cycle_state import CycleState
+from moorage.placement.model.columns import Mask
+from moorage.placement.preemption.evictions import (
+    TIED_TO_NODE,
+    EvictionContext,
+    EvictionRule,
+    Grounds,
+    gang_of,
+    inside_commitment,
+    is_guaranteed,
+)
 
 
-def inside_commitment(host_state: HostState, claim: Claim, now: float) -> bool:
-    slot = host_state.claims.get(claim.parent or "")
-    return slot is not None and slot.window.covers(now)
+def has_lower_work(ledger: Ledger, team: str, priority: int) -> bool:
+    """Whether a pod of the team that holds cards has a lower priority."""
+    by_namespace = ledger.tally.gpu_priorities
+    return any(
+        min(by_namespace.get(name, ()), default=math.inf) < priority for name in ledger.teams.namespaces(team)
+    )
 
 
-class Preemption:
-    """One plan's view. `doomed` are the pods that other plans evict; `minimum` is of a gang, by key."""
+class Preemption(EvictionRule):
+    """With no `team`, nothing is known of who asks, and every team's pods may go."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        disruptions: Disruptions,
-        priority: float,
-        own_gang: str,
-        doomed: Collection[str],
-        minimum: Callable[[str], float],
-    ) -> None:
-        self._ledger, self._disruptions, self._priority = ledger, disruptions, priority
-        self._own_gang, self._doomed, self._minimum = own_gang, doomed, minimum
-        self._members: dict[str, list[Claim]] = {}
-        self._levels: dict[str, int] = {}
-        self._spent: Counter[str] | None = None
-        self.highest_level = priority - 1
+    grounds = Grounds.PRIORITY
+
+    def __init__(self, context: EvictionContext, priority: float, team: str = "", own_gang: str = "") -> None:
+        super().__init__(context)
+        self._priority = priority
+        self._team = team
+        self._own_gang = own_gang
+        self._tree = context.ledger.teams.tree
+        self._within_team = bool(team) and self._tree.preempts_within(team)
+        self._minds_teams = bool(team) and self._tree.has_quotas
+        self.highest_level = priority - 1 + TIED_TO_NODE
+        self.frees_limits = self._within_team
+        self.reaches_into_slots = self._within_team
 
     @property
     def key(self) -> Hashable:
-        return self._priority
+        is_like_any = not (self._within_team or self._tree.takes_part(self._team))
+        return self._priority, "" if is_like_any else self._team, self._tree
 
     def widest(self) -> "Preemption":
-        return Preemption(self._ledger, self._disruptions, math.inf, "", self._doomed, self._minimum)
+        return Preemption(self._context, math.inf)
 
-    def possible_victims(self, view: LedgerView, host_state: HostState) -> list[PossibleVictim]:
-        found = []
-        for claim in host_state.claims.values():
-            if claim.pod_info is None:
-                continue
-            if claim.pod_info.terminating or (self._may_go(host_state, claim) and self._going(claim)):
-                found.append(PossibleVictim(claim, -math.inf, 0, claim.id))
-            elif self._may_go(host_state, claim):
-                gang = claim.pod_info.gang
-                members = self._staying(view, gang) if gang else []
-                if len(members) > self._minimum(gang) or not members:
-                    found.append(PossibleVictim(claim, claim.priority, 1, claim.id))
-                else:
-                    found.append(PossibleVictim(claim, self._levels[gang], len(members), gang))
-        return found
+    def hosts(self, cycle_state: CycleState) -> Mask | None:
+        """A team with a quota gets cards only from its own pods, and from those that are ending."""
+        request = cycle_state.request
+        if not (self._tree.takes_part(self._team) and request.card_requests):
+            return None
+        ledger = self._ledger
+        cards_alone = CycleState(cycle_state.view, replace(request, resources=()), cycle_state.listers)
+        hosts = most_copies(cards_alone, None) > 0
+        own = ledger.pods_in(ledger.teams.namespaces(self._team))
+        lower = (claim.id for claim in own if claim.priority < self._priority)
+        hosts[self._rows((*lower, *ledger.tally.terminating_pods))] = True
+        return hosts
 
-    def widen(self, view: LedgerView, chosen: Sequence[PossibleVictim]) -> VictimSet | Claim:
-        evicted = {c.claim.id: (c.claim, c.claim) for c in chosen if c.price}
-        gangs = Counter(claim.pod_info.gang for claim, _ in evicted.values() if claim.pod_info)
-        for cause, _ in list(evicted.values()):
-            gang = cause.pod_info.gang if cause.pod_info else ""
-            if gang and len(members := self._staying(view, gang)) - gangs[gang] < self._minimum(gang):
-                for member in members:
-                    host_state = view.host_state(member.host)
-                    if not (host_state and self._may_go(host_state, member)):
-                        return cause
-                    evicted.setdefault(member.id, (member, cause))
-        victims = [victim for victim, _ in evicted.values()]
-        if refused := self._disruptions.refused(victims, self._budgets_spent().copy()):
-            return evicted[refused.id][1]
-        level = max((victim.priority for victim in victims), default=-math.inf)
-        return VictimSet(level, len(victims), (*victims, *(c.claim for c in chosen if not c.price)))
-
-    def count(self, victims: Iterable[Claim]) -> None:
-        newly = (victim for victim in victims if not self._going(victim))
-        self._disruptions.refused(newly, self._budgets_spent())
-        self._members.clear()
-
-    def _budgets_spent(self) -> Counter[str]:
-        if self._spent is None:
-            self._spent = Counter()
-            if self._disruptions.has_budgets:
-                self._disruptions.refused(filter(None, map(self._ledger.claim, self._doomed)), self._spent)
-        return self._spent
+    def _rows(self, claim_ids: Iterable[str]) -> list[int]:
+        return [self._ledger.pods.rows[claim_id] for claim_id in claim_ids]
 
     def _may_go(self, host_state: HostState, claim: Claim) -> bool:
-        return (
-            claim.priority < self._priority
-            and not inside_commitment(host_state, claim, self._ledger.now)
-            and not (self._own_gang and claim.pod_info and claim.pod_info.gang == self._own_gang)
-        )
+        if claim.priority >= self._priority or (self._own_gang and gang_of(claim) == self._own_gang):
+            return False
+        ledger = self._ledger
+        is_in_slot = inside_commitment(host_state, claim, ledger.now)
+        if not (is_in_slot or (self._minds_teams and claim.amounts.card_count)):
+            return True
+        team = ledger.teams.payer(claim.owner.namespace)
+        if is_guaranteed(ledger, claim):
+            return False
+        if team == self._team and self._within_team:
+            return True
+        return not (is_in_slot or self._tree.takes_part(team) or self._tree.takes_part(self._team))
 
-    def _going(self, claim: Claim) -> bool:
-        # A less urgent pod's nomination gives way at no cost: that pod has not started.
-        return claim.id in self._doomed or claim.owner.kind == NOMINATION
+    def _level(self, claim: Claim) -> float:
+        is_tied = claim.pod_info is not None and claim.pod_info.tied_to_node
+        return claim.priority + TIED_TO_NODE * is_tied
 
-    def _staying(self, view: LedgerView, gang: str) -> list[Claim]:
-        if gang not in self._members:
-            claims = filter(None, map(view.claim, sorted(self._ledger.tally.gangs.get(gang, ()))))
-            self._members[gang] = [
-                claim
-                for claim in claims
-                if claim.pod_info and not (claim.pod_info.terminating or self._going(claim))
-            ]
-            self._levels[gang] = max((claim.priority for claim in self._members[gang]), default=0)
-        return self._members[gang]
+    def _price(self, claim: Claim) -> int:
+        return 1

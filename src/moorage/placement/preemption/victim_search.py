@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable
 
 import numpy as np
+from msgspec.structs import replace
 
 from moorage.ledger.ledger import Ledger, LedgerView
 from moorage.placement.engine.engine import Engine
@@ -22,6 +23,7 @@ from moorage.placement.model.reasons import ABOUT_OTHER_PODS, Refusal
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import ReservedRoom
 from moorage.placement.plugins.node_affinity import selected, tolerated
+from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import restricted_team
 from moorage.placement.preemption.candidates import Candidate, make_room, only
 from moorage.placement.preemption.cost_bounds import CostBounds, HostCosts
@@ -67,6 +69,8 @@ class VictimSearch:
         cycle_state = self._engine.cycle_state(view, request, reserved=reserved)
         bounds, serials = self._bounds.of(cycle_state, rule)
         possible = bounds.prices < math.inf
+        if (hosts := rule.hosts(cycle_state)) is not None:
+            possible &= hosts
         estimates = HostCosts(serials.copy(), bounds.levels.copy(), bounds.prices.copy())
         candidate = yield from self._cheapest(cycle_state, rule, estimates, possible & refusal.filtered)
         if candidate or ABOUT_OTHER_PODS.isdisjoint(refusal.reasons):
@@ -74,6 +78,21 @@ class VictimSearch:
         cycle_state = self._engine.cycle_state(view, request, reserved=reserved)
         suitable = existing(cycle_state) & tolerated(cycle_state) & selected(cycle_state)
         return (yield from self._by_the_pipeline(cycle_state, possible & suitable & ~refusal.filtered, rule))
+
+    def find_in_slots(self, view: LedgerView, request: Request, rule: VictimRule) -> Steps[Candidate | None]:
+        """The same, wholly inside the slots of the pod's team, where there are no bounds to go by."""
+        inside = replace(request, parent=slot_group_for(view, request))
+        found: list[tuple[VictimSet, Candidate]] = []
+        for host in sorted(view.slot_group_hosts(inside.parent or "")):
+            cycle_state = self._engine.cycle_state(view, inside)
+            host_state = view.host_state(host)
+            option = cheapest_on(cycle_state, host_state, rule) if host_state else None
+            if option and (candidate := self._checked(cycle_state, host, option)):
+                found.append((option, candidate))
+                if len(found) == _MOST_COMPARED:
+                    break
+            yield
+        return min(found, key=lambda pair: pair[0][:2])[1] if found else None
 
     def _cheapest(
         self, cycle_state: CycleState, rule: VictimRule, estimates: HostCosts, among: Mask
@@ -110,8 +129,9 @@ class VictimSearch:
         limits: Hashable = namespace if namespace in cycle_state.listers.quotas.by_namespace else ""
         if team := restricted_team(cycle_state):
             # What a team holds on other hosts decides what it may take on this one.
-            held = frozenset(cycle_state.view.held_by(team).items())
-            limits = (namespace, cycle_state.view.teams.allowance(team), held)
+            view = cycle_state.view
+            held = tuple(frozenset(view.held_by(above).items()) for above in view.teams.tree.line(team))
+            limits = (namespace, view.teams.tree, held)
         size = (request.resources, request.card_requests, request.rules)
         times = (request.start, request.seconds, request.evictable)
         key = (rule.key, cycle_state.reserved.key, rows, limits, size, times)

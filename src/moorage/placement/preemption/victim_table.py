@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ class VictimTable:
         self.spans = np.zeros((rows, 3), np.int64)
         self.amounts = np.zeros((0, bounds.AMOUNTS), np.int64)
         self.costs = np.zeros((0, 3))
+        self.namespace_states: Mapping[str, Hashable] = {}
+        """Those of the rule that it was read by."""
         self._capacities = [0] * rows
         self._used = 0
 

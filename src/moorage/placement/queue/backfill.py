@@ -1,11 +1,14 @@
-"""Large work that has waited a while reserves the room that will be free soonest.
+"""Work that has waited a while reserves the room that will be free soonest.
+
+Large work always does. One card, or none, is usually the next thing to be freed, so small work reserves only
+once there has been free room that was too little for it.
 
 A backfill reservation binds only work that comes after its owner in the queue, so it overrules neither
 priority nor fair share, and the first in the queue always gets its room. Work that will end in time may use
-it meanwhile.
+it meanwhile, and work inside its quota is not bound by another team's borrower.
 
-Only the first few may reserve. The others are *on standby*: they cost nothing until a place is free or the
-order of the queue has changed.
+Only the first few large, and the first few small, may reserve. The others are *on standby*: they cost nothing
+until a place is free or the order of the queue has changed.
 """
 
 import math
@@ -13,13 +16,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from moorage.ledger.host_state import HostState
+from moorage.ledger.ledger import Ledger
+from moorage.placement.model.columns import Mask
 from moorage.placement.model.reasons import Reason, Refusal
 from moorage.placement.model.reserved_room import NOTHING_RESERVED, BackfillReservation, ReservedRoom
 from moorage.placement.queue.queue import Queue
 from moorage.placement.queue.timers import Timers
 from moorage.placement.queue.waiting import POD_GROUP, Waiting
+from moorage.placement.teams.charges import charges_by_model
+from moorage.placement.teams.holdings import Holdings
+from moorage.placement.teams.rights import is_inside_quota
 
-_HOPELESS = (Reason.GANG_TOO_LARGE, Reason.TEAM_AMBIGUOUS, Reason.TEAM_UNREADABLE, Reason.TEAM_BUDGET)
+_HOPELESS = (
+    Reason.GANG_TOO_LARGE,
+    Reason.TEAM_QUOTA,
+    Reason.TEAM_AMBIGUOUS,
+    Reason.TEAM_UNREADABLE,
+    Reason.TEAM_BUDGET,
+)
 _PAUSE_GROWTH = 4
 _LONGEST_PAUSE = 64
 """In units of `after_seconds`."""
@@ -41,7 +55,7 @@ class _Look(NamedTuple):
     """How long after the last choice it will, if nothing happens that makes it worth while sooner."""
 
 
-def _is_large(work: Waiting) -> bool:
+def is_large(work: Waiting) -> bool:
     return (
         work.owner.kind == POD_GROUP
         or sum(card_request.count for card_request in work.request.card_requests) > 1
@@ -49,11 +63,12 @@ def _is_large(work: Waiting) -> bool:
 
 
 class BackfillReservations:
-    def __init__(self, queue: Queue, timers: Timers, settings: BackfillOptions) -> None:
+    def __init__(self, ledger: Ledger, queue: Queue, timers: Timers, settings: BackfillOptions) -> None:
         self.settings = settings
         self.by_work: dict[str, tuple[Waiting, BackfillReservation]] = {}
         self.eased: list[BackfillReservation] = []
         """Those that have gone or changed, so that room that was kept may be free again."""
+        self._ledger = ledger
         self._queue = queue
         self._timers = timers
         self._seeking: dict[str, Waiting] = {}
@@ -64,21 +79,28 @@ class BackfillReservations:
         self._has_vacancy = False
         self._reviewed_at = -math.inf
         self._shares_at_review = 0
+        self._inside_quota: dict[Waiting, bool] = {}
+        self._judged_at = 0
 
     def reserved_from(self, work: Waiting) -> ReservedRoom:
         if not self.by_work:
             return NOTHING_RESERVED
         place = self._place(work)
-        ahead = tuple(
-            reservation
-            for other, reservation in self.by_work.values()
-            if other.id != work.id and self._place(other) < place
-        )
-        return ReservedRoom(ahead) if ahead else NOTHING_RESERVED
+        ahead = [
+            pair for pair in self.by_work.values() if pair[0].id != work.id and self._place(pair[0]) < place
+        ]
+        if ahead and self.is_inside_quota(work):
+            team = self._ledger.teams.find(work.owner.namespace)
+            ahead = [
+                (other, kept) for other, kept in ahead if kept.team == team or self.is_inside_quota(other)
+            ]
+        return ReservedRoom(tuple(reservation for _, reservation in ahead)) if ahead else NOTHING_RESERVED
 
     def is_due(self, work: Waiting, now: float) -> bool:
         """Whether its next plan should choose room to reserve."""
-        return _is_large(work) and self._not_before(work) <= now and self._is_among_the_first(work)
+        return (
+            self._needs_to_reserve(work) and self._not_before(work) <= now and self._is_among_the_first(work)
+        )
 
     def begin_seeking(self, work: Waiting) -> None:
         self._seeking[work.id] = work
@@ -89,7 +111,7 @@ class BackfillReservations:
 
     def plan_next_look(self, work: Waiting, now: float) -> bool:
         """For work that has just been refused. Returns whether it is on standby, and so has no timer."""
-        if not (_is_large(work) and self.settings.most):
+        if not (self._needs_to_reserve(work) and self.settings.most):
             return False
         not_before = self._not_before(work)
         if not_before > now:
@@ -123,6 +145,18 @@ class BackfillReservations:
         for work, _ in self.by_work.values():
             self._timers.set(work.id, self._not_before(work))
 
+    def note_too_little(self, rows: Mask) -> None:
+        """Room has been freed that these rows of the unschedulable table cannot use, and smaller work can."""
+        table = self._queue.unschedulable
+        starving = rows & table.columns["could_starve"]
+        if not starving.any():
+            return
+        for equivalence_class in table.where(starving):
+            equivalence_class.is_starving = True
+        table.columns["could_starve"][starving] = False
+        table.columns["on_standby"][starving] = True
+        self._has_vacancy = True
+
     def note_freed(self, host_state: HostState) -> None:
         """If all that is left on a host has an end, a reservation there could tell when it starts."""
         running = [claim for claim in host_state.claims.values() if claim.running]
@@ -146,14 +180,18 @@ class BackfillReservations:
         queue = self._queue
         active = queue.first()
         table = queue.unschedulable
-        equivalence_class = table.at(table.first(table.columns["on_standby"]))
-        work = queue.head(equivalence_class)
-        if not self._is_among_the_first(work):
+        on_standby, large = table.columns["on_standby"], table.columns["is_large"]
+        firsts = [
+            table.at(table.first(rows)) for rows in (on_standby & large, on_standby & ~large) if rows.any()
+        ]
+        due = [first for first in firsts if self._is_among_the_first(queue.head(first))]
+        if not due:
             self._has_vacancy = False
             self._reviewed_at = now
             self._shares_at_review = queue.shares.changes
-        elif active is None or queue.position(work) <= queue.position(active):
-            queue.wake([equivalence_class])
+        for first in due:
+            if active is None or queue.position(queue.head(first)) <= queue.position(active):
+                queue.wake([first])
 
     def update(
         self, work: Waiting, refusal: Refusal, reservation: BackfillReservation | None, *, sought: bool
@@ -178,8 +216,9 @@ class BackfillReservations:
         elif old:
             self.eased.append(old[1])
         self.by_work[work.id] = (work, reservation)
-        if len(self.by_work) > self.settings.most:
-            last = max((other for other, _ in self.by_work.values()), key=self._place)
+        alike = [other for other, _ in self.by_work.values() if is_large(other) == is_large(work)]
+        if len(alike) > self.settings.most:
+            last = max(alike, key=self._place)
             self.drop(last.id)
             self._timers.set(last.id, self._not_before(last))
 
@@ -195,13 +234,32 @@ class BackfillReservations:
         look = self._looks.get(work.id)
         return look.not_before if look else work.since + self.settings.after_seconds
 
+    def _needs_to_reserve(self, work: Waiting) -> bool:
+        if is_large(work) or work.id in self.by_work:
+            return True
+        return self._queue.get(work.id) is not None and self._queue.equivalence_class(work.id).is_starving
+
+    def is_inside_quota(self, work: Waiting) -> bool:
+        ledger = self._ledger
+        team = ledger.teams.payer(work.owner.namespace)
+        if not ledger.teams.tree.quota(team).total:
+            return False
+        if self._judged_at != self._queue.fair_shares.changes:
+            self._judged_at = self._queue.fair_shares.changes
+            self._inside_quota.clear()
+        if work not in self._inside_quota:
+            charges = charges_by_model(work.requests, ledger.cards.by_type)
+            self._inside_quota[work] = is_inside_quota(ledger, Holdings(ledger), team, charges)
+        return self._inside_quota[work]
+
     def _is_among_the_first(self, work: Waiting) -> bool:
         others = {other.id: other for other, _ in self.by_work.values()} | self._seeking
         others.pop(work.id, None)
-        if len(others) < self.settings.most:
+        alike = [other for other in others.values() if is_large(other) == is_large(work)]
+        if len(alike) < self.settings.most:
             return True
         place = self._place(work)
-        return sum(self._place(other) < place for other in others.values()) < self.settings.most
+        return sum(self._place(other) < place for other in alike) < self.settings.most
 
     def _place(self, work: Waiting) -> tuple[object, ...]:
         # Times are in whole seconds. Within one, work that has a reservation goes first.

@@ -27,7 +27,8 @@ class Equivalence:
 
     def key(self, waiting: Waiting) -> Hashable:
         request = _without_unread_labels(waiting.request)
-        return request, self.labels_read(waiting), waiting.owner.namespace, waiting.priority, waiting.preempts
+        rights = (waiting.priority, waiting.preempts, waiting.reclaims)
+        return request, self.labels_read(waiting), waiting.owner.namespace, rights
 
     def labels_read(self, waiting: Waiting) -> Hashable:
         """What other pods and the pipeline may see of its labels now."""

@@ -47,9 +47,16 @@ class FreedRoom:
         """The generation in which each offered host was last compared with the table."""
 
     def offer(self, host_state: HostState) -> None:
-        self._table.offers[host_state.host.name] = self._table.columns["wants_room"].copy()
-        self._compared_at.pop(host_state.host.name, None)
-        self._narrow(host_state.host.name)
+        name = host_state.host.name
+        wants_room = self._table.columns["wants_room"]
+        offer = self._table.offers[name] = wants_room.copy()
+        self._compared_at.pop(name, None)
+        self._narrow(name)
+        too_little = wants_room & ~offer & self._table.columns["could_starve"]
+        if too_little.any():
+            self._backfill.note_too_little(
+                too_little & roughly_fitting(host_state, Amounts(), self._table.columns)
+            )
 
     def withdraw_offers(self) -> None:
         self._table.offers.clear()
@@ -147,7 +154,9 @@ class FreedRoom:
 
         # 3. Does a pod of it fit?
         if not any(self._fits(host_state, request, NOTHING_RESERVED) for request in unschedulable.requests):
-            offer &= ~self._no_smaller(equivalence_class, host_state)
+            too_large = self._no_smaller(equivalence_class, host_state)
+            self._backfill.note_too_little(offer & too_large)
+            offer &= ~too_large
             return False
         if unschedulable.blocked_on_host and all(self._clashes(host_state, request) for request in requests):
             return False

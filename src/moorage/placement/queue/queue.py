@@ -1,4 +1,4 @@
-"""The order in which waiting work is tried: by priority, then the team furthest below its share, then age.
+"""The order in which waiting work is tried: by how its team stands in `shares`, by priority, and by age.
 
 Work with equal requests forms an equivalence class. One refusal answers the whole equivalence class, so a
 thousand replicas that cannot fit cost one decision. The equivalence classes of a namespace form a namespace
@@ -13,17 +13,20 @@ from collections.abc import Hashable, Iterable
 
 from moorage.placement.model.reasons import Refusal
 from moorage.placement.queue.equivalence import Equivalence
+from moorage.placement.queue.fronts import Fronts
 from moorage.placement.queue.shares import Shares
 from moorage.placement.queue.unschedulable import Unschedulable, UnschedulableTable
 from moorage.placement.queue.waiting import EquivalenceClass, Position, Rank, Waiting
+from moorage.placement.teams.fair_shares import FairShares
 
 _WOKEN_IN_A_STEP = 512
 
 
 class Queue:
-    def __init__(self, shares: Shares, equivalence: Equivalence) -> None:
+    def __init__(self, shares: Shares, fair_shares: FairShares, equivalence: Equivalence) -> None:
         self.shares = shares
-        self.unschedulable = UnschedulableTable(shares.of)
+        self.fair_shares = fair_shares
+        self.unschedulable = UnschedulableTable(shares)
         self._equivalence = equivalence
         self._equivalence_classes: dict[Hashable, EquivalenceClass] = {}
         self._equivalence_class_of: dict[str, EquivalenceClass] = {}
@@ -35,8 +38,7 @@ class Queue:
         self._namespace_queues: dict[str, list[tuple[Rank, int, EquivalenceClass]]] = {}
         self._entry: dict[EquivalenceClass, tuple[Rank, int]] = {}
         # And so has each namespace queue here, once those in `_unsorted` have been put in.
-        self._fronts: list[tuple[Position, str]] = []
-        self._front_of: dict[str, Position] = {}
+        self._fronts = Fronts(shares)
         self._unsorted: set[str] = set()
         self._serial = itertools.count()
 
@@ -53,6 +55,10 @@ class Queue:
     def head(self, equivalence_class: EquivalenceClass) -> Waiting:
         return self._head(equivalence_class)[1]
 
+    def is_active(self, waiting_id: str) -> bool:
+        """Whether it is neither unschedulable nor set aside."""
+        return self._equivalence_class_of[waiting_id] in self._entry
+
     def refusal(self, waiting_id: str) -> Refusal | None:
         """None if a decision will be made on it."""
         equivalence_class = self._equivalence_class_of.get(waiting_id)
@@ -65,8 +71,8 @@ class Queue:
 
     def position(self, waiting: Waiting) -> Position:
         """The least comes first."""
-        share = self.shares.of(waiting.owner.namespace)
-        return not waiting.half_bound, -waiting.priority, share, waiting.since
+        rank = (not waiting.half_bound, -waiting.priority, waiting.since, 0)
+        return self.shares.position(waiting.owner.namespace, rank)
 
     def in_order(self) -> list[Waiting]:
         """Everything, unschedulable or not, as the teams' shares stand now."""
@@ -86,7 +92,8 @@ class Queue:
         equivalence_class = self._equivalence_class_of.pop(waiting_id, None)
         if equivalence_class is None:
             return
-        del equivalence_class.members[waiting_id]
+        _, waiting = equivalence_class.members.pop(waiting_id)
+        self.fair_shares.count_waiting(equivalence_class.namespace, waiting.requests, -1)
         equivalence_class.untold.pop(waiting_id, None)
         if not equivalence_class.members:
             del self._equivalence_classes[equivalence_class.key], self._orders[equivalence_class]
@@ -102,21 +109,13 @@ class Queue:
     def first(self) -> Waiting | None:
         """The next to try. It stays in the queue until it is removed, unschedulable or set aside."""
         self._read_shares()
-        if len(self._namespace_queues) == 1:
-            (namespace,) = self._namespace_queues
-            self._fronts, self._front_of, self._unsorted = [], {}, {namespace}
-            return self._first_in(namespace)
         while self._unsorted:
-            namespace = self._unsorted.pop()
-            self._list(namespace, self._first_in(namespace))
-        while self._fronts:
-            position, namespace = self._fronts[0]
-            if self._front_of.get(namespace) != position:
-                heapq.heappop(self._fronts)
-                continue
-            head = self._first_in(namespace)
-            if self._list(namespace, head) == position:
-                return head
+            self._list(self._unsorted.pop())
+        while (namespace := self._fronts.first()) is not None:
+            head = self._first_active(namespace)
+            if head and head[0] == self._fronts.rank_of(namespace):
+                return head[1]
+            self._list(namespace)
         return None
 
     def mark_unschedulable(self, work: Waiting, unschedulable: Unschedulable) -> EquivalenceClass:
@@ -162,6 +161,7 @@ class Queue:
         member = (rank, waiting)
         equivalence_class.members[waiting.id] = member
         equivalence_class.untold[waiting.id] = waiting
+        self.fair_shares.count_waiting(equivalence_class.namespace, waiting.requests, 1)
         self._equivalence_class_of[waiting.id] = equivalence_class
         heapq.heappush(self._orders.setdefault(equivalence_class, []), member)
         if equivalence_class in self.unschedulable:
@@ -189,27 +189,22 @@ class Queue:
 
     def _read_shares(self) -> None:
         changed = self.shares.pop_changed()
+        self.unschedulable.standings.update(changed)
         if changed is None:
+            self._fronts = Fronts(self.shares)
             self._unsorted.update(self._namespace_queues)
-        else:
-            self._unsorted.update(namespace for namespace in changed if namespace in self._namespace_queues)
-        self.unschedulable.read_shares(changed)
+            return
+        self._unsorted.update(name for name in changed.namespaces if name in self._namespace_queues)
+        # Listing a namespace passes its teams' standings up the tree anyway.
+        line_of = self.shares.teams.line_of
+        for team in changed.teams.difference(*map(line_of, self._unsorted)):
+            self._fronts.restand(team)
 
-    def _list(self, namespace: str, head: Waiting | None) -> Position | None:
-        if head is None:
-            self._front_of.pop(namespace, None)
-            return None
-        position = self.position(head)
-        if self._front_of.get(namespace) != position:
-            self._front_of[namespace] = position
-            heapq.heappush(self._fronts, (position, namespace))
-        return position
-
-    def _first_in(self, namespace: str) -> Waiting | None:
+    def _list(self, namespace: str) -> None:
         head = self._first_active(namespace)
         if head is None:
             self._namespace_queues.pop(namespace, None)
-        return head and head[1]
+        self._fronts.put(namespace, head[0] if head else None)
 
     def _first_active(self, namespace: str) -> tuple[Rank, Waiting] | None:
         namespace_queue = self._namespace_queues.get(namespace)

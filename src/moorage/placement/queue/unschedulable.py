@@ -5,9 +5,9 @@ and the first of them in the queue's order, with no walk over the classes.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,24 +17,36 @@ from moorage.placement.model.columns import Mask
 from moorage.placement.model.reasons import ABOUT_THE_TEAM, Reason, Refusal
 from moorage.placement.model.requests import Request
 from moorage.placement.packing.shapes import shape_of
+from moorage.placement.queue.numbers import Numbers
+from moorage.placement.queue.shares import Shares
+from moorage.placement.queue.standing_arrays import StandingArrays
 from moorage.placement.queue.waiting import EquivalenceClass, Rank
 
-_HALF_BOUND = -(2**40)
-"""Added to a gang's negated priority, this puts it before all else."""
-
-_FLAGS = ("wants_room", "on_standby", "is_waiting_gang", "needs_backfill_news")
+_FLAGS = (
+    "wants_room",
+    "wants_cards",
+    "on_standby",
+    "is_large",
+    "could_starve",
+    "is_waiting_gang",
+    "needs_backfill_news",
+    "may_reclaim",
+)
 _COLUMNS = {
     # The least that one of its pods needs, and for how long.
     **dict.fromkeys(("cpu", "memory", "mib", "seconds"), np.float64),
     **dict.fromkeys(("cards", "cores"), np.int64),
     # Its place in the queue.
-    **dict.fromkeys(("urgency", "since"), np.float64),
+    **dict.fromkeys(("is_whole", "negated_priority", "since"), np.float64),
     "serial": np.int64,
     # Numbers that equal classes share.
     **dict.fromkeys(("namespace", "nodes", "size"), np.int64),
     # As in `Unschedulable`. A class that `needs_backfill_news` has yet to hear that room is reserved.
     "preempts_below": np.float64,
-    "copies": np.int64,
+    **dict.fromkeys(("copies", "micro_gpus"), np.int64),
+    # For `reclaim_wakeups`, which also sets `may_reclaim`.
+    "rests_until": np.float64,
+    "tried_at_change": np.int64,
     **dict.fromkeys(_FLAGS, np.bool_),
 }
 
@@ -54,6 +66,16 @@ class Unschedulable:
     """Whether it has a backfill reservation."""
     on_standby: bool = False
     """Whether it would have one, if there were not so many ahead of it."""
+    is_large: bool = False
+    """Large and small work each have their own places among those who reserve."""
+    could_starve: bool = False
+    """Whether it is small, and would reserve room once some had been freed that was too little for it."""
+    micro_gpus: int = 0
+    """The least that it would count as for its team, if it may reclaim."""
+    protected_until: float = math.inf
+    """When the first minimum runtime ends that kept it from reclaiming."""
+    borrows_slots: bool = False
+    """Whether it could run on others' slots while it is above its quota."""
     copies: int = 1
     """How many pods like the first of `requests` must fit at once. With 0, any freed room may help."""
     topology: str = ""
@@ -78,44 +100,21 @@ class Unschedulable:
         return not (waits_for_victims or self.is_held_back)
 
 
-class _Numbers:
-    """Gives equal keys the same small number, for as long as any is in use."""
-
-    def __init__(self) -> None:
-        self.of: dict[Hashable, int] = {}
-        self._keys: dict[int, Hashable] = {}
-        self._uses: Counter[int] = Counter()
-        self._spare: list[int] = []
-
-    def take(self, key: Hashable) -> int:
-        if key not in self.of:
-            self.of[key] = self._spare.pop() if self._spare else len(self.of)
-            self._keys[self.of[key]] = key
-        self._uses[self.of[key]] += 1
-        return self.of[key]
-
-    def give_back(self, number: int) -> None:
-        self._uses[number] -= 1
-        if not self._uses[number]:
-            del self.of[self._keys.pop(number)]
-            self._spare.append(number)
-
-
 class UnschedulableTable:
     """Classes with the same `nodes` may use the same nodes, and those with the same `size` the same room."""
 
-    def __init__(self, share: Callable[[str], float]) -> None:
+    def __init__(self, shares: Shares) -> None:
         self.columns: dict[str, NDArray[Any]] = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
         self.offers: dict[str, Mask] = {}
         """For each host on which room has been freed, the rows that have yet to be considered for it."""
         self.removed: list[Callable[[EquivalenceClass], None]] = []
-        self._share = share
+        self.standings = StandingArrays(shares)
+        self._teams = shares.teams
         self._entries: dict[EquivalenceClass, tuple[int, Unschedulable]] = {}
         self._classes: dict[int, EquivalenceClass] = {}
         self._by_namespace: dict[str, dict[EquivalenceClass, None]] = {}
         self._spare_rows: list[int] = []
-        self._numbers = {name: _Numbers() for name in ("namespace", "nodes", "size")}
-        self._shares = np.zeros(0)
+        self._numbers = {name: Numbers() for name in ("namespace", "nodes", "size")}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -141,6 +140,11 @@ class UnschedulableTable:
     def in_namespaces(self, namespaces: Iterable[str]) -> list[EquivalenceClass]:
         return [one for namespace in sorted(namespaces) for one in self._by_namespace.get(namespace, ())]
 
+    def namespaces(self) -> Iterator[tuple[str, int]]:
+        """Each with its number in the column."""
+        numbers = self._numbers["namespace"].of
+        return ((namespace, numbers[namespace]) for namespace in self._by_namespace)
+
     def is_offered(self, equivalence_class: EquivalenceClass) -> bool:
         row = self.row_of(equivalence_class)
         return any(offer[row] for offer in self.offers.values())
@@ -153,20 +157,26 @@ class UnschedulableTable:
         namespace = equivalence_class.namespace
         self._entries[equivalence_class] = (row, unschedulable)
         self._classes[row] = equivalence_class
-        self._by_namespace.setdefault(namespace, {})[equivalence_class] = None
 
         keys = {"namespace": namespace, **_kinds(equivalence_class, unschedulable)}
         numbers = {name: self._numbers[name].take(key) for name, key in keys.items()}
+        if namespace not in self._by_namespace:
+            self.standings.add(namespace, numbers["namespace"])
+        self._by_namespace.setdefault(namespace, {})[equivalence_class] = None
+
         is_told = unschedulable.gang or equivalence_class.knows_of_backfill
         flags = {
             "wants_room": unschedulable.wants_room,
+            "wants_cards": unschedulable.micro_gpus > 0,
             "on_standby": unschedulable.on_standby,
+            "is_large": unschedulable.is_large,
+            "could_starve": unschedulable.could_starve,
             "is_waiting_gang": unschedulable.gang and not unschedulable.nominated,
             "needs_backfill_news": not is_told,
         }
-        for name, value in (_least_need(unschedulable) | numbers | flags).items():
+        untried = {"rests_until": -math.inf, "tried_at_change": -1}
+        for name, value in (_least_need(unschedulable) | numbers | flags | untried).items():
             self.columns[name][row] = value
-        self._shares[numbers["namespace"]] = self._share(namespace)
         self.set_rank(equivalence_class, rank)
 
     def remove(self, equivalence_class: EquivalenceClass) -> bool:
@@ -180,6 +190,7 @@ class UnschedulableTable:
         del in_namespace[equivalence_class]
         if not in_namespace:
             del self._by_namespace[equivalence_class.namespace]
+            self.standings.remove(equivalence_class.namespace)
         for name, numbers in self._numbers.items():
             numbers.give_back(int(self.columns[name][row]))
         for mask in (*(self.columns[name] for name in _FLAGS), *self.offers.values()):
@@ -191,17 +202,8 @@ class UnschedulableTable:
     def set_rank(self, equivalence_class: EquivalenceClass, rank: Rank) -> None:
         """That of its first member."""
         row = self.row_of(equivalence_class)
-        is_whole, negated_priority, since, serial = rank
-        self.columns["urgency"][row] = negated_priority if is_whole else negated_priority + _HALF_BOUND
-        self.columns["since"][row] = since
-        self.columns["serial"][row] = serial
-
-    def read_shares(self, namespaces: Iterable[str] | None) -> None:
-        """None stands for all."""
-        numbers = self._numbers["namespace"].of
-        for namespace in self._by_namespace if namespaces is None else namespaces:
-            if namespace in numbers:
-                self._shares[numbers[namespace]] = self._share(namespace)
+        for name, value in zip(("is_whole", "negated_priority", "since", "serial"), rank, strict=True):
+            self.columns[name][row] = value
 
     def first(self, among: Mask) -> int:
         """The row that comes first in the queue's order. There must be one."""
@@ -218,21 +220,30 @@ class UnschedulableTable:
         return rows[np.lexsort([key(rows) for key in reversed(self._order_keys())])]
 
     def _order_keys(self) -> list[Callable[[NDArray[np.intp]], NDArray[Any]]]:
+        """As in `Shares.position`."""
         columns = self.columns
-        return [
-            columns["urgency"].take,
-            lambda rows: self._shares.take(columns["namespace"].take(rows)),
-            columns["since"].take,
-            columns["serial"].take,
-        ]
+
+        def standing(level: int, rows: NDArray[np.intp]) -> NDArray[Any]:
+            return self.standings.at_level(level, columns["namespace"].take(rows))
+
+        def has_used_its_quota(rows: NDArray[np.intp]) -> NDArray[Any]:
+            return self.standings.has_used_its_quota(columns["namespace"].take(rows))
+
+        priority = columns["negated_priority"].take
+        standings = [partial(standing, level) for level in range(self.standings.levels)]
+        between_teams: list[Callable[[NDArray[np.intp]], NDArray[Any]]]
+        if self._teams.tree.has_quotas:
+            between_teams = [has_used_its_quota, *standings, priority]
+        else:
+            between_teams = [priority, *standings]
+        return [columns["is_whole"].take, *between_teams, columns["since"].take, columns["serial"].take]
 
     def _grow(self) -> None:
-        rows = len(self._shares)
+        rows = len(self.columns["serial"])
         more = (0, max(rows // 2, 16))
         self.columns = {name: np.pad(column, more) for name, column in self.columns.items()}
         self.offers = {host: np.pad(offer, more) for host, offer in self.offers.items()}
-        self._shares = np.pad(self._shares, more)
-        self._spare_rows += reversed(range(rows, len(self._shares)))
+        self._spare_rows += reversed(range(rows, len(self.columns["serial"])))
 
 
 def size_of(request: Request) -> Hashable:
@@ -271,4 +282,5 @@ def _least_need(unschedulable: Unschedulable) -> dict[str, float]:
     return dict(zip(names, least, strict=True)) | {
         "preempts_below": unschedulable.preempts_below,
         "copies": unschedulable.copies,
+        "micro_gpus": unschedulable.micro_gpus,
     }

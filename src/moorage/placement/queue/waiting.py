@@ -12,8 +12,8 @@ POD_GROUP = "PodGroup"
 
 Rank = tuple[bool, int, float, int]
 """The order within a namespace: half-bound gangs, then priority, age and arrival."""
-Position = tuple[bool, int, float, float]
-"""The order between namespaces: half-bound gangs, then priority, share and age."""
+Position = tuple[bool, int, tuple[float, ...], int, float]
+"""The order between namespaces: half-bound gangs, urgency, standings down the tree, priority and age."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +32,14 @@ class Waiting:
     role: str = ""
     half_bound: bool = False
     """Part of the gang runs already and is useless without the rest, so it goes before all else."""
+    reclaims: bool = True
+    """Whether it may evict for its team's quota or share."""
+    members: tuple[Request, ...] = ()
+    """For a gang, the requests of all that it needs at once."""
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return self.members or (self.request,)
 
     @property
     def gang(self) -> str:
@@ -53,6 +61,8 @@ class EquivalenceClass:
     """The members that have joined since."""
     knows_of_backfill: bool = False
     """Whether it has been woken to find that a backfill reservation keeps it off free room."""
+    is_starving: bool = False
+    """Whether there has been free room that was too little for it, and that smaller work could take."""
 
     def tell(self, work: Waiting, refusal: Refusal) -> list[Waiting]:
         """The members to whom a refusal of `work` is news, and `work` itself."""

@@ -11,10 +11,10 @@ import numpy as np
 
 from moorage.api.k8s.nodes import HOSTNAME
 from moorage.containment import Source, Subject, report
+from moorage.ledger.allowances import MICRO
 from moorage.ledger.claims import Claim, PodInfo, TermKind
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import Change, Ledger
-from moorage.ledger.tally import MICRO
 from moorage.ledger.term_index import TermsAbout
 from moorage.placement.engine.engine import Engine
 from moorage.placement.model.columns import Mask
@@ -22,6 +22,7 @@ from moorage.placement.model.reasons import ABOUT_OTHER_PODS, ABOUT_THE_TEAM
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import BackfillReservation
 from moorage.placement.plugins.slot_groups import slot_group_for, team_of_slot_group
+from moorage.placement.plugins.team_limits import limits_of, must_stay_in_quota
 from moorage.placement.queue.affinity_wakeups import AffinityWakeups
 from moorage.placement.queue.backfill import BackfillReservations
 from moorage.placement.queue.freed_room import FreedRoom
@@ -125,15 +126,17 @@ class Wakeups:
         """False only if the team could take all of these cards whole, and of any model."""
         teams = self._ledger.teams
         team = teams.payer(namespace)
-        allowance = teams.allowance(team)
-        if not allowance.restricts(self._ledger.now):
+        if any(must_stay_in_quota(teams, request) for request in requests):
+            return True
+        if not teams.restricts(team, self._ledger.now):
             return False
         cards = sum(card_request.count for request in requests for card_request in request.card_requests)
-        reservations = (reservation for _, reservation in self._backfill.by_work.values())
-        reserved = sum(reservation.micro_gpus for reservation in reservations if reservation.team == team)
-        held = sum(self._ledger.held_by(team).values())
-        tightest = min([allowance.gpus, *(most for _, most in allowance.models)])
-        return held + reserved + cards * MICRO > tightest * MICRO
+        reservations = [reservation for _, reservation in self._backfill.by_work.values()]
+        for limit in limits_of(teams, team):
+            reserved = sum(one.micro_gpus for one in reservations if limit.team in teams.tree.line(one.team))
+            if sum(self._ledger.held_by(limit.team).values()) + reserved + cards * MICRO > limit.micro:
+                return True
+        return False
 
     def _minds_other_pods(self, request: Request) -> bool:
         pod_info = request.pod_info
@@ -156,7 +159,9 @@ class Wakeups:
 
     def _on_teams(self) -> None:
         self.changes += 1
-        self._queue.wake(one for one in self._table if self._may_wait_for_its_team(self._table[one]))
+        table = self._table
+        has_quotas = self._ledger.teams.tree.has_quotas
+        self._queue.wake(one for one in table if has_quotas or self._may_wait_for_its_team(table[one]))
 
     def _note(self, change: Change) -> None:
         host, old, new = change
@@ -207,9 +212,13 @@ class Wakeups:
     def _wake_limited_teams(self, eased: set[str]) -> None:
         if not self._near_limit:
             return
-        for team in eased:
-            for namespace in sorted(self._ledger.teams.namespaces(team)):
-                self._queue.wake(self._near_limit.get(namespace, ()))
+        teams = self._ledger.teams
+        # The limit or the quota of a team above holds back all that is below it.
+        above = {team for one in eased for team in teams.tree.line(one)[1:]}
+        allowances = {team: teams.allowance(team) for team in above}
+        bounding = {team for team, one in allowances.items() if one.quota or one.restricts(self._ledger.now)}
+        for namespace in sorted({name for team in eased | bounding for name in teams.namespaces_under(team)}):
+            self._queue.wake(self._near_limit.get(namespace, ()))
 
     def _wake_preemptors(self) -> None:
         self._queue.wake(self._table.where(self._preemptors()))

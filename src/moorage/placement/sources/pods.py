@@ -5,6 +5,7 @@ import math
 from functools import lru_cache
 
 from moorage.api import hami
+from moorage.api.fields import seconds
 from moorage.api.k8s.pods import (
     BORROWER,
     LEAVE_BY,
@@ -31,6 +32,8 @@ NOMINATION = "Nomination"
 """The kind of the owner of room that is held for a pod while its victims end."""
 
 _MOST_SHARED = 1024
+# A kubelet takes a few seconds past the grace period to report that a pod is gone.
+_STUCK_AFTER_SECONDS = 30
 _NO_AFFINITY = Affinity()
 _NO_TERMS = PodAffinity()
 _INLINE_DISKS = {
@@ -102,7 +105,9 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
     borrows = _evictable(pod) or notes.get(BORROWER) == "true"
     policies = hami.comma_list(notes.get(hami.CARD_POLICY, ""))
     # The slot that a pod is charged to can change after its Binding, and the ledger knows best.
-    known = last and last.host == pod.spec.node_name and last.parent
+    if last and last.host != pod.spec.node_name:
+        last = None
+    known = last and last.parent
     return Claim(
         id=pod.metadata.uid,
         owner=pod_owner(pod),
@@ -119,7 +124,19 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
         block=block,
         pod_info=_pod_info(pod),
         needs_idle_cards=bool(amounts.card_count) and CardPolicy.MUTEX in policies,
+        started=last.started if last else bound_at(pod),
+        stuck_from=seconds(pod.metadata.deletion_timestamp) + _STUCK_AFTER_SECONDS,
     )
+
+
+def bound_at(pod: Pod) -> float:
+    scheduled = find_condition(pod.status.conditions, "PodScheduled")
+    bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
+    return seconds(bound or pod.metadata.creation_timestamp, 0)
+
+
+def is_tied_to_node(pod: Pod) -> bool:
+    return any(owner.kind in ("DaemonSet", "Node") for owner in pod.metadata.owner_references)
 
 
 def nomination_id(pod_id: str) -> str:
@@ -186,6 +203,8 @@ def _pod_info(pod: Pod) -> PodInfo:
         ),
         terminating=pod.terminating,
         gang=gang_key(pod),
+        guaranteed=pod.metadata.labels.get(PREEMPTIBLE) == "false",
+        tied_to_node=is_tied_to_node(pod),
     )
     return _shared_pod_info(pod_info)
 

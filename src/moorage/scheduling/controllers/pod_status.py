@@ -21,6 +21,7 @@ class WaitReason(StrEnum):
     RECLAIMING = "Reclaiming"
     PREEMPTING = "Preempting"
     TEAM_LIMIT = "TeamLimitReached"
+    TEAM_QUOTA = "TeamQuotaReached"
     TEAM_BUDGET = "TeamBudgetSpent"
     TEAM_AMBIGUOUS = "NamespaceInTwoTeams"
     TEAM_UNREADABLE = "TeamUnreadable"

@@ -1,4 +1,4 @@
-"""Carries a preemption out: it records the nomination on the pods that wait, and only then evicts.
+"""Carries out a preemption or a reclaim. It records the nomination on the pods that wait, and then evicts.
 
 If any eviction would be refused, none is made, and the plan is made again without that victim.
 """
@@ -14,6 +14,8 @@ from moorage.api.k8s.pods import PODS, Pod
 from moorage.kube.evictor import Cause, Evictor
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.kube.together import each
+from moorage.ledger.teams import Teams
+from moorage.placement.preemption.evictions import Grounds
 from moorage.placement.preemption.nominations import Nomination
 from moorage.runtime.runtime import Runtime
 
@@ -34,11 +36,19 @@ class _PreemptedPods(Collector):
         )
 
 
-def _cause(nomination: Nomination) -> Cause:
+def _cause(nomination: Nomination, teams: Teams) -> Cause:
     work = nomination.work
-    return Cause(
-        _PREEMPTED, f"Preempted by {work.owner.kind} {work.owner}, which has priority {work.priority}."
-    )
+    who = f"{work.owner.kind} {work.owner}"
+    team = teams.payer(work.owner.namespace)
+    match nomination.grounds:
+        case Grounds.PRIORITY:
+            return Cause(_PREEMPTED, f"Preempted by {who}, which has priority {work.priority}.")
+        case Grounds.QUOTA:
+            why = "That team is owed the cards by quota, and this pod's team had borrowed them."
+            return Cause("ReclaimedForQuota", f"Reclaimed by {who} of team {team}. {why}")
+        case Grounds.SHARE:
+            why = "That team is under its share of the spare cards, and this pod's team was above its own."
+            return Cause("ReclaimedForShare", f"Reclaimed by {who} of team {team}. {why}")
 
 
 class PreemptionController:
@@ -62,9 +72,12 @@ class PreemptionController:
         # A victim that was placed a moment ago is evicted once it is seen bound, and so are the others.
         if all(pod.spec.node_name for pod in victims):
             await each(list(nomination.hosts.items()), lambda pair: self._record(*pair))
-            refused = await self._runtime.evictor.evict_all(
-                victims, _cause(nomination), still_wanted=lambda: nominations.get(work_id) is nomination
+            evictor = self._runtime.evictor
+            cause = _cause(nomination, self._runtime.ledger.teams)
+            refused = await evictor.evict_all(
+                victims, cause, still_wanted=lambda: nominations.get(work_id) is nomination
             )
+            await each(victims, lambda pod: evictor.note_cause(pod, cause))
             if refused:
                 self._spare([pod.metadata.uid for pod in refused])
                 self._cycle.rethink(work_id)

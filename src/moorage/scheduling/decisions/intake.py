@@ -33,4 +33,5 @@ def as_waiting(pod: Pod, settings: SchedulingSettings) -> Waiting:
         nominated=pod.status.nominated_node_name,
         controller=controller_of(pod),
         role=said(pod, ROLE),
+        reclaims=pod.spec.preemption_policy != "Never",
     )

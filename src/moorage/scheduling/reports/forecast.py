@@ -8,7 +8,7 @@ from typing import NamedTuple
 from moorage.api.k8s.pods import Pod
 from moorage.errors import InputError
 from moorage.placement.model.reasons import Refusal
-from moorage.placement.preemption.priority import inside_commitment
+from moorage.placement.preemption.evictions import inside_commitment, is_guaranteed
 from moorage.placement.queue.outcomes import Placed, Refused, Started
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.decisions.intake import as_waiting, is_ours
@@ -26,6 +26,8 @@ class Forecast(NamedTuple):
     """When there is sure to be room, by the deadlines of pods and the ends of bookings."""
     reserved_on: tuple[str, ...] = ()
     """The hosts on which that room is kept for it."""
+    protected_until: float = math.inf
+    """When the first minimum runtime ends that keeps it from reclaiming."""
 
 
 def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> str:
@@ -41,8 +43,19 @@ def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod)
     if not settings.preemption or pod.spec.preemption_policy == "Never":
         cause = "its preemptionPolicy is Never" if settings.preemption else "scheduling.preemption is off"
         return f"It preempts nobody: {cause}."
+    tree = ledger.teams.tree
+    own = ledger.teams.payer(pod.metadata.namespace)
     for claim in lower:
-        if (host_state := ledger.host_state(claim.host)) and inside_commitment(host_state, claim, ledger.now):
+        team = ledger.teams.payer(claim.owner.namespace)
+        if team != own and (tree.takes_part(team) or tree.takes_part(own)):
+            kept["in other teams, where priority counts for nothing"] += 1
+        elif team == own and tree.takes_part(own) and not tree.preempts_within(own):
+            kept["in its own team, which does not have preemptWithinTeam"] += 1
+        elif is_guaranteed(ledger, claim):
+            kept["labelled not preemptible"] += 1
+        elif (host_state := ledger.host_state(claim.host)) and inside_commitment(
+            host_state, claim, ledger.now
+        ):
             kept["inside commitments"] += 1
         elif runtime.engine.listers.disruptions.refused([claim], Counter()):
             kept["protected by a PodDisruptionBudget"] += 1
@@ -50,15 +63,20 @@ def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod)
     return f"Preemption would not make room. GPU pods of lower priority: {len(lower)}{counts}."
 
 
-def forecast(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> Forecast:
-    """It fills the runtime's ledger with pods that are not bound, so give it a snapshot, and only once."""
+def queue_waiting_pods(runtime: Runtime) -> None:
+    """Give a snapshot the queue that the leader has."""
+    settings = runtime.settings.section("scheduling", SchedulingSettings)
+    for pod in runtime.pods.items.values():
+        if is_ours(pod, settings):
+            with contextlib.suppress(InputError):
+                runtime.cycle.submit(as_waiting(pod, settings))
+    runtime.cycle.catch_up()
+
+
+def forecast(runtime: Runtime, pod: Pod) -> Forecast:
+    """It fills the runtime's ledger with the pods of its queue, so give it a snapshot, and only once."""
     cycle = runtime.cycle
     uid = pod.metadata.uid
-    for other in runtime.pods.items.values():
-        if is_ours(other, settings):
-            with contextlib.suppress(InputError):
-                cycle.submit(as_waiting(other, settings))
-    cycle.catch_up()
     own, order = cycle.entry_of(uid), cycle.queue.in_order()
     found = Forecast(order.index(own) + 1 if own else 0, len(order))
     while outcome := cycle.step():
@@ -71,6 +89,9 @@ def forecast(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> Foreca
                         return found._replace(host=placement.host.name, refusal=None)
     if (own := cycle.entry_of(uid)) is None or own.id in cycle.nominations.by_work:
         return found
+    equivalence_class = cycle.queue.equivalence_class(own.id)
+    if equivalence_class in cycle.queue.unschedulable:
+        found = found._replace(protected_until=cycle.queue.unschedulable[equivalence_class].protected_until)
     if kept := cycle.backfill.by_work.get(own.id):
         return found._replace(starts=kept[1].starts, reserved_on=tuple(sorted(kept[1].amounts)))
     reservation = cycle.outlook(own)

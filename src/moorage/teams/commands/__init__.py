@@ -1,1 +1,1 @@
-"""What `moorage team` does."""
+"""What `moorage team` does, and what `moorage convert` does with queues."""

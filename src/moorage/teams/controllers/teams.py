@@ -6,14 +6,14 @@ import structlog
 
 from moorage import clock
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, NodeClaim
-from moorage.api.v1alpha1.teams import TEAMS, USAGE_RECORDS
+from moorage.api.v1alpha1.teams import TEAMS, USAGE_RECORDS, Team
 from moorage.kube.errors import KubeError
 from moorage.kube.reconciler import Reconciler, write_status
 from moorage.placement.model.pausable import Steps
 from moorage.runtime.runtime import Runtime
 from moorage.teams.controllers.records import Records
 from moorage.teams.decisions.meter import Meter
-from moorage.teams.decisions.status import budget_use, is_spent, team_status
+from moorage.teams.decisions.status import beyond_the_fleet, budget_use, is_spent, past_use, team_status
 from moorage.teams.decisions.usage import Usage
 from moorage.teams.settings import TeamSettings
 
@@ -34,6 +34,7 @@ class TeamController:
     def __init__(self, runtime: Runtime, settings: TeamSettings, meter: Meter) -> None:
         self._runtime, self._settings, self._teams = runtime, settings, runtime.informer(TEAMS)
         self._meter = meter
+        self._half_life_seconds = settings.past_use_half_life_hours * 3600
         self._work = Reconciler("team", self._reconcile, workers=2, kind=TEAMS)
         self._used = asyncio.Event()
 
@@ -63,6 +64,7 @@ class TeamController:
 
     async def _read_forever(self) -> None:
         runtime, usage = self._runtime, self._meter.usage
+        beyond_before = beyond_the_fleet(runtime.ledger)
         self._look_at_all()
         while True:
             await asyncio.sleep(_READ_SECONDS)
@@ -71,13 +73,24 @@ class TeamController:
             self._meter.read(now)
             if usage.unsaved:
                 self._used.set()
+            beyond = beyond_the_fleet(runtime.ledger)
+            if beyond != beyond_before:
+                beyond_before = beyond
+                self._look_at_all()
             for team in self._teams.items.values():
-                use, stored = budget_use(team, usage, now), team.status.budget
-                if use and (
-                    not stored
-                    or (is_spent(team, use), use.period_end) != (is_spent(team, stored), stored.period_end)
-                ):
+                if self._has_news(team, now):
                     self._work.queue.add(team.key)
+
+    def _has_news(self, team: Team, now: float) -> bool:
+        """Whether a figure that decisions rest on is due to be stored."""
+        ledger = self._runtime.ledger
+        if past_use(team, ledger, now, self._half_life_seconds) != team.status.past_use:
+            return True
+        use = budget_use(team, ledger.teams, self._meter.usage, now)
+        stored = team.status.budget
+        if use is None or stored is None:
+            return use is not None
+        return is_spent(team, use) != is_spent(team, stored) or use.period_end != stored.period_end
 
     async def _save_forever(self) -> None:
         records = Records(self._runtime, self._meter.usage, self._settings.keep_usage_days)
@@ -96,5 +109,7 @@ class TeamController:
     async def _reconcile(self, name: str) -> None:
         runtime = self._runtime
         if team := self._teams.get(name):
-            status = team_status(team, runtime.ledger, self._meter.usage, clock.now())
+            status = team_status(
+                team, runtime.ledger, self._meter.usage, clock.now(), self._half_life_seconds
+            )
             await write_status(runtime.client, TEAMS, team, status)

@@ -4,20 +4,21 @@ Between two readings the fleet counts as it is at the second. After a time with 
 runs is counted from when it began, or from the last stored reading if that is later.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from moorage.api.fields import seconds
 from moorage.api.k8s.pods import Pod
-from moorage.api.meta import find_condition
 from moorage.api.v1alpha1.node_claims import NodeClaim
 from moorage.api.v1alpha1.teams import Used
+from moorage.ledger.allowances import MICRO
 from moorage.ledger.amounts import Amounts
+from moorage.ledger.bookings import booked_on
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import Ledger
-from moorage.ledger.tally import MICRO, micro_gpus
+from moorage.ledger.tally import micro_gpus
 from moorage.placement.model.pausable import Steps
+from moorage.placement.sources.pods import bound_at
 from moorage.teams.decisions.usage import Usage
 
 _MICRO_SECONDS_AN_HOUR = MICRO * 3600
@@ -30,7 +31,6 @@ class Meter:
         self._rentals = rentals
         self._read_at = now
         self._counted_usd = {claim.metadata.uid: claim.status.cost_at(now) for claim in rentals.values()}
-        self._idle: dict[tuple[str, str], tuple[int, int]] = {}
 
     def fill_gap(self, pods: Mapping[str, Pod]) -> Steps[None]:
         """Count the time between the last stored reading and this meter's start. Run it before `read`."""
@@ -50,10 +50,7 @@ class Meter:
         scale = (now - since) / _MICRO_SECONDS_AN_HOUR
         for namespace, micro in self._ledger.tally.running.items():
             usage.add(self._ledger.teams.payer(namespace), Used(gpu_hours=micro * scale), since, now)
-        idle = Counter[str]()
-        for team, micro, _ in self._idle_slots():
-            idle[team] += micro
-        for team, micro in idle.items():
+        for team, micro in self._ledger.bookings.idle_by_team().items():
             usage.add(team, Used(idle_committed_hours=micro * scale), since, now)
         for claim in self._rentals.values():
             self._count_rental(claim, now)
@@ -70,24 +67,20 @@ class Meter:
 
     def _idle_slots(self) -> Iterator[tuple[str, int, float]]:
         """For each slot group on each host: the team, what its own pods leave unused, and when it began."""
-        ledger, known, self._idle = self._ledger, self._idle, {}
+        ledger = self._ledger
         for slot_group, slots in ledger.slot_groups.items():
             for host, slot_id in {host: slot_id for slot_id, host in slots.items()}.items():
-                host_state, slot = ledger.host_state(host), ledger.claims[slot_id]
+                host_state = ledger.host_state(host)
                 assert host_state is not None
-                generation, micro = known.get((slot_group, host), (0, 0))
-                if generation != host_state.generation:
-                    held = Amounts.sum(hold.amounts for hold in host_state.begun(slot_group, ledger.now))
-                    used = held.beyond(host_state.idle(slot_group, ledger.now))
-                    micro = _micro(host_state, held) - _micro(host_state, used)
-                self._idle[slot_group, host] = (host_state.generation, micro)
-                yield slot.team, micro, slot.window.start
+                idle = booked_on(host_state, slot_group, ledger.now).idle
+                slot = ledger.claims[slot_id]
+                yield slot.team, sum(idle.values()), slot.window.start
 
     def _count_pod(self, claim: Claim, pod: Pod | None, since: float, now: float) -> None:
         host_state = self._ledger.host_state(claim.host)
         if not (pod and host_state and claim.running and claim.amounts.card_count):
             return
-        start = min(max(since, _bound_at(pod)), now)
+        start = min(max(since, bound_at(pod)), now)
         hours = _micro(host_state, claim.amounts) * (now - start) / _MICRO_SECONDS_AN_HOUR
         self.usage.add(self._ledger.teams.payer(claim.owner.namespace), Used(gpu_hours=hours), start, now)
 
@@ -108,9 +101,3 @@ class Meter:
 
 def _micro(host_state: HostState, amounts: Amounts) -> int:
     return sum(part for _, part in micro_gpus(host_state.host, amounts))
-
-
-def _bound_at(pod: Pod) -> float:
-    scheduled = find_condition(pod.status.conditions, "PodScheduled")
-    bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
-    return seconds(bound or pod.metadata.creation_timestamp, 0)

@@ -1,0 +1,62 @@
+"""Jobs, as far as it matters whether one would survive the eviction of its pods."""
+
+import math
+
+import msgspec
+
+from moorage.api.k8s.pods import DISRUPTION_TARGET, Pod
+from moorage.api.meta import Kind, Object, Wire
+
+_FAILURES_OF_INDEX = "batch.kubernetes.io/job-index-failure-count"
+
+
+class ConditionPattern(Wire):
+    type: str = ""
+    status: str = "True"
+
+
+class FailureRule(Wire):
+    action: str = ""
+    on_pod_conditions: tuple[ConditionPattern, ...] = ()
+
+
+class FailurePolicy(Wire):
+    rules: tuple[FailureRule, ...] = ()
+
+
+class JobRetrySpec(Wire):
+    backoff_limit: int = 6
+    backoff_limit_per_index: int | None = None
+    pod_failure_policy: FailurePolicy | None = None
+
+
+class JobRetryStatus(Wire):
+    failed: int = 0
+
+
+class RetriedJob(Object):
+    spec: JobRetrySpec = msgspec.field(default_factory=JobRetrySpec)
+    status: JobRetryStatus = msgspec.field(default_factory=JobRetryStatus)
+
+    def evictions_to_spare(self, pod: Pod) -> float:
+        """How many of its pods, this one among them, could be evicted before the Job fails."""
+        action = self._action_on_eviction()
+        if action == "Ignore":
+            return math.inf
+        if action in ("FailJob", "FailIndex"):
+            return 0
+        per_index = self.spec.backoff_limit_per_index
+        failures = pod.metadata.annotations.get(_FAILURES_OF_INDEX, "0")
+        if per_index is not None and not (
+            failures.isdecimal() and len(failures) < 10 and int(failures) < per_index
+        ):
+            return 0
+        return self.spec.backoff_limit - self.status.failed
+
+    def _action_on_eviction(self) -> str:
+        rules = self.spec.pod_failure_policy.rules if self.spec.pod_failure_policy else ()
+        evicted = ConditionPattern(DISRUPTION_TARGET)
+        return next((rule.action for rule in rules if evicted in rule.on_pod_conditions), "Count")
+
+
+RETRIED_JOBS = Kind("batch/v1", "Job", "jobs", RetriedJob, namespaced=True)
