@@ -80,12 +80,10 @@ async def bind_bare(cluster, pods):
     await in_parallel((bind(i, manifest["metadata"]["name"]) for i, manifest in enumerate(pods)), 48)
 
 
-def arrivals(cluster, kind, selector):
+def arrivals(cluster, kind, selector, namespace="default"):
     """The times at which objects come to match the selector, and the informer that has to run for that."""
-    informer, times = (
-        Informer(cluster.client, kind, namespace="default", params={"fieldSelector": selector}),
-        [],
-    )
+    informer = Informer(cluster.client, kind, namespace=namespace, params={"fieldSelector": selector})
+    times = []
     informer.subscribe(lambda old, new: old or times.append(time.monotonic()))
     return informer, times
 
@@ -97,10 +95,10 @@ async def measure(cluster, pods, start, *, others=(), then=None, beside=contextl
     for what goes on meanwhile.
     """
     await cluster.create_many([*others, *pods])
-    (bound, binds), (written, events) = (
-        arrivals(cluster, BOUND, "spec.nodeName!="),
-        arrivals(cluster, EVENTS, "reason=Scheduled"),
-    )
+    in_default = all(manifest["metadata"]["namespace"] == "default" for manifest in pods)
+    watched = "default" if in_default else ""
+    bound, binds = arrivals(cluster, BOUND, "spec.nodeName!=", watched)
+    written, events = arrivals(cluster, EVENTS, "reason=Scheduled", watched)
     await bound.load()
     await written.load()
     # The pods that run already are no binds.
@@ -133,6 +131,8 @@ async def measure(cluster, pods, start, *, others=(), then=None, beside=contextl
         process.stop(0)
     if start is start_moorage:
         await cluster.assert_audit_is_clean()
+    if not in_default:
+        await in_parallel(cluster.delete(manifest) for manifest in pods)
     for kind, namespace in ((PODS, "default"), (EVENTS, "default"), (LEASES, "moorage-system")):
         await cluster.client.call("DELETE", kind.path(namespace), {"gracePeriodSeconds": 0}, seconds=300)
     return result

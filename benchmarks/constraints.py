@@ -1,10 +1,12 @@
 """Binds per second on a fleet that has pods already, for each sort of pod: Moorage beside kube-scheduler.
 
     python -m benchmarks.constraints binds [--nodes 1200] [--pods 1500] [--rounds 3] [--case C]...
+    python -m benchmarks.constraints teams [--nodes 1200] [--pods 1500] [--rounds 3]
     python -m benchmarks.constraints preemption [--nodes 1200] [--pods 200] [--rounds 3]
 
 Each node has 8 cards and 10 pods. The method is that of `benchmarks.binds`, and the cases are those of
-`benchmarks.workloads`. For `preemption` every card is taken, and a victim ends as soon as it is asked to.
+`benchmarks.workloads`. For `teams` all pods are spread over a tree of 500 Teams with quotas and limits.
+For `preemption` every card is taken, and a victim ends as soon as it is asked to.
 Exits 1 if a target is missed.
 """
 
@@ -86,6 +88,19 @@ async def binds(cluster, options):
         yield case, dict(zip(sides, zip(*rounds, strict=True), strict=True))
 
 
+async def teams(cluster, options):
+    await in_parallel(cluster.namespace(name) for name in workloads.GROUPS)
+    await cluster.create_many([*workloads.fleet(options.nodes), *workloads.team_tree()])
+    await cluster.create_many(workloads.dealt_to_groups(workloads.residents(0, options.nodes)))
+    results = {OURS: [], THEIRS: []}
+    for _ in range(options.rounds):
+        for side, rounds in results.items():
+            pods = workloads.waiting("plain", options.pods, options.nodes, schedulerName=side)
+            then = longest_stall_ms if side == OURS else None
+            rounds.append(await measure(cluster, workloads.dealt_to_groups(pods), STARTS[side], then=then))
+    yield "500 teams", results
+
+
 async def preempt(cluster, side, options):
     """Fills the fleet again, and times the preemptors from the first victim's end to the last bind."""
     client = cluster.client
@@ -121,6 +136,9 @@ async def preemption(cluster, options):
     yield PREEMPTORS, dict(zip(sides, zip(*rounds, strict=True), strict=True))
 
 
+MODES = {"binds": binds, "teams": teams, "preemption": preemption}
+
+
 def judged(case, results):
     """A row of the table, and whether the target is met."""
     rates = {side: median(result.rate for result in rounds) for side, rounds in results.items()}
@@ -139,9 +157,7 @@ async def compare(plane, options):
         try:
             for namespace in workloads.NAMESPACES:
                 await cluster.namespace(namespace)
-            async for case, results in {"binds": binds, "preemption": preemption}[options.mode](
-                cluster, options
-            ):
+            async for case, results in MODES[options.mode](cluster, options):
                 found.append(judged(case, results))
                 print(*found[-1][0], sep=" | ", file=sys.stderr)
         finally:
@@ -151,13 +167,13 @@ async def compare(plane, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=("binds", "preemption"))
+    parser.add_argument("mode", choices=MODES)
     parser.add_argument("--nodes", type=int, default=1200)
     parser.add_argument("--pods", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--case", action="append", choices=[*workloads.CASES, HEARTBEATS])
     options = parser.parse_args()
-    options.pods = options.pods or (1500 if options.mode == "binds" else 200)
+    options.pods = options.pods or (200 if options.mode == "preemption" else 1500)
     with tempfile.TemporaryDirectory() as folder, installed_control_plane(Path(folder)) as plane:
         found = uvloop.run(compare(plane, options))
     heads = ("MOORAGE", "KUBE-SCHEDULER", "BARE CALLS", "RATIO", "TARGET", "CPU ms/POD", "STALL ms")

@@ -4,12 +4,14 @@ import random
 
 from moorage.api.k8s.nodes import HOSTNAME
 from tests.support.builders import node, pod, stock_node
+from tests.support.gangs import team
 
 ZONE = "topology.kubernetes.io/zone"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 SHARES = (2000, 4000, 8000, 12000, None)
 NAMESPACES = [f"team-{index}" for index in range(12)]
+GROUPS = [f"group-{index}" for index in range(450)]
 
 
 def fleet(count, *, stock=False):
@@ -150,3 +152,25 @@ def running(case, nodes):
     """The pods that a case needs besides the residents: a job on every other node."""
     rows = range(0, nodes - 1, 2) if case == ONE_JOB_TO_A_NODE else ()
     return [pod(f"old-{row}", on=f"node-{row}", cpu=1, **_alone(f"old-{row}")) for row in rows]
+
+
+def team_tree():
+    """500 Teams: 5 divisions of 9 departments of 10 groups. Some groups run above their quota."""
+
+    def one(name, *namespaces, quota, **spec):
+        return team(name, *namespaces, quota={"gpus": quota}, limit={"gpus": 8 * quota}, **spec)
+
+    for index in range(5):
+        yield one(f"division-{index}", quota=1000, weight=1 + index)
+    for index in range(45):
+        yield one(f"department-{index}", quota=110, parent=f"division-{index // 9}")
+    for index, name in enumerate(GROUPS):
+        yield one(name, name, quota=5 + index % 10, parent=f"department-{index // 10}", weight=1 + index % 3)
+
+
+def dealt_to_groups(pods):
+    """The pods, in the namespaces of `team_tree` by turns."""
+    return [
+        manifest | {"metadata": manifest["metadata"] | {"namespace": GROUPS[index % len(GROUPS)]}}
+        for index, manifest in enumerate(pods)
+    ]
