@@ -4403,7 +4403,7 @@ spec:
                   type: "string"
                   maxLength: 64
                   pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
-                  description: "How long its borrowers run before they can be reclaimed. Default: its parent's, or 0."
+                  description: "How long its borrowers run before they are reclaimed. Default: its parent's, or 0."
                 preemptWithinTeam:
                   type: "boolean"
                   description: "Whether its urgent work displaces its own lower work. Default: only with a quota."

@@ -8,8 +8,8 @@ import msgspec
 from moorage.api.v1alpha1.teams import TEAMS, BudgetUse, TeamBudget, TeamLimit, TeamQuota, TeamSpec
 from moorage.ledger.allowances import MICRO
 from moorage.runtime.runtime import Runtime
+from moorage.teams.decisions.figures import figures
 from moorage.teams.decisions.status import quota_backing, readiness
-from moorage.teams.reports.figures import figures
 
 
 class QuotaOverview(msgspec.Struct, rename="camel"):

@@ -1,1 +1,1 @@
-"""How each team stands against its quota and its share: the `figures`, and their `metrics` and `explain`."""
+"""How each team stands against its quota and its share, for `metrics` and `explain`."""

@@ -10,8 +10,8 @@ from moorage.placement.queue.waiting import Waiting
 from moorage.placement.teams.charges import charges_by_model
 from moorage.placement.teams.holdings import Holdings
 from moorage.placement.teams.rights import is_inside_quota, least_share
+from moorage.teams.decisions.figures import figures
 from moorage.teams.decisions.status import quota_backing
-from moorage.teams.reports.figures import figures
 
 
 def explain_waiting(cycle: Cycle, work: Waiting) -> list[str]:

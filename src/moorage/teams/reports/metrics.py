@@ -6,8 +6,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from moorage.placement.cycle.cycle import Cycle
+from moorage.teams.decisions.figures import TeamFigures, figures, waiting_under_quota
 from moorage.teams.decisions.status import quota_backing
-from moorage.teams.reports.figures import TeamFigures, figures, waiting_under_quota
 
 
 class TeamCollector(Collector):
