@@ -49,7 +49,7 @@ class TraceFault(NamedTuple):
 
 
 def read_faults(hosts, first_day, last_day, shift_days):
-    """Those that begin in these days. The trace's servers are the nodes, in the order in which it names them."""
+    """Those that begin in these days. The nodes are the first servers that the trace names."""
     events = json.loads((DATA / "faults" / "fault_trace.json").read_text())
     host_of = dict(zip(dict.fromkeys(event["node_id"] for event in events), hosts, strict=False))
     dice = random.Random(0)

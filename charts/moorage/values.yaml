@@ -37,7 +37,8 @@ agent:
   - 43
   - 45
   - 68
-  - 109
+  faultActions: {}
+  hangSeconds: 60
   library: /opt/hami/libvgpu.so
   libraryLogLevel: 1
   handover: auto
@@ -148,6 +149,33 @@ maintenance:
   rebootGraceSeconds: 180
   reapplyOnReboot: false
   requiredTaint: skyhook.nvidia.com=runtime-required:NoSchedule
+  enabled: true
+repair:
+  mode: report
+  conditions: {}
+  interruptionBudget: null
+  maintenanceWindows: []
+  breaker:
+    nodes: 8
+    seconds: 300
+    percent: 50
+  validation:
+    image: ''
+    command: []
+    runtimeClassName: ''
+    privileged: false
+  burnIn: false
+  nvidiaSmi:
+  - nvidia-smi
+  pausedLabels:
+  - nvidia.com/gpu.deploy.dcgm
+  - nvidia.com/gpu.deploy.dcgm-exporter
+  - nvidia.com/gpu.deploy.gpu-feature-discovery
+  repeatSeconds: 604800
+  drainSeconds: 5400
+  resetSeconds: 600
+  rebootSeconds: 1800
+  validationSeconds: 1800
   enabled: true
 scheduling:
   schedulerNames:

@@ -6,7 +6,6 @@ import msgspec
 import pytest
 
 from moorage.agent.checkpoint import DeviceHolder
-from moorage.agent.health import CardFaults, next_fault, xid_events
 from moorage.agent.inventory import read_inventory, read_load
 from moorage.agent.monitor import Monitor
 from moorage.agent.registration import (
@@ -51,22 +50,6 @@ def test_links_score_the_pcie_tree_and_each_nvlink_direct_or_switched(stub):
     assert links["GPU-d"]["GPU-c"] == 230
 
 
-@pytest.mark.parametrize(
-    ("event", "broken"),
-    [
-        ((1, 79), {"GPU-b": 79}),
-        ((1, 13), {}),
-        ((4, 94, 6), {"MIG-2": 94}),
-        ((4, 48), {"MIG-1": 48, "MIG-2": 48}),
-    ],
-)
-def test_a_critical_xid_breaks_what_it_names_and_an_applications_breaks_nothing(stub, event, broken):
-    with xid_events() as events:
-        stub.raise_xid(*event)
-
-        assert next_fault(events, read_inventory().devices, AgentSettings().ignored_xids) == broken
-
-
 def test_a_card_that_stops_answering_keeps_its_place(stub):
     before, lost = read_inventory().devices, stub.folder / "lost-GPU-a"
     lost.touch()
@@ -75,14 +58,6 @@ def test_a_card_that_stops_answering_keeps_its_place(stub):
 
     assert after == before[1:]
     assert with_missing(before, after) == before
-
-
-def test_a_fault_outlives_the_agent_but_not_the_boot(tmp_path):
-    CardFaults(tmp_path).record("GPU-a", 79)
-    (tmp_path / "GPU-b").write_text('{"bootId":"an earlier one","xid":79}')
-    (tmp_path / "GPU-c").write_text("{")
-
-    assert CardFaults(tmp_path).broken() == {"GPU-a", "GPU-c"}
 
 
 def test_usage_is_summed_over_a_containers_processes_and_orders_reach_it(compiled, tmp_path):

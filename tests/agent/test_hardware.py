@@ -12,17 +12,20 @@ import msgspec
 import pytest
 
 from moorage.agent.capabilities import NodeCapabilities
+from moorage.agent.card_checks import check_card
 from moorage.agent.checkpoint import DeviceHolder
 from moorage.agent.container_runtime import ContainerRuntime
 from moorage.agent.containers import Containers
 from moorage.agent.driver import find_driver
-from moorage.agent.health import next_fault, xid_events
 from moorage.agent.host import on_host
-from moorage.agent.inventory import nvml, read_inventory, read_load
+from moorage.agent.inventory import handles, nvml, read_inventory, read_load
+from moorage.agent.kernel_log import bus_address
 from moorage.agent.local_pods import LocalPod
+from moorage.agent.nvml_calls import NvmlCalls
 from moorage.agent.registration import registered_cards
 from moorage.agent.settings import AgentSettings
 from moorage.agent.usage import read_usage
+from moorage.agent.xid_events import XidEvents
 from moorage.api import hami
 from moorage.api.v1alpha1 import handover
 from tests.support.builders import pod
@@ -66,8 +69,13 @@ def test_every_card_tells_its_load_and_has_no_fault():
         devices = read_inventory().devices
         assert devices
         assert all(read_load(device.id) for device in devices)
-        with xid_events() as events:
-            assert next_fault(events, devices, ()) == {}
+        calls = NvmlCalls()
+        cards = handles(calls)
+        events = XidEvents(calls)
+        events.follow(cards)
+        assert events.next() is None
+        events.close()
+        assert all(bus_address(check_card(handle.pointer).address) for handle in cards.values())
 
 
 def test_a_cdi_file_names_only_what_this_machine_has_and_only_its_own_card(tmp_path):

@@ -38,6 +38,8 @@ WELL = {
     'skyhook_node_status_count{skyhook_name="r",status="complete"}': "0+1",
     'skyhook_node_status_count{skyhook_name="r",status="erroring"}': "0+0",
     'skyhook_rollout_should_stop{skyhook_name="r"}': "0+0",
+    'moorage_faults{phase="NeedsPerson"}': "0+0",
+    "moorage_repair_breaker_tripped": "0+0",
     'moorage_function_versions{namespace="n",function="f",phase="ACTIVE"}': "1+0",
     'moorage_gateway_replies_total{status="200"}': "0+100",
     'moorage_gateway_replies_total{status="502"}': "0+1",
@@ -65,6 +67,8 @@ FAULTS = [
     ("MoorageRolloutErroring", {'skyhook_node_status_count{skyhook_name="r",status="erroring"}': "1+0"}),
     ("MoorageRolloutErroring", {'skyhook_rollout_should_stop{skyhook_name="r"}': "1+0"}),
     ("MoorageRolloutStalled", {'skyhook_node_status_count{skyhook_name="r",status="complete"}': "3+0"}),
+    ("MoorageFaultNeedsPerson", {'moorage_faults{phase="NeedsPerson"}': "1+0"}),
+    ("MoorageBreakerTripped", {"moorage_repair_breaker_tripped": "1+0"}),
     ("MoorageFunctionDown", {'moorage_function_versions{namespace="n",function="f",phase="ERROR"}': "1+0"}),
     ("MoorageCallsFailing", {'moorage_gateway_replies_total{status="502"}': "0+10"}),
 ]

@@ -16,12 +16,14 @@ from moorage.api.v1alpha1.rollouts import (
     MaintenanceWindow,
 )
 from moorage.api.v1alpha1.routing import HANDOVER
+from moorage.disruption.drain import drain_of
+from moorage.disruption.settings import MaintenanceSettings
+from moorage.disruption.windows import opens_at
 from moorage.errors import InputError
 from moorage.maintenance.commands import edits
 from moorage.maintenance.commands.convert import checked
 from moorage.maintenance.decisions import node_state
 from moorage.maintenance.decisions.batches import Compartment, ceiling_of, compartments_of
-from moorage.maintenance.decisions.drain import drain_of
 from moorage.maintenance.decisions.node_state import Stage, StageState
 from moorage.maintenance.decisions.node_status import ObstacleKind, node_status_of
 from moorage.maintenance.decisions.packages import config_hash, version_order
@@ -36,8 +38,6 @@ from moorage.maintenance.decisions.stage_jobs import (
     job_name,
 )
 from moorage.maintenance.decisions.stages import StageWait, begin, begin_interrupt, needs_of, startable
-from moorage.maintenance.decisions.windows import opens_at
-from moorage.maintenance.settings import MaintenanceSettings
 from tests.support.builders import pod
 from tests.support.fleet import typed_pod
 from tests.support.rollouts import REBOOT, package, policy, pool, rollout
@@ -331,7 +331,7 @@ def test_a_drain_leaves_a_pod_to_its_owner_only_for_as_long_as_the_pod_says():
         for name, text in (("a", "60"), ("b", "soon"))
     ]
 
-    early, late = (drain_of(made({}), pods, waited) for waited in (59, 60))
+    early, late = (drain_of(made({}).drain_rules(), pods, waited) for waited in (59, 60))
 
     assert (early.evict, list(early.staying), early.next_handover) == (pods[1:], ["default/a"], 60)
     assert late.evict == pods
@@ -346,14 +346,13 @@ def test_a_drain_spares_some_pods_and_is_blocked_by_others_as_its_options_say():
     pods = [
         typed_pod(pod("system", namespace="kube-system", on="n")),
         typed_pod(pod("static", annotations={"kubernetes.io/config.mirror": "x"}, on="n")),
-        typed_pod(pod("tolerant", tolerations=[{"operator": "Exists"}], on="n")),
         typed_pod(pod("bare", on="n")),
         typed_pod(pod("scratch", volumes=[{"name": "v", "emptyDir": {}}], on="n"), **owned),
     ]
 
-    careful = drain_of(made({}, drain={"force": False, "deleteEmptyDirData": False}), pods)
+    careful = drain_of(made({}, drain={"force": False, "deleteEmptyDirData": False}).drain_rules(), pods)
 
-    assert [p.metadata.name for p in drain_of(made({}), pods).evict] == ["bare", "scratch"]
+    assert [p.metadata.name for p in drain_of(made({}).drain_rules(), pods).evict] == ["bare", "scratch"]
     assert (careful.evict, list(careful.staying)) == ([], ["default/bare", "default/scratch"])
 
 

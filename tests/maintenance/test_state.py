@@ -1,6 +1,6 @@
 import msgspec
 
-from moorage.maintenance.settings import MaintenanceSettings
+from moorage.disruption.settings import MaintenanceSettings
 from moorage.maintenance.state import MaintenanceState
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings

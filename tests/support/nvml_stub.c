@@ -5,6 +5,8 @@
  *     UUID PARENT MIB NUMA NVLINK_PEER NAME...
  * PARENT is the line of a MIG instance's card, or -1. NVLINK_PEER is a line, -1 for none, or -2 for a switch.
  * A file `xid` holding "LINE XID GPU_INSTANCE" is reported once. A file `lost-UUID` makes that card fail.
+ * A file `hang-UUID` holds up calls about that card while it exists. A file `health-UUID` has "RECOVERY_ACTION
+ * UNCORRECTED_ECC REMAP_PENDING REMAP_FAILED PCIE_WIDTH". The file `open` exists while NVML is initialised.
  * A card of 0 MIB does not tell its memory. A file `busy` names one process that runs on every card.
  */
 #define _GNU_SOURCE
@@ -46,19 +48,39 @@ static int pci(int line, Pci *out) {
     return OK;
 }
 
+static void hang(Device *d) {
+    while (access(path("hang-", d->uuid), F_OK) == 0) usleep(10000);
+}
+
+typedef struct { unsigned recovery, ecc, pending, failed, width; } Health;
+
+static Health health(Device *d) {
+    Health h = {.width = 16};
+    FILE *file = fopen(path("health-", d->uuid), "r");
+    if (file && fscanf(file, "%u %u %u %u %u", &h.recovery, &h.ecc, &h.pending, &h.failed, &h.width) != 5) h = (Health){.width = 16};
+    if (file) fclose(file);
+    return h;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *out) {
     FILE *file = fopen(path("", "cards"), "r");
     if (!file) return 9;
     int n = 0;
-    for (Device *d = devices; fscanf(file, "%63s %d %d %d %d %63[^\n]", d->uuid, &d->parent, &d->mib, &d->numa, &d->peer, d->name) == 6; d++) n++;
+    /* Other threads may be reading the devices, so each is replaced whole. */
+    for (Device d = {0}; fscanf(file, "%63s %d %d %d %d %63[^\n]", d.uuid, &d.parent, &d.mib, &d.numa, &d.peer, d.name) == 6; d = (Device){0}) devices[n++] = d;
     fclose(file);
     count = n;
     for (*out = 0; nth(-1, *out);) ++*out;
     return OK;
 }
 
-int nvmlInitWithFlags(unsigned flags) { unsigned n; return nvmlDeviceGetCount_v2(&n); }
-int nvmlShutdown(void) { return OK; }
+int nvmlInitWithFlags(unsigned flags) {
+    unsigned n;
+    FILE *file = fopen(path("", "open"), "w");
+    if (file) fclose(file);
+    return nvmlDeviceGetCount_v2(&n);
+}
+int nvmlShutdown(void) { unlink(path("", "open")); return OK; }
 const char *nvmlErrorString(int code) { return "stub error"; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **out) {
@@ -80,6 +102,7 @@ int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "
 int nvmlDeviceGetPciInfo_v3(Device *d, Pci *out) { return pci(d - devices, out); }
 
 int nvmlDeviceGetMemoryInfo(Device *d, unsigned long long *total_free_used) {
+    hang(d);
     if (!d->mib) return UNSUPPORTED;
     total_free_used[0] = (unsigned long long)d->mib << 20;
     total_free_used[2] = 512 << 20;
@@ -113,6 +136,22 @@ int nvmlDeviceGetMaxMigDeviceCount(Device *d, unsigned *out) { *out = 7; return 
 int nvmlDeviceGetMigDeviceHandleByIndex(Device *d, unsigned index, Device **out) { return (*out = nth(d - devices, index)) ? OK : NOT_FOUND; }
 int nvmlDeviceGetGpuInstanceId(Device *d, unsigned *out) { *out = d - devices; return OK; }
 int nvmlDeviceGetComputeInstanceId(Device *d, unsigned *out) { *out = 0; return OK; }
+
+typedef struct { uint32_t id, scope; int64_t time, latency; int type, result; union { unsigned number; double wide; }; } Field;
+int nvmlDeviceGetFieldValues(Device *d, int size, Field *out) {
+    out->result = out->id == 230 ? OK : UNSUPPORTED;
+    out->type = 1;
+    out->number = health(d).recovery;
+    return OK;
+}
+int nvmlDeviceGetTotalEccErrors(Device *d, int type, int counter, unsigned long long *out) { *out = type == 1 ? health(d).ecc : 0; return OK; }
+int nvmlDeviceGetRemappedRows(Device *d, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *pending = health(d).pending;
+    *failed = health(d).failed;
+    return OK;
+}
+int nvmlDeviceGetCurrPcieLinkWidth(Device *d, unsigned *out) { *out = health(d).width; return OK; }
+int nvmlDeviceGetMaxPcieLinkWidth(Device *d, unsigned *out) { *out = 16; return OK; }
 
 int nvmlEventSetCreate(void **set) { *set = devices; return OK; }
 int nvmlEventSetFree(void *set) { return OK; }

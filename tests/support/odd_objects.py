@@ -190,6 +190,8 @@ def _own_kinds():
     )
     yield _in_namespace(custom("Sandbox", "odd", **box))
     yield _in_namespace(custom("SandboxSet", "odd", replicas=0, template={"spec": box}))
+    signal = {"id": "odd", "cause": "Xid95", "action": "reset", "card": "GPU-odd-7", "devices": ["GPU-odd-7"]}
+    yield custom("Fault", "odd", source="agent", node="odd", signal=signal)
     yield policy("odd", {"count": 1})
     yield rollout("odd", {"odd": package()}, maintenanceWindows=[window], interruptionBudget={"count": 1})
     yield function("odd", NAMESPACE, scale={"min": 0, "max": 1, "idleTimeout": "1m"})

@@ -60,8 +60,8 @@ spec:
   validations:
     - expression: "object.metadata.name in request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])"
       message: "an agent may change only its own node"
-    - expression: "object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations.orValue({}).all(k, k in ['hami.io/node-nvidia-register', 'hami.io/node-nvidia-score'] || object.metadata.?annotations.orValue({})[?k] == oldObject.metadata.?annotations.orValue({})[?k]) && oldObject.metadata.?annotations.orValue({}).all(k, k in ['hami.io/node-nvidia-register', 'hami.io/node-nvidia-score'] || k == 'hami.io/mutex.lock' || k in object.metadata.?annotations.orValue({}))"
-      message: "an agent may change no label, and no annotation but its registration and the node lock, which it may only remove"
+    - expression: "object.metadata.?labels == oldObject.metadata.?labels && object.metadata.?annotations.orValue({}).all(k, k in ['hami.io/node-nvidia-register', 'hami.io/node-nvidia-score', 'moorage.dev/signals'] || object.metadata.?annotations.orValue({})[?k] == oldObject.metadata.?annotations.orValue({})[?k]) && oldObject.metadata.?annotations.orValue({}).all(k, k in ['hami.io/node-nvidia-register', 'hami.io/node-nvidia-score', 'moorage.dev/signals'] || k == 'hami.io/mutex.lock' || k in object.metadata.?annotations.orValue({}))"
+      message: "an agent may change no label, and no annotation but its registration, its signals and the node lock, which it may only remove"
 {{- end }}
 {{- if and .Values.agent.enabled (not .Values.install.shadow) }}
 ---

@@ -78,6 +78,9 @@ rules:
   - apiGroups: ["moorage.dev"]
     resources: ["deploymentpolicies"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["moorage.dev"]
+    resources: ["faults"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: [""]
     resources: ["resourcequotas"]
     verbs: ["get", "list", "watch"]
@@ -262,7 +265,7 @@ rules:
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["pods"]
-    verbs: ["create", "delete"]
+    verbs: ["create", "patch", "delete"]
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
@@ -297,6 +300,26 @@ rules:
     verbs: ["patch"]
   {{- end }}
   {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/eviction"]
+    verbs: ["create"]
+  {{- end }}
+  {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["faults"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["faults/status"]
+    verbs: ["update"]
+  {{- end }}
+  {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["nodes", "nodes/status"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["pods/eviction"]
     verbs: ["create"]
@@ -426,6 +449,11 @@ rules:
   {{- if and .Values.maintenance.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["configmaps"]
+    verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["batch"]
+    resources: ["jobs"]
     verbs: ["create", "delete"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}

@@ -3567,7 +3567,7 @@ spec:
                       version:
                         type: "string"
                         maxLength: 63
-                        pattern: "^v?(0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
+                        pattern: "^v?[0-9]{1,9}([.][0-9]{1,9}([.][0-9]{1,9}(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
                       image:
                         type: "string"
                         maxLength: 255
@@ -3602,7 +3602,7 @@ spec:
                         additionalProperties:
                           type: "string"
                           maxLength: 63
-                          pattern: "^v?(0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})([.](0|[1-9][0-9]{0,8})(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
+                          pattern: "^v?[0-9]{1,9}([.][0-9]{1,9}([.][0-9]{1,9}(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
                         maxProperties: 32
                       configMap:
                         x-kubernetes-validations:
@@ -3926,6 +3926,10 @@ spec:
                 round:
                   type: "integer"
                 lastReset:
+                  type: "string"
+                completedRevision:
+                  type: "string"
+                previousRevision:
                   type: "string"
                 conditions:
                   type: "array"
@@ -4299,6 +4303,155 @@ spec:
         - name: "Used by"
           type: "string"
           jsonPath: ".status.conditions[?(@.type==\"Ready\")].message"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "faults.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "Fault"
+    plural: "faults"
+    singular: "fault"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                source:
+                  enum: ["agent", "condition", "controller", "registration"]
+                  type: "string"
+                signal:
+                  description: "Something that is wrong at present."
+                  type: "object"
+                  properties:
+                    id:
+                      type: "string"
+                      maxLength: 253
+                    cause:
+                      type: "string"
+                      maxLength: 253
+                    action:
+                      description: "What a cause calls for, in rising order."
+                      enum: ["none", "person", "reboot", "record", "reset", "resetWhenIdle", "validate"]
+                      type: "string"
+                    message:
+                      type: "string"
+                      maxLength: 500
+                    card:
+                      type: "string"
+                      maxLength: 128
+                      pattern: "^[^,:;\\s]*$"
+                    devices:
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 128
+                        pattern: "^[^,:;\\s]*$"
+                      maxItems: 64
+                  required: ["id", "cause", "action"]
+                node:
+                  type: "string"
+                  maxLength: 253
+                bootID:
+                  type: "string"
+                  maxLength: 253
+                occurrence:
+                  type: "integer"
+                  minimum: 0
+                  maximum: 1000000000
+                offered:
+                  type: "integer"
+                  minimum: 0
+                  maximum: 1000000000
+                cleared:
+                  type: "boolean"
+              required: ["source", "signal"]
+            status:
+              type: "object"
+              properties:
+                phase:
+                  enum: ["Closed", "Drained", "DrainingNode", "NeedsPerson", "Rebooting", "Released", "Reported", "Resetting", "Validating"]
+                  type: "string"
+                since:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  type: "string"
+                  format: "date-time"
+                message:
+                  type: "string"
+                closesNode:
+                  type: "boolean"
+                untilCleared:
+                  type: "boolean"
+                attempts:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      remedy:
+                        description: "What a cause calls for, in rising order."
+                        enum: ["none", "person", "reboot", "record", "reset", "resetWhenIdle", "validate"]
+                        type: "string"
+                      at:
+                        pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                        type: "string"
+                        format: "date-time"
+                      bootID:
+                        type: "string"
+                        maxLength: 253
+                      cards:
+                        type: "array"
+                        items:
+                          type: "string"
+                          maxLength: 128
+                          pattern: "^[^,:;\\s]*$"
+                        maxItems: 64
+                      signals:
+                        type: "array"
+                        items:
+                          type: "string"
+                          maxLength: 253
+                      done:
+                        type: "boolean"
+                    required: ["remedy", "at"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Node"
+          type: "string"
+          jsonPath: ".spec.node"
+        - name: "Card"
+          type: "string"
+          jsonPath: ".spec.signal.card"
+        - name: "Cause"
+          type: "string"
+          jsonPath: ".spec.signal.cause"
+        - name: "Phase"
+          type: "string"
+          jsonPath: ".status.phase"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"

@@ -339,5 +339,47 @@ webhooks:
     objectSelector:
       matchLabels:
         moorage.dev/webhook-probe: "true"
+  {{- if and .Values.functions.enabled }}
+  - name: "evictions.moorage.dev"
+    admissionReviewVersions: ["v1"]
+    sideEffects: "NoneOnDryRun"
+    failurePolicy: "Ignore"
+    timeoutSeconds: 3
+    clientConfig:
+      {{- if and (not .Values.scheduling.webhook.url) }}
+      service:
+        namespace: "moorage-system"
+        name: "moorage-controller"
+        path: "/webhook"
+        port: 9443
+      {{- end }}
+      {{- if and .Values.scheduling.webhook.url }}
+      url: {{ toJson .Values.scheduling.webhook.url }}
+      {{- end }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: ["v1"]
+        operations: ["CREATE"]
+        resources: ["pods/eviction"]
+    namespaceSelector:
+      matchExpressions:
+        - key: "hami.io/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+        - key: "moorage.dev/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+        - key: "kubernetes.io/metadata.name"
+          operator: "NotIn"
+          values: ["kube-system", "moorage-system"]
+        {{- if and (not .Values.scheduling.webhook.allNamespaces) }}
+        - key: "moorage.dev/webhook"
+          operator: "In"
+          values: ["enabled"]
+        {{- end }}
+    matchConditions:
+      - name: "not-by-moorage"
+        expression: "request.userInfo.username != 'system:serviceaccount:moorage-system:moorage-controller'"
+  {{- end }}
 {{- end }}
 {{- end }}

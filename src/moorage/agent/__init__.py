@@ -1,7 +1,8 @@
 """The node agent, which runs on each GPU node. Read `process` first.
 
 It takes an `inventory` of the cards, publishes their `registration`, watches their `health`, and serves the
-kubelet as a device `plugin`. `monitor` exports what containers use.
+kubelet as a device `plugin`. `monitor` exports what containers use. Each call into NVML goes through
+`nvml_calls`, since one about a sick card may hang.
 
 `capabilities` chooses how containers get their cards, from what it learns of the `container_runtime` and the
 `driver`.

@@ -6,6 +6,7 @@ from moorage.agent.settings import AgentSettings
 from moorage.api import hami
 from moorage.api.crd import Manifest
 from moorage.api.v1alpha1 import handover
+from moorage.api.v1alpha1.faults import AGENT_REPORT
 from moorage.runtime.component import Component, Rule
 from moorage.runtime.manifest_builders import (
     account,
@@ -56,7 +57,7 @@ def _own_node_only() -> list[Manifest]:
     """RBAC cannot say this, and without it one node could register cards for all."""
     own = "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])"
     new, old = (f"{name}.metadata.?annotations.orValue({{}})" for name in ("object", "oldObject"))
-    written = f"k in ['{hami.REGISTRATION}', '{hami.LINK_SCORES}']"
+    written = f"k in ['{hami.REGISTRATION}', '{hami.LINK_SCORES}', '{AGENT_REPORT}']"
     return policy(
         ACCOUNT,
         [("UPDATE", "nodes/status")],
@@ -72,7 +73,7 @@ def _own_node_only() -> list[Manifest]:
                 "expression": f"object.metadata.?labels == oldObject.metadata.?labels"
                 f" && {new}.all(k, {written} || {new}[?k] == {old}[?k])"
                 f" && {old}.all(k, {written} || k == '{hami.LOCK}' || k in {new})",
-                "message": "an agent may change no label, and no annotation but its registration"
+                "message": "an agent may change no label, and no annotation but its registration, its signals"
                 " and the node lock, which it may only remove",
             },
         ],

@@ -4,15 +4,15 @@ import contextlib
 import ctypes
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import pynvml
-import structlog
 
+from moorage.agent.nvml_calls import NvmlCalls
 from moorage.errors import MoorageError
 
-log = structlog.get_logger()
 T = TypeVar("T")
 
 _NVLINK_SCORE = 100
@@ -49,6 +49,14 @@ class Device(NamedTuple):
 class Inventory(NamedTuple):
     devices: tuple[Device, ...]
     links: dict[str, dict[str, int]]
+    empty: frozenset[str] = frozenset()
+    """The cards that are in MIG mode, and have no instance at present."""
+
+
+class Handle(NamedTuple):
+    number: int
+    """NVML's index of the card."""
+    pointer: Any
 
 
 class CardLoad(NamedTuple):
@@ -77,7 +85,9 @@ def nvml(of_the_node: Iterable[Path] = ()) -> Iterator[NvmlSession]:
     try:
         yield NvmlSession(version, injected_by_runtime)
     finally:
-        pynvml.nvmlShutdown()
+        # It may have been closed for a reset.
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
 
 def _start_nvml(of_the_node: Iterable[Path]) -> bool:
@@ -93,24 +103,26 @@ def _start_nvml(of_the_node: Iterable[Path]) -> bool:
     return False
 
 
-def handles() -> Iterator[tuple[str, Any]]:
+def handles(calls: NvmlCalls) -> dict[str, Handle]:
     """The cards that answer, by id."""
-    for index in range(_optional(pynvml.nvmlDeviceGetCount, 0)):
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            yield pynvml.nvmlDeviceGetUUID(handle), handle
-        except pynvml.NVMLError as error:
-            log.error("a card does not answer", index=index, error=str(error))
+
+    def open_card(index: int) -> tuple[str, Handle]:
+        pointer = pynvml.nvmlDeviceGetHandleByIndex(index)
+        return pynvml.nvmlDeviceGetUUID(pointer), Handle(index, pointer)
+
+    count = calls.ask({"count": pynvml.nvmlDeviceGetCount}).get("count", 0)
+    return dict(calls.ask({index: partial(open_card, index) for index in range(count)}).values())
 
 
-def read_inventory() -> Inventory:
-    cards, devices = dict(handles()), []
-    for card, handle in cards.items():
-        try:
-            devices += _devices(card, handle)
-        except pynvml.NVMLError as error:
-            log.error("a card cannot be read", card=card, error=str(error))
-    return Inventory(tuple(devices), _links({d.id: cards[d.id] for d in devices if d.id in cards}))
+def read_inventory(calls: NvmlCalls | None = None) -> Inventory:
+    """Of the cards that answer."""
+    calls = calls or NvmlCalls()
+    cards = handles(calls)
+    answers = calls.ask({h.number: partial(_devices, card, h.pointer) for card, h in cards.items()})
+    devices = tuple(itertools.chain(*answers.values()))
+    whole = {device.id: cards[device.id].pointer for device in devices if device.id in cards}
+    links = calls.ask({"links": partial(_links, whole)}).get("links", {})
+    return Inventory(devices, links, frozenset(c for c, h in cards.items() if answers.get(h.number) == []))
 
 
 def read_load(device: str) -> CardLoad | None:
@@ -119,8 +131,8 @@ def read_load(device: str) -> CardLoad | None:
     except pynvml.NVMLError:
         return None
     return CardLoad(
-        _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used, None),
-        _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None),
+        optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used, None),
+        optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu, None),
     )
 
 
@@ -134,7 +146,7 @@ def busy_processes(device: str, since: float) -> set[int]:
     return {sample.pid for sample in samples if sample.smUtil}
 
 
-def _optional(read: Callable[[], T], default: T) -> T:
+def optional(read: Callable[[], T], default: T) -> T:
     """For what only some cards and drivers have."""
     try:
         return read()
@@ -150,12 +162,12 @@ def _devices(card: str, handle: Any) -> list[Device]:
 
     card_index = pynvml.nvmlDeviceGetIndex(handle)
     # Only WSL lacks it, and has no device nodes either.
-    minor = _optional(lambda: pynvml.nvmlDeviceGetMinorNumber(handle), -1)
-    nodes = _optional(
+    minor = optional(lambda: pynvml.nvmlDeviceGetMinorNumber(handle), -1)
+    nodes = optional(
         lambda: pynvml.nvmlDeviceGetMemoryAffinity(handle, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)[0], 0
     )
     numa = max((nodes & -nodes).bit_length() - 1, 0)
-    if _optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], 0) != pynvml.NVML_DEVICE_MIG_ENABLE:
+    if optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], 0) != pynvml.NVML_DEVICE_MIG_ENABLE:
         return [describe(card, handle)]
     found = []
     for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
@@ -181,11 +193,11 @@ def _memory_mib(handle: Any) -> int:
 
 def _links(cards: dict[str, Any]) -> dict[str, dict[str, int]]:
     """HAMi's score for each pair: how near they are on the PCIe tree, plus 100 for each NVLink."""
-    peers = {card: list(_peers(handle)) for card, handle in cards.items()}
+    peers = {card: list(nvlink_peers(handle)) for card, handle in cards.items()}
 
     def score(a: str, b: str) -> int:
-        level = _optional(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(cards[a], cards[b]), None)
-        address = _optional(lambda: pynvml.nvmlDeviceGetPciInfo(cards[b]).busId, None)
+        level = optional(lambda: pynvml.nvmlDeviceGetTopologyCommonAncestor(cards[a], cards[b]), None)
+        address = optional(lambda: pynvml.nvmlDeviceGetPciInfo(cards[b]).busId, None)
         links = peers[a].count(address) + min(peers[a].count(_SWITCH), peers[b].count(_SWITCH))
         return _PCIE_SCORES.get(level, 0) + _NVLINK_SCORE * links
 
@@ -195,12 +207,12 @@ def _links(cards: dict[str, Any]) -> dict[str, dict[str, int]]:
     return scores
 
 
-def _peers(handle: Any) -> Iterator[object]:
+def nvlink_peers(handle: Any) -> Iterator[object]:
     """What each active NVLink leads to: a PCI address, or a switch."""
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         # A card refuses the numbers of links that it does not have.
         with contextlib.suppress(pynvml.NVMLError):
             if pynvml.nvmlDeviceGetNvLinkState(handle, link):
-                kind = _optional(lambda: pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link), None)  # noqa: B023
+                kind = optional(lambda: pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link), None)  # noqa: B023
                 switched = kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
                 yield _SWITCH if switched else pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link).busId

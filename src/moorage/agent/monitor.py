@@ -1,9 +1,10 @@
 """Looks at each container's usage every few seconds: for the metrics, and to share compute by priority."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,6 +13,7 @@ from moorage import clock
 from moorage.agent.checkpoint import DeviceHolder
 from moorage.agent.host import on_host
 from moorage.agent.inventory import CardLoad, Device, busy_processes, read_load
+from moorage.agent.nvml_calls import NvmlCalls
 from moorage.agent.usage import Activity, ContainerUsage, DeviceUsage, give_orders, next_orders, read_usage
 from moorage.api import hami, quantity
 from moorage.api.hami.vendors import NVIDIA
@@ -19,6 +21,8 @@ from moorage.api.k8s.pods import Pod
 from moorage.errors import InputError
 from moorage.placement.sources.allocated_cards import pod_allocation
 from moorage.runtime.hami_series import MIB, Series
+
+T = TypeVar("T")
 
 _CARD = "node device_index device_uuid device_type"
 _CONTAINER = "namespace pod container vdevice_index device_uuid"
@@ -41,7 +45,8 @@ class CardUser(NamedTuple):
 
 
 class Monitor(Collector):
-    def __init__(self, node: str, root: Path) -> None:
+    def __init__(self, node: str, root: Path, calls: NvmlCalls | None = None) -> None:
+        self._calls = calls or NvmlCalls()
         self._node, self._root = node, root
         self._users: dict[str, CardUser] = {}
         self._cards: list[tuple[Device, bool, CardLoad | None]] = []
@@ -55,7 +60,8 @@ class Monitor(Collector):
         holders: Sequence[DeviceHolder],
     ) -> None:
         """It blocks on NVML and on files. `pods` is by UID."""
-        self._cards = [(device, device.id not in broken, read_load(device.id)) for device in devices]
+        loads = self._ask(devices, read_load)
+        self._cards = [(device, device.id not in broken, loads.get(device.id)) for device in devices]
         users = {}
         for holder in holders:
             pod = pods.get(holder.pod_uid)
@@ -67,12 +73,23 @@ class Monitor(Collector):
             if user.usage:
                 cards = frozenset(grant.card for grant in user.grants)
                 activities[folder] = Activity(cards, user.priority, user.usage.orders, user.usage.processes)
-        busy_cards = {device.id for device, _, load in self._cards if load and load.percent}
-        busy_pids = {pid for card in busy_cards for pid in busy_processes(card, self._looked_at)}
+        busy = [device for device, _, load in self._cards if load and load.percent]
+        busy_cards = {device.id for device in busy}
+        processes = self._ask(busy, partial(busy_processes, since=self._looked_at))
+        busy_pids = {pid for pids in processes.values() for pid in pids}
         self._looked_at = clock.now()
         for folder, orders in next_orders(activities, busy_cards, busy_pids).items():
             if orders != activities[folder].orders:
                 give_orders(on_host(self._root, folder), orders)
+
+    def _ask(self, devices: Sequence[Device], read: Callable[[str], T]) -> dict[str, T]:
+        """By device, for the cards that answer."""
+
+        def read_card(index: int) -> dict[str, T]:
+            return {device.id: read(device.id) for device in devices if device.card_index == index}
+
+        answers = self._calls.ask({d.card_index: partial(read_card, d.card_index) for d in devices})
+        return {device: value for answer in answers.values() for device, value in answer.items()}
 
     def _user(self, pod: Pod, holder: DeviceHolder) -> CardUser | None:
         ended = {s.name for s in pod.status.init_container_statuses if s.state and s.state.terminated}

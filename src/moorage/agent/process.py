@@ -21,16 +21,18 @@ from moorage.agent.checkpoint import read_holders
 from moorage.agent.container_runtime import LOCAL_NODES, ContainerRuntime, LocalNode, read_runtime
 from moorage.agent.containers import Containers
 from moorage.agent.driver import nvml_libraries
-from moorage.agent.health import CardFaults, next_fault, xid_events
+from moorage.agent.health import HealthWatch, broken_devices
 from moorage.agent.host import on_host
-from moorage.agent.inventory import Inventory, NvmlSession, nvml, read_inventory
+from moorage.agent.inventory import NvmlSession, nvml
 from moorage.agent.monitor import Monitor
+from moorage.agent.nvml_calls import WAIT_SECONDS, NvmlCalls
 from moorage.agent.plugin import DevicePlugin
-from moorage.agent.registration import cannot_start, node_patch, registration, with_missing
+from moorage.agent.registration import cannot_start, node_patch, registration
 from moorage.agent.settings import AgentSettings
 from moorage.agent.starts import AgentView, Starts
 from moorage.api import hami
 from moorage.api.k8s.pods import Pod
+from moorage.api.v1alpha1.faults import RepairNote, repair_note_of
 from moorage.api.v1alpha1.handover import AgentHandover, AgentState
 from moorage.errors import MoorageError
 from moorage.http.server import application, healthy, listening, metrics_response
@@ -43,6 +45,8 @@ log = structlog.get_logger()
 _INVENTORY_SECONDS = 30
 _MONITOR_SECONDS = 5
 _LINGER_SECONDS = 2
+_REPAIR_SECONDS = 1
+"""How often the controller's note is read while a card is out. An agent has no right to watch Nodes."""
 
 
 class AgentOptions(NamedTuple):
@@ -60,14 +64,17 @@ class NodeAgent:
         self._session = session
         self._plugins = on_host(root, settings.plugin_dir)
         self._containers = Containers(root, settings)
-        self._faults = CardFaults(on_host(root, self._containers.library.home / "faults"))
-        inventory = read_inventory()
+        calls = NvmlCalls(min(WAIT_SECONDS, settings.hang_seconds))
+        self._health = HealthWatch(root, on_host(root, self._containers.library.home), settings, calls)
+        self._report = self._health.report()
+        self._note = RepairNote()
+        inventory = self._health.inventory
         if not inventory.devices:
             raise MoorageError("NVML finds no card, and no MIG instance, on this node")
         unknown = "the node has not been looked at yet"
         capabilities = NodeCapabilities(ContainerRuntime(""), None, unknown, needs_runtime_class=False)
         plan = HandoverPlan(AgentHandover.ENV, unknown)
-        self._view = AgentView(settings, inventory, self._faults.broken(), capabilities, plan)
+        self._view = AgentView(settings, inventory, broken_devices(self._report), capabilities, plan)
         self._starts = Starts(client, node, self._plugins, self._containers, self._view)
         self._survey_due = 0.0
         self._stopping = False
@@ -76,7 +83,7 @@ class NodeAgent:
         self._publisher = Reconciler("registration", self._publish, workers=1)
         self._publisher.follow(self._starts.pods, lambda pod: [node] if _awaits_unlock(pod) else [])
         self._plugin = DevicePlugin(self._plugins, self._starts.allocate, self._pre_start, self._refresh)
-        self._monitor = Monitor(node, root)
+        self._monitor = Monitor(node, root, calls)
         self._metrics = CollectorRegistry()
         self._metrics.register(self._monitor)
         self._refusals = Counter("moorage_containers_refused", "Starts refused.", registry=self._metrics)
@@ -140,7 +147,9 @@ class NodeAgent:
             await self._survey(node)
         view = self._view
         state = self._state
-        if patch := node_patch(node, registration(view.cards, state, view.plan.handover), view.inventory):
+        self._note = repair_note_of(node)
+        registered = registration(view.cards, state, view.plan.handover)
+        if patch := node_patch(node, registered, view.inventory, self._report):
             node = await self._client.patch(LOCAL_NODES, node, patch, subresource="status")
             log.info(
                 "registration written", state=state, handover=view.plan.handover, broken=sorted(view.broken)
@@ -150,6 +159,8 @@ class NodeAgent:
         if self._starts.has_served_lock(node):
             unlock = {"metadata": {"annotations": {hami.LOCK: None}}}
             await self._client.patch(LOCAL_NODES, node, unlock, subresource="status", if_unchanged=True)
+        if view.broken or self._note.closed or self._report.let_go:
+            return Requeue(clock.now() + _REPAIR_SECONDS)
         return Requeue(clock.now() + self._survey_due - clock.monotonic())
 
     async def _survey(self, node: LocalNode) -> None:
@@ -162,7 +173,7 @@ class NodeAgent:
             # It may only be restarting.
             runtime = view.capabilities.runtime
         view.capabilities = await asyncio.to_thread(find_capabilities, runtime, self._session, root, settings)
-        view.settings = settings
+        view.settings = self._health.settings = settings
         view.plan = plan_handover(
             view.capabilities, settings, webhook_sets_runtime_class=self._options.webhook_sets_runtime_class
         )
@@ -175,32 +186,21 @@ class NodeAgent:
 
     async def _watch_health(self) -> None:
         view = self._view
-        due = clock.monotonic() + _INVENTORY_SECONDS
-        missing: set[str] = set()
-        with xid_events() as events:
-            while True:
-                before = (view.inventory, view.broken)
-                waiting = asyncio.create_task(
-                    asyncio.to_thread(next_fault, events, view.inventory.devices, view.settings.ignored_xids)
-                )
-                try:
-                    faults = await asyncio.shield(waiting)
-                finally:
-                    # The events must not be freed under a thread that still waits on them.
-                    await asyncio.wait([waiting])
-                for device, xid in faults.items():
-                    log.error("a card has failed", card=device, xid=xid)
-                    self._faults.record(device, xid)
-                if faults or clock.monotonic() > due:
-                    due = clock.monotonic() + _INVENTORY_SECONDS
-                    found = await asyncio.to_thread(read_inventory)
-                    view.inventory = Inventory(
-                        with_missing(view.inventory.devices, found.devices), found.links
-                    )
-                    missing = {device.id for device in view.inventory.devices if device not in found.devices}
-                view.broken = self._faults.broken() | missing
-                if before != (view.inventory, view.broken):
-                    self._refresh()
+        # A node's own settings may exclude cards, and its note may ask for NVML to stay closed.
+        await self._announced.wait()
+        while True:
+            stepping = asyncio.create_task(asyncio.to_thread(self._health.step, self._note))
+            try:
+                await asyncio.shield(stepping)
+            finally:
+                # NVML must not be shut down under a thread that still waits for its events.
+                await asyncio.wait([stepping])
+            report = self._health.report()
+            if (view.inventory, self._report) != (self._health.inventory, report):
+                self._report = report
+                view.inventory = self._health.inventory
+                view.broken = broken_devices(report)
+                self._refresh()
 
     async def _watch_usage(self) -> None:
         while True:

@@ -11,6 +11,7 @@ from moorage.api import hami
 from moorage.api.hami import mig
 from moorage.api.hami.vendors import NVIDIA
 from moorage.api.k8s.nodes import Node
+from moorage.api.v1alpha1.faults import AGENT_REPORT, AgentReport, encode_note
 from moorage.api.v1alpha1.handover import AgentHandover, AgentState
 from moorage.errors import InputError
 
@@ -71,9 +72,10 @@ def registration(cards: Sequence[hami.RegisteredCard], state: str, handover: Age
     )
 
 
-def node_patch(node: Node, registered: str, inventory: Inventory) -> dict[str, Any]:
+def node_patch(node: Node, registered: str, inventory: Inventory, report: AgentReport) -> dict[str, Any]:
     """What must change in the Node; empty if nothing."""
     wanted = {hami.REGISTRATION: registered, hami.LINK_SCORES: hami.encode_links(inventory.links)}
+    wanted[AGENT_REPORT] = encode_note(report)
     patch: dict[str, Any] = {}
     if not wanted.items() <= node.metadata.annotations.items():
         patch["metadata"] = {"annotations": wanted}
@@ -96,4 +98,4 @@ def without_agent(node: Node) -> dict[str, Any] | None:
     """The patch that removes a stopped agent's registration, if the node has one."""
     if f'"moorageAgent":"{AgentState.STOPPED}' not in node.metadata.annotations.get(hami.REGISTRATION, ""):
         return None
-    return {"metadata": {"annotations": {hami.REGISTRATION: None, hami.LINK_SCORES: None}}}
+    return {"metadata": {"annotations": dict.fromkeys((hami.REGISTRATION, hami.LINK_SCORES, AGENT_REPORT))}}

@@ -6,8 +6,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from moorage.agent.causes import APPLICATION_XIDS, FATAL_NVLINK_ERROR, Check, is_cause
 from moorage.api.meta import Object
+from moorage.api.v1alpha1.faults import Action
 from moorage.api.v1alpha1.handover import LIBRARY_FOLDER
+from moorage.errors import quoted
 from moorage.runtime.settings import ComponentSection, Port, Section
 
 PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
@@ -59,8 +62,12 @@ class AgentSettings(ComponentSection):
     """The size in MiB of a card that does not tell its own, such as a GB10."""
     exclude_cards: tuple[int | str, ...] = ()
     """Cards that are not offered, by UUID or by NVML's index."""
-    ignored_xids: tuple[int, ...] = (13, 31, 43, 45, 68, 109)
+    ignored_xids: tuple[int, ...] = APPLICATION_XIDS
     """An application causes these, and the card is as good as before."""
+    fault_actions: dict[str, Action] = {}
+    """What a cause calls for, such as `Xid74: person`. It beats `ignoredXids` and the built-in table."""
+    hang_seconds: Annotated[float, Meta(ge=1, le=3600)] = 60
+    """A card has hung once a call about it has taken this long."""
     library: str = "/opt/hami/libvgpu.so"
     """HAMi-core's library, where the agent's image has it."""
     library_log_level: _LogLevel = 1
@@ -93,6 +100,14 @@ class AgentSettings(ComponentSection):
     resources: dict[str, Any] = msgspec.field(
         default_factory=lambda: {"requests": {"cpu": "50m", "memory": "128Mi"}}
     )
+
+    def __post_init__(self) -> None:
+        for cause in self.fault_actions:
+            if not is_cause(cause):
+                named = ", ".join((*Check, FATAL_NVLINK_ERROR))
+                raise ValueError(
+                    f"faultActions has {quoted(cause)}. Write an Xid as Xid74, or one of: {named}"
+                )
 
     def for_node(self, node: Object) -> "AgentSettings":
         """With each entry of `nodes` that selects the node. A later entry beats an earlier one."""

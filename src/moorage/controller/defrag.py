@@ -13,6 +13,7 @@ from moorage.api.k8s.jobs import RETRIED_JOBS, RetriedJob
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1.defrag import DEFRAG_REQUEST, DEFRAG_SEEN, DefragRequest, Goal
+from moorage.api.v1alpha1.instances import INSTANCE
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.kube.client import Client
 from moorage.kube.errors import ForbiddenError
@@ -80,6 +81,10 @@ class Defragger:
                 "a pod is annotated not to be moved",
             ),
             (is_tied_to_node(pod), "a pod belongs to its node"),
+            (
+                INSTANCE in meta.labels and not self._wanted.unmanaged,
+                "a pod serves a function or runs a task (see --force)",
+            ),
             (
                 not (controller_of(pod) or self._wanted.unmanaged),
                 "nothing would make a pod again (see --force)",

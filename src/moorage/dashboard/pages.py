@@ -25,6 +25,7 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timeline: Number = 0
     pools: Number = 0
     rentals: Number = 0
+    faults: Number = 0
     rollouts: Number = 0
     functions: Number = 0
 

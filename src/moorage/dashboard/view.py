@@ -22,6 +22,7 @@ from moorage.placement.model.pausable import Steps
 from moorage.runtime.card_statistics import total
 from moorage.runtime.dashboard_rows import (
     DashboardRow,
+    FaultRow,
     FunctionRow,
     PoolRow,
     RentalRow,
@@ -39,6 +40,7 @@ _BOARDS: dict[str, tuple[type[DashboardRow], int]] = {
     "timeline": (TimelineRow, 10),
     "pools": (PoolRow, 4),
     "rentals": (RentalRow, 4),
+    "faults": (FaultRow, 5),
     "rollouts": (RolloutRow, 5),
     "functions": (FunctionRow, 5),
 }

@@ -72,7 +72,7 @@ class FunctionsComponent(Component):
             tuple(f"{k.plural}/status" for k in (FUNCTIONS, VERSIONS, RECORDS, TASKS)),
             ("update", "patch"),
         ),
-        Rule("", ("pods",), ("create", "delete")),
+        Rule("", ("pods",), ("create", "patch", "delete")),
         Rule("", ("configmaps",), ("patch",), (MODE_MAP,), own_namespace=True),
         Rule("", ("users",), ("impersonate",), (charts.INSTALLER,)),
         Rule(charts.RBAC, ("rolebindings",), ("create",)),

@@ -1,7 +1,7 @@
 """Saves Moorage's objects in one file, and makes them again in another cluster.
 
 What stands for something that runs is left out, since a new cluster has none of it: NodeClaims, function
-instances, and the Sandboxes of a set. The controllers make those again as they are needed.
+instances, Faults, and the Sandboxes of a set. The controllers make those again as they are needed.
 """
 
 import json
@@ -15,6 +15,7 @@ from moorage.api.crd import Manifest
 from moorage.api.k8s.config_data import CONFIG_MAPS, SECRETS
 from moorage.api.k8s.nodes import NAMESPACES
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object
+from moorage.api.v1alpha1.faults import FAULTS
 from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, TaskPhase
 from moorage.api.v1alpha1.instances import MINI_SERVICES, RECORDS
 from moorage.api.v1alpha1.lasting_ids import id_note, noted_id
@@ -33,7 +34,7 @@ from moorage.runtime.runtime import LEASE_NAME
 
 LARGEST_BACKUP_MIB = 512
 
-_LEFT_OUT = (NODE_CLAIMS, RECORDS, MINI_SERVICES)
+_LEFT_OUT = (NODE_CLAIMS, RECORDS, MINI_SERVICES, FAULTS)
 _WITH_IDS = (FUNCTIONS.name, VERSIONS.name, TASKS.name)
 _KEPT_METADATA = ("name", "namespace", "labels", "annotations", "finalizers")
 

@@ -2,18 +2,20 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from moorage import clock
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import GROUP
 from moorage.api.v1alpha1.rollouts import POLICIES, POLICY_DEFINITION, ROLLOUT_DEFINITION, ROLLOUTS
+from moorage.disruption.host_jobs import RunnerOptions
+from moorage.disruption.settings import MaintenanceSettings
 from moorage.maintenance.commands.convert import CONVERTERS
+from moorage.maintenance.controllers.node_drains import NodeDrainController, feed_ledger
 from moorage.maintenance.controllers.nodes import NodeController
 from moorage.maintenance.controllers.rollouts import RolloutController
-from moorage.maintenance.decisions.stage_jobs import RunnerOptions
 from moorage.maintenance.reports.dashboard_rows import rollout_rows
 from moorage.maintenance.reports.metrics import RolloutCollector
-from moorage.maintenance.settings import MaintenanceSettings
 from moorage.maintenance.state import MaintenanceState
 from moorage.runtime.component import Component, Rule, reading
 from moorage.runtime.dashboard_rows import DashboardRow
@@ -43,24 +45,20 @@ class MaintenanceComponent(Component):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self.state = MaintenanceState(runtime, runtime.settings.section(self.name, MaintenanceSettings))
+        runtime.nodes.subscribe(partial(feed_ledger, runtime.ledger))
 
     async def serve(self) -> None:
         await self.state.keep_assessed()
 
     async def lead(self) -> None:
-        settings, install = self.state.settings, self.runtime.settings.section("install", InstallSettings)
-        agent = RunnerOptions(
-            settings.agent_image or install.image,
-            install.image_pull_secrets,
-            settings.backoff_limit,
-            settings.copy_dir_root,
-            settings.log_dir_root,
-        )
+        install = self.runtime.settings.section("install", InstallSettings)
+        agent = RunnerOptions.of(self.state.settings, install.image, install.image_pull_secrets)
         nodes, rollouts = NodeController(self.state, agent), RolloutController(self.state)
         self.runtime.metrics.register(RolloutCollector(lambda: rollouts.plans))
         async with asyncio.TaskGroup() as group:
             group.create_task(nodes.work.run())
             group.create_task(rollouts.work.run())
+            group.create_task(NodeDrainController(self.runtime).work.run())
 
     def dashboard_rows(self) -> Iterable[DashboardRow]:
         return rollout_rows(self.state, clock.now())

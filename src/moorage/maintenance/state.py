@@ -8,27 +8,28 @@ import asyncio
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from moorage import clock
 from moorage.api.k8s.nodes import NODES, Node
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import SYSTEM_NAMESPACE, Object
-from moorage.api.v1alpha1.reservations import RESERVATIONS
 from moorage.api.v1alpha1.rollouts import POLICIES, ROLLOUTS, NodeRollout, Status
 from moorage.containment import Listeners, Source, Subject, report
-from moorage.ledger.amounts import Amounts
-from moorage.ledger.claims import ALWAYS, Claim, HostBlock, Owner, Window
+from moorage.disruption.closing import block_claim, card_count, commitments_on, pods_on
+from moorage.disruption.settings import MaintenanceSettings
+from moorage.disruption.turns import changed_turn, set_turn, turns
+from moorage.ledger.claims import ALWAYS, HostBlock, Owner, Window
+from moorage.ledger.ledger import Change
 from moorage.maintenance.decisions.node_patch import unprepared_for
 from moorage.maintenance.decisions.node_state import Turn, rollouts_on
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus, node_status_of
 from moorage.maintenance.decisions.planner import Fleet
 from moorage.maintenance.decisions.rollout import Rollout
 from moorage.maintenance.decisions.stage_jobs import PACKAGE_DATA, ROLLOUT_LABEL, STAGE_JOBS, StageJob
-from moorage.maintenance.settings import MaintenanceSettings
 from moorage.placement.model.pausable import Steps, finish
 from moorage.placement.reservations.moves import left_short
-from moorage.placement.reservations.offers import SlotTerms
 from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import Runtime
 
@@ -71,6 +72,7 @@ class MaintenanceState:
         self.policies.subscribe(self._on_policy)
         runtime.informer(STAGE_JOBS, **own).subscribe(self._on_job)
         runtime.nodes.subscribe(self._on_node)
+        runtime.ledger.listeners.append(self._on_ledger)
 
     def adopt(self, stored: NodeRollout) -> Rollout:
         """Also used for a rollout that is not stored yet, to see what it would do."""
@@ -126,9 +128,6 @@ class MaintenanceState:
     def fleet(self) -> Fleet:
         ledger, settings = self.runtime.ledger, self.settings
 
-        def cards(name: str) -> int:
-            return len(host_state.host.cards) if (host_state := ledger.host_state(name)) else 0
-
         def load(name: str) -> tuple[float, ...]:
             host_state = ledger.host_state(name)
             return (
@@ -141,45 +140,29 @@ class MaintenanceState:
             promised = [name for name in names if self.commitments_on(name)]
             return finish(left_short(self.runtime.engine, ledger, promised, self._horizon()))
 
-        return Fleet(self.nodes, cards, load, short, ledger.now, settings.max_nodes, settings.max_gpus)
+        taken = {turn.host: turn.owner for turn in turns(ledger) if turn.owner.kind != ROLLOUTS.name}
+        cards = partial(card_count, ledger)
+        return Fleet(self.nodes, cards, load, short, ledger.now, settings.max_nodes, settings.max_gpus, taken)
 
     def commitments_on(self, node: str) -> list[str]:
         """Those with a slot on the node within the time that a turn is expected to take."""
-        host_state = self.runtime.ledger.host_state(node)
-        if host_state is None or not host_state.has_holds:
-            return []
         closed = self.runtime.ledger.claim(_claim_id(node))
-        window = (closed.window if closed else self._horizon()).within(Window(self.runtime.ledger.now))
-        # A slot that has moved leaves a block behind until the move is stored. A crash could still undo it.
-        slots = (
-            c
-            for c in host_state.claims.values()
-            if (c.slot_group and c.window.overlaps(window)) or (c.block and c.owner.kind == RESERVATIONS.name)
-        )
-        return sorted(
-            {(isinstance(c.terms, SlotTerms) and c.terms.commitment) or c.owner.name for c in slots}
-        )
+        return commitments_on(self.runtime.ledger, node, closed.window if closed else self._horizon())
 
     def closed_until(self, node: str) -> float | None:
         claim = self.runtime.ledger.claim(_claim_id(node))
         return claim.window.end if claim else None
 
     def pods_on(self, node: str) -> Iterator[Pod]:
-        """Those being bound to it too."""
-        host_state = self.runtime.ledger.host_state(node)
-        for claim in host_state.claims.values() if host_state else ():
-            if (
-                claim.running
-                and claim.owner.kind == "Pod"
-                and (pod := self.runtime.pods.get(str(claim.owner)))
-            ):
-                yield pod
+        return pods_on(self.runtime.ledger, self.runtime.pods.items, node)
 
     def claim(self, name: str) -> None:
         """Close the node in the ledger, or open it. A turn's claim is extended for as long as it lasts."""
         ledger, node_statuses = self.runtime.ledger, self.node_statuses.get(name, {})
-        turns = {r.name: s.turn for r, s in node_statuses.items()} | self.grants.get(name, {})
-        draining = [rollout for rollout, turn in turns.items() if turn and turn.active and turn.closes]
+        holders = (rollout.name for rollout, node_status in node_statuses.items() if node_status.holds_turn)
+        set_turn(ledger, ROLLOUTS.name, name, min((*holders, *self.grants.get(name, ())), default=""))
+        own_turns = {r.name: s.turn for r, s in node_statuses.items()} | self.grants.get(name, {})
+        draining = [rollout for rollout, turn in own_turns.items() if turn and turn.active and turn.closes]
         draining += [rollout.name for rollout, node_status in node_statuses.items() if node_status.cordoned]
         if node_statuses and (
             required := unprepared_for(self.nodes[name], node_statuses, self.settings.taint)
@@ -198,9 +181,7 @@ class MaintenanceState:
             ledger.release(_claim_id(name))
             return
         holder = Owner(ROLLOUTS.name, "", owner)
-        ledger.put(
-            Claim(_claim_id(name), holder, name, Amounts(), window, running=False, block=HostBlock(why))
-        )
+        ledger.put(block_claim(_claim_id(name), holder, name, HostBlock(why), window))
 
     def _horizon(self) -> Window:
         return Window(end=clock.now() + self.settings.turn_seconds)
@@ -242,6 +223,11 @@ class MaintenanceState:
 
     def _notify(self, node: str | None) -> None:
         self.listeners.notify(node)
+
+    def _on_ledger(self, change: Change) -> None:
+        turn = changed_turn(change)
+        if turn and turn.owner.kind != ROLLOUTS.name:
+            self.replan()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new:

@@ -63,6 +63,10 @@ class RolloutRow(DashboardRow):
     """By a node's status."""
 
 
+class FaultRow(DashboardRow):
+    since: float
+
+
 class FunctionRow(DashboardRow):
     ready: int
     instances: int

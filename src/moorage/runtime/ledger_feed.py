@@ -3,16 +3,21 @@
 from collections.abc import Collection
 
 import msgspec
+from msgspec.structs import replace
 
 from moorage.api.k8s.nodes import NODES, Node
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import Wire
+from moorage.api.v1alpha1.faults import RepairNote, repair_note_of
 from moorage.kube.cache import Cache, Unreadable
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim, HostBlock, Owner
+from moorage.ledger.hosts import Card, Host
 from moorage.ledger.ledger import Ledger
 from moorage.placement.sources.nodes import node_host
 from moorage.placement.sources.pods import nominated_claim, nomination_id, pod_claim
+
+_UNKNOWN_CARD = Card("", 0, "unknown", memory_mib=2**24, seats=100)
 
 
 class _Spec(Wire):
@@ -49,6 +54,21 @@ def reopen_host(ledger: Ledger, kind: str, key: str) -> None:
     ledger.release(f"unreadable/{kind}/{key}")
 
 
+def with_closed_cards(host: Host, note: RepairNote) -> Host:
+    """A closed card that is no longer registered stays listed, so that its pods are still seen."""
+    if note.card_fault and host.counted:
+        return replace(host, cards=(), card_fault=note.card_fault)
+    if not note.closed or host.counted:
+        return host
+    cards = [replace(card, healthy=False) if card.id in note.closed else card for card in host.cards]
+    for card_id in sorted(set(note.closed) - {card.id for card in cards}):
+        index = min(set(range(len(cards) + 1)) - {card.index for card in cards})
+        # Nothing says any more what it was. The cards of one node are nearly always alike.
+        like = host.cards[0] if host.cards else _UNKNOWN_CARD
+        cards.append(replace(like, id=card_id, index=index, healthy=False))
+    return replace(host, cards=tuple(sorted(cards, key=lambda card: card.index)))
+
+
 class LedgerFeed:
     def __init__(
         self, ledger: Ledger, nodes: Cache[Node], pods: Cache[Pod], scheduler_names: Collection[str]
@@ -61,7 +81,7 @@ class LedgerFeed:
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if new and not new.virtual:
-            self._ledger.put_host(node_host(new))
+            self._ledger.put_host(with_closed_cards(node_host(new), repair_note_of(new)))
         elif old and not old.virtual:
             self._ledger.remove_host(old.key)
 

@@ -17,14 +17,16 @@ from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import moment
 from moorage.api.v1alpha1.instances import INSTANCE, SERVES_ON
 from moorage.api.v1alpha1.rollouts import InterruptType
+from moorage.disruption.host_jobs import INTERRUPT_LABEL, STAGE_LABEL
 from moorage.errors import InputError
 from moorage.kube.client import STRATEGIC, Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import NotFoundError
+from moorage.kube.events import event_write
 from moorage.kube.heartbeat import HEARTBEAT_SECONDS, healthy_conditions, renew_lease
 from moorage.kube.informer import Informer
 from moorage.kube.reconciler import Reconciler, Requeue
-from moorage.maintenance.decisions.stage_jobs import INTERRUPT_LABEL, STAGE_LABEL
+from moorage.sandbox.agent import SIMULATE_XID, agent_annotations
 from moorage.sandbox.echo import EchoServers, pod_address
 
 RUN_SECONDS = "moorage.dev/simulate-run-seconds"
@@ -66,8 +68,20 @@ class SimulatedKubelet:
             await self._client.patch(
                 NODES, node, {"status": status}, subresource="status", content_type=STRATEGIC
             )
+        else:
+            await self._play_agent(node)
         await renew_lease(self._client, node)
         return Requeue(clock.now() + HEARTBEAT_SECONDS)
+
+    async def _play_agent(self, node: Node) -> None:
+        try:
+            notes = agent_annotations(node)
+        except InputError as error:
+            notes = {SIMULATE_XID: None} if SIMULATE_XID in node.metadata.annotations else {}
+            if notes:
+                await event_write(self._client, NODES, node, "InvalidSimulation", str(error), warning=True)()
+        if notes:
+            await self._client.patch(NODES, node, {"metadata": {"annotations": notes}}, if_unchanged=True)
 
     async def _reconcile_pod(self, key: str) -> Requeue | None:
         pod, now = self.pods.get(key), clock.now()

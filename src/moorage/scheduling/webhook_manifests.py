@@ -1,10 +1,11 @@
-"""The webhook's configuration: three hooks that call the same route.
+"""The webhook's configuration: four hooks that call the same route.
 
 - `pods` does the work, and fails open. So an install whose controllers never start blocks no pod.
 - `enforce` fails closed, for the pods that `pods` has left as they were. It is installed with no rules, and
   so matches nothing until a controller has seen `probe` answered and has written them. They are in no
   manifest, so an upgrade leaves them alone.
 - `probe` matches only a dry run that is made to find out whether the API server reaches the webhook.
+- `evictions` puts off others' evictions of a function's instance until it is replaced. It fails open.
 """
 
 import json
@@ -16,7 +17,7 @@ from moorage.api.k8s.admission import CONFIGURATIONS
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
 from moorage.api.v1alpha1 import handover
 from moorage.api.v1alpha1.routing import OPT_IN_LABELS
-from moorage.runtime.manifest_builders import CONTROLLER, manifest
+from moorage.runtime.manifest_builders import CONTROLLER, manifest, user_of
 from moorage.runtime.template import Template, Text, When, if_set
 
 WEBHOOK = "moorage-webhook"
@@ -56,6 +57,7 @@ def webhook_configuration() -> Manifest:
         _pod_hook(f"pods.{GROUP}") | {"failurePolicy": "Ignore", "timeoutSeconds": 3, "rules": [POD_RULE]},
         _pod_hook(ENFORCING_HOOK, {"name": "not-yet-admitted", "expression": not_yet_admitted}),
         _probe_hook(),
+        When("functions.enabled", _eviction_hook()),
     ]
     return manifest(CONFIGURATIONS.api_version, CONFIGURATIONS.name, WEBHOOK, local=False, webhooks=hooks)
 
@@ -110,6 +112,18 @@ def _probe_hook() -> Manifest:
         "rules": [rule],
         "namespaceSelector": {"matchLabels": {_NAMESPACE_NAME: SYSTEM_NAMESPACE}},
         "objectSelector": {"matchLabels": {PROBE_LABEL: "true"}},
+    }
+
+
+def _eviction_hook() -> Manifest:
+    by_another = f"request.userInfo.username != '{user_of(CONTROLLER)}'"
+    return _hook(f"evictions.{GROUP}") | {
+        "sideEffects": "NoneOnDryRun",
+        "failurePolicy": "Ignore",
+        "timeoutSeconds": 3,
+        "rules": [POD_RULE | {"resources": ["pods/eviction"]}],
+        "namespaceSelector": _pod_hook("")["namespaceSelector"],
+        "matchConditions": [{"name": "not-by-moorage", "expression": by_another}],
     }
 
 

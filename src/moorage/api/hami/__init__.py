@@ -109,6 +109,10 @@ Allocation = tuple[tuple[Grant, ...], ...]
 """One entry per container, init containers first."""
 
 
+def is_card_id(text: str) -> bool:
+    return bool(_CARD_ID.fullmatch(text))
+
+
 def comma_list(text: str) -> tuple[str, ...]:
     return tuple(item for part in text.split(",") if (item := part.strip()))
 
@@ -132,7 +136,7 @@ def decode_registration(text: str, vendor: Vendor = NVIDIA) -> tuple[RegisteredC
         if len({card.id for card in cards}) < len(cards):
             raise ValueError("it lists a card twice")
         for card in cards:
-            if not _CARD_ID.fullmatch(card.id):
+            if not is_card_id(card.id):
                 raise ValueError(f"{quoted(card.id)} is not a card id")
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise InputError(f"{vendor.registration} cannot be read: {error}") from error

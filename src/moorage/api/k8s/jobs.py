@@ -1,13 +1,38 @@
-"""Jobs, as far as it matters whether one would survive the eviction of its pods."""
+"""Jobs, as far as it matters how one ended, and whether it would survive the eviction of its pods."""
 
 import math
 
 import msgspec
 
 from moorage.api.k8s.pods import DISRUPTION_TARGET, Pod
-from moorage.api.meta import Kind, Object, Wire
+from moorage.api.meta import Condition, Kind, Object, Wire
 
 _FAILURES_OF_INDEX = "batch.kubernetes.io/job-index-failure-count"
+
+
+class JobStatus(Wire):
+    conditions: tuple[Condition, ...] = ()
+    failed: int = 0
+
+
+class Job(Object):
+    status: JobStatus = msgspec.field(default_factory=JobStatus)
+
+    @property
+    def succeeded(self) -> bool:
+        return any(c.type == "Complete" and c.status == "True" for c in self.status.conditions)
+
+    @property
+    def failed_at(self) -> float:
+        """0 unless it has failed for good."""
+        failures = (c for c in self.status.conditions if c.type == "Failed" and c.status == "True")
+        return next(
+            (c.last_transition_time.timestamp() if c.last_transition_time else 1 for c in failures), 0
+        )
+
+    @property
+    def finished(self) -> bool:
+        return self.succeeded or bool(self.failed_at)
 
 
 class ConditionPattern(Wire):
@@ -30,13 +55,9 @@ class JobRetrySpec(Wire):
     pod_failure_policy: FailurePolicy | None = None
 
 
-class JobRetryStatus(Wire):
-    failed: int = 0
-
-
 class RetriedJob(Object):
     spec: JobRetrySpec = msgspec.field(default_factory=JobRetrySpec)
-    status: JobRetryStatus = msgspec.field(default_factory=JobRetryStatus)
+    status: JobStatus = msgspec.field(default_factory=JobStatus)
 
     def evictions_to_spare(self, pod: Pod) -> float:
         """How many of its pods, this one among them, could be evicted before the Job fails."""
@@ -59,4 +80,5 @@ class RetriedJob(Object):
         return next((rule.action for rule in rules if evicted in rule.on_pod_conditions), "Count")
 
 
+JOBS = Kind("batch/v1", "Job", "jobs", Job, namespaced=True)
 RETRIED_JOBS = Kind("batch/v1", "Job", "jobs", RetriedJob, namespaced=True)

@@ -33,6 +33,9 @@ class NodeSpec(Wire):
 class NodeCondition(Wire):
     type: str
     status: str
+    message: str = ""
+    last_transition_time: str | None = None
+    """The API server writes UTC, so these compare as text."""
 
 
 class NodeInfo(Wire):

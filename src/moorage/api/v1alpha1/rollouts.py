@@ -16,13 +16,16 @@ PAUSE = f"{GROUP}/pause"
 DISABLE = f"{GROUP}/disable"
 IGNORE = f"{GROUP}/ignore"
 RESET_BATCHES = f"{GROUP}/reset-batches"
+UNDO = f"{GROUP}/undo"
+"""Names a revision. While the spec has it, a later version that is in its way is uninstalled."""
 DEFAULT_COMPARTMENT = "__default__"
 
 # Each becomes part of a label or an annotation's name, which may have 63 characters.
 LONGEST_NAME = 53
 PACKAGE_NAME = "^[a-z][-a-z0-9]{0,41}[a-z]$"
 CONFIG_KEY = "^[.]?[-_a-zA-Z0-9][-._a-zA-Z0-9]{0,251}$"
-_NUMBER = "(0|[1-9][0-9]{0,8})"
+# Semantic versions have no leading zeros, but NVIDIA's drivers do: 580.65.06.
+_NUMBER = "[0-9]{1,9}"
 SEMVER = f"^v?{_NUMBER}([.]{_NUMBER}([.]{_NUMBER}(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
 
 Positive = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -221,6 +224,10 @@ class RolloutStatus(Wire):
     round: int = 0
     """Goes up whenever batches and node order start afresh."""
     last_reset: str = ""
+    completed_revision: str = ""
+    """Of the packages with which it was last complete."""
+    previous_revision: str = ""
+    """Of those before them."""
     conditions: tuple[Condition, ...] = ()
 
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from moorage.kube.client import Client
     from moorage.maintenance.commands.preview import Preview
     from moorage.maintenance.commands.progress import Progress
+    from moorage.maintenance.state import MaintenanceState
+    from moorage.runtime.settings import Settings
 
 group = typer.Typer(help="Roll packages, config and reboots across nodes.", no_args_is_help=True)
 
@@ -57,6 +59,14 @@ async def _rollout(client: "Client", name: str) -> "NodeRollout":
         known = ", ".join(rollout.key for rollout in found[:10]) or "none"
         raise MoorageError(f"there is no rollout {quoted(name)}. Rollouts: {known}.")
     return rollout
+
+
+async def _state(client: "Client", settings: "Settings") -> "MaintenanceState":
+    from moorage.controller.components import snapshot
+    from moorage.maintenance.component import MaintenanceComponent
+
+    _, components = await snapshot(client, settings)
+    return next(component.state for component in components if isinstance(component, MaintenanceComponent))
 
 
 def _chosen(names: list[str], patterns: list[str] | None) -> list[str]:
@@ -85,10 +95,8 @@ def plan(
     overrides: Overrides = None,
 ) -> None:
     """Show the batches, the pods that would be evicted and the commitments touched. It changes nothing."""
-    from moorage.controller.components import snapshot
     from moorage.documents import read_documents
     from moorage.maintenance.commands.preview import preview, written_rollout
-    from moorage.maintenance.component import MaintenanceComponent
     from moorage.runtime.settings import Settings
 
     if (name is None) == (file is None):
@@ -96,11 +104,7 @@ def plan(
     documents, settings = list(read_documents(file)) if file else [], Settings(config, overrides or ())
 
     async def look(client: "Client") -> "Preview":
-        state = next(
-            component.state
-            for component in (await snapshot(client, settings))[1]
-            if isinstance(component, MaintenanceComponent)
-        )
+        state = await _state(client, settings)
         return preview(state, await _rollout(client, name) if name else written_rollout(state, documents))
 
     (print_json if output is Format.JSON else _print_preview)(with_cluster(kubeconfig, context, look))
@@ -330,6 +334,46 @@ def rerun(
         await _edit_nodes(
             client, name, node, lambda n: edits.rerun(n, name, package, start), dry_run=dry_run, yes=yes
         )
+
+    with_cluster(kubeconfig, context, act)
+
+
+@group.command()
+def undo(
+    name: Name,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    config: Config = None,
+    overrides: Overrides = None,
+) -> None:
+    """Go back to the packages with which it was last complete, on the nodes that have changed since."""
+    from moorage.api.v1alpha1.rollouts import ROLLOUTS
+    from moorage.maintenance.commands.preview import preview
+    from moorage.maintenance.commands.undo import undone
+    from moorage.runtime.settings import Settings
+
+    settings = Settings(config, overrides or ())
+
+    async def act(client: "Client") -> None:
+        stored = await _rollout(client, name)
+        earlier = await undone(client, stored)
+        listed = ", ".join(
+            f"{package} uninstalled" if spec.uninstall.apply else f"{package}:{spec.version}"
+            for package, spec in earlier.spec.packages.items()
+        )
+        say(f"Back to: {listed or 'no packages'}")
+        _print_preview(preview(await _state(client, settings), earlier))
+        if dry_run:
+            return
+        confirm("They may be drained and rebooted. Go on?", yes=yes)
+        # Its status may have moved on meanwhile, which is no reason to give up.
+        latest = await _rollout(client, name)
+        if latest.metadata.generation != stored.metadata.generation:
+            raise MoorageError(f"rollout {name} was edited meanwhile. Nothing was changed.")
+        await client.replace(ROLLOUTS, await undone(client, latest))
+        say(f"Follow it with: moorage rollout status {name} --watch")
 
     with_cluster(kubeconfig, context, act)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from moorage.api import hami, quantity
 from moorage.api.fields import seconds
-from moorage.api.k8s.nodes import Node
+from moorage.api.k8s.nodes import CORDON, Node
 from moorage.api.k8s.pods import BORROWER, PREEMPTIBLE, SLOT, Pod
 from moorage.api.meta import moment
 from moorage.api.v1alpha1.commitments import Commitment, CommitmentChange, ResourceType
+from moorage.api.v1alpha1.faults import repair_note_of
 from moorage.api.v1alpha1.reservations import Reservation, ReservationSpec
 from moorage.api.v1alpha1.teams import Team
 from moorage.errors import InputError
@@ -47,8 +48,7 @@ def audit_promises(
             yield from _promised_twice(now, node, cards, here)
             yield from _squatters(cards, here, running[node.key], teams)
             for slot in here.values():
-                working = sum(card.id in cards and cards[card.id].health for card in slot.cards)
-                usable[slot.commitment] += working if slot.cards or not slot.gpus else slot.gpus.count
+                usable[slot.commitment] += _usable_gpus(now, node, cards, slot, running[node.key])
     for slot in slots.values():
         if slot.on_hypervisor:
             usable[slot.commitment] += quantity.amount("memory", str(slot.resources.get("memory", 0)))
@@ -65,6 +65,25 @@ def audit_promises(
             if (held := usable[commitment.key]) < wanted:
                 amounts = f"{held} of {wanted} GPUs" if spec.gpus else f"{held >> 20} of {wanted >> 20} MiB"
                 yield Finding(f"commitment {commitment.key}", f"broken promise: {amounts} are held")
+
+
+def _usable_gpus(
+    now: float, node: Node, cards: dict[str, hami.RegisteredCard], slot: ReservationSpec, pods: Sequence[Pod]
+) -> int:
+    """A cordoned node takes no new pod, so a slot that has begun there is worth only what runs on it."""
+    closed = repair_note_of(node).closed
+    working = {c.id for c in slot.cards if c.id in cards and cards[c.id].health and c.id not in closed}
+    is_counted = slot.gpus is not None and not slot.cards
+    held = slot.gpus.count if slot.gpus and is_counted else len(working)
+    is_cordoned = node.spec.unschedulable and not any(t.tolerates(CORDON) for t in slot.tolerations)
+    if not is_cordoned or seconds(slot.start_time, now) > now:
+        return held
+    staying = [pod for pod in pods if not pod.terminating]
+    if is_counted:
+        limits = (container.resources.limits for pod in staying for container in pod.spec.containers)
+        return min(held, sum(quantity.amount(hami.GPU, asked.get(hami.GPU, "0")) for asked in limits))
+    allocations = [pod.metadata.annotations.get(hami.ALLOCATED, "") for pod in staying]
+    return sum(any(f"{card}," in allocation for allocation in allocations) for card in working)
 
 
 def _cards(node: Node) -> dict[str, hami.RegisteredCard]:

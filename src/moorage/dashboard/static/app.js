@@ -2,14 +2,14 @@
 
 import { nodes, summary } from "./cards.js";
 import { h, show } from "./dom.js";
-import { cloud, functions, rollouts, waiting } from "./lists.js";
+import { cloud, faults, functions, rollouts, waiting } from "./lists.js";
 import { count, dates } from "./parts.js";
 import { timeline } from "./timeline.js";
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 15000;
-const PANELS = { summary, nodes, timeline, waiting, cloud, rollouts, functions };
-const PAGED = ["nodes", "waiting", "timeline", "pools", "rentals", "rollouts", "functions"];
+const PANELS = { summary, nodes, timeline, faults, waiting, cloud, rollouts, functions };
+const PAGED = ["nodes", "waiting", "timeline", "pools", "rentals", "faults", "rollouts", "functions"];
 /** What the controller is asked. The other choices only change how its answer is drawn. */
 const ASKED = ["q", "state", "model", ...PAGED];
 

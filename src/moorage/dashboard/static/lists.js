@@ -1,4 +1,4 @@
-// The panels that are short lists: waiting pods, the cloud, rollouts and functions.
+// The panels that are short lists: faults, waiting pods, the cloud, rollouts and functions.
 
 import { h } from "./dom.js";
 import { age, bar, choice, count, detail, dollars, empty, heading, name, number, pager, pill } from "./parts.js";
@@ -8,6 +8,15 @@ const NODE_TONES = { complete: "good", in_progress: "busy", erroring: "bad", blo
 const top = (...children) => h(".top", null, children);
 const figure = (...children) => h("span.figure", null, children);
 const rows = (page, row) => page.total > 0 && h("ul.rows", null, page.rows.map((x) => h("li", null, row(x))));
+
+export function faults(view, choices) {
+  const page = view.boards.faults;
+  const fault = (x) => [top(name(x.name), pill(x), figure(age(view.now - x.since))), h("p.message", null, x.detail)];
+  return [
+    heading("Faults", "", pager("faults", page)),
+    rows(page, fault) || empty(view, choices, ["repair"], "No fault is open."),
+  ];
+}
 
 export function waiting(view, choices) {
   const page = view.waiting;

@@ -20,7 +20,7 @@ from moorage.api.v1alpha1.functions import (
     VersionStatus,
 )
 from moorage.api.v1alpha1.instances import RECORDS, InstanceRequest, RequestSpec
-from moorage.functions.controllers.drain_notices import must_leave, versions_affected
+from moorage.functions.controllers.drain_notices import must_leave, versions_affected, versions_asked_to_leave
 from moorage.functions.controllers.instances import create_record
 from moorage.functions.decisions.version_steps import ObservedVersion, VersionStep, next_step
 from moorage.functions.settings import FunctionSettings
@@ -68,6 +68,7 @@ class VersionController:
         work.follow(state.functions, lambda function: (v.metadata.uid for v in state.versions_of(function)))
         work.follow(state.modes, lambda _: (v.metadata.uid for v in state.versions.items.values()))
         work.follow(state.leases, lambda lease: lease.metadata.name.split(QUEUE)[1:])
+        work.follow(state.pods, versions_asked_to_leave)
         ledger.listeners.append(self._on_change)
 
     def _on_change(self, change: Change) -> None:

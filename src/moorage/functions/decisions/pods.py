@@ -196,6 +196,6 @@ def _pod(
         "namespace": record.metadata.namespace,
         "labels": {INSTANCE: record.metadata.name, **given.labels},
         "annotations": dict(given.annotations),
-        "ownerReferences": [msgspec.to_builtins(owned_by(RECORDS, record))],
+        "ownerReferences": [msgspec.to_builtins(owned_by(RECORDS, record, controller=True))],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}

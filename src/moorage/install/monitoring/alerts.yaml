@@ -106,6 +106,16 @@ groups:
     for: 3h
     labels: {severity: warning}
     annotations: {summary: "Rollout {{ $labels.skyhook_name }} has finished no node for hours."}
+  - alert: MoorageFaultNeedsPerson
+    expr: max(moorage_faults{phase="NeedsPerson"}) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations: {summary: "{{ $value }} faults cannot be repaired without a person."}
+  - alert: MoorageBreakerTripped
+    expr: max(moorage_repair_breaker_tripped) > 0
+    for: 1m
+    labels: {severity: critical}
+    annotations: {summary: "Many nodes have failed together, so evictions and repairs have stopped."}
   - alert: MoorageFunctionDown
     expr: max by (namespace, function) (moorage_function_versions{phase=~"ERROR|DEGRADED"}) > 0
     for: 5m

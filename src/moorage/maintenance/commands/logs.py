@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import SYSTEM_NAMESPACE, revision
+from moorage.disruption.host_jobs import STAGE_LABEL
 from moorage.errors import MoorageError
 from moorage.kube.client import Client
 from moorage.kube.errors import StatusError
-from moorage.maintenance.decisions.stage_jobs import PACKAGE_LABEL, ROLLOUT_LABEL, STAGE_JOBS, STAGE_LABEL
+from moorage.maintenance.decisions.stage_jobs import PACKAGE_LABEL, ROLLOUT_LABEL, STAGE_JOBS
 
 
 class NoLogError(MoorageError):

@@ -2,23 +2,31 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
 
 from moorage.api.conversion import convert_all
-from moorage.api.v1alpha1.rollouts import DISABLE, PAUSE, POLICIES, ROLLOUTS, NodeRollout, Status
+from moorage.api.v1alpha1.rollouts import (
+    DEFAULT_COMPARTMENT,
+    DISABLE,
+    PAUSE,
+    POLICIES,
+    ROLLOUTS,
+    NodeRollout,
+    Status,
+)
+from moorage.disruption.drain import drain_of
+from moorage.disruption.windows import opens_at
 from moorage.errors import InputError
 from moorage.maintenance.commands.convert import CONVERTERS, checked
-from moorage.maintenance.decisions.drain import drain_of
 from moorage.maintenance.decisions.node_state import Stage, TurnOutcome
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus
 from moorage.maintenance.decisions.planner import RolloutPlan, plan_all
 from moorage.maintenance.decisions.rollout import Rollout
 from moorage.maintenance.decisions.rollout_status import rollout_status
 from moorage.maintenance.decisions.stages import StageWait
-from moorage.maintenance.decisions.windows import opens_at
 from moorage.maintenance.state import MaintenanceState
 
 
@@ -71,7 +79,7 @@ def preview(state: MaintenanceState, stored: NodeRollout) -> Preview:
     while True:
         (plan,) = plan_all({rollout: node_statuses}, fleet)
         working = {
-            name: turn for name, s in node_statuses.items() if s.working and (turn := s.turn)
+            name: turn for name, s in node_statuses.items() if s.working and not s.stuck and (turn := s.turn)
         } | plan.grants
         for name, turn in working.items():
             place = (turn.compartment, turn.batch)
@@ -80,6 +88,7 @@ def preview(state: MaintenanceState, stored: NodeRollout) -> Preview:
             )
         status = rollout_status(plan, {}, fleet.now)
         if plan.complete or (not working and status == stored.status):
+            notes += _unstoppable(plan, batches.values())
             return Preview(rollout.name, notes, list(batches.values()), dict(_blocked(plan)), complete)
         stored.status = status
         for name, turn in working.items():
@@ -97,7 +106,7 @@ def _node(
         for package, need in node_status.needs.items()
         if need is not StageWait.DONE
     ]
-    drain = drain_of(rollout, state.pods_on(name) if node_status.disruptive else ())
+    drain = drain_of(rollout.drain_rules(), state.pods_on(name) if node_status.disruptive else ())
     evicts, protected = ([pod.key for pod in pods] for pods in (drain.evict, drain.protected))
     return NodePreview(
         name,
@@ -109,6 +118,22 @@ def _node(
     )
 
 
+def _unstoppable(plan: RolloutPlan, batches: Collection[BatchPreview]) -> Iterator[str]:
+    """A warning for each compartment in which a failed batch may be followed by another."""
+    for compartment in plan.compartments:
+        if sum(batch.compartment == compartment.name for batch in batches) < 2:
+            continue
+        strategy = compartment.strategy
+        where = "" if compartment.name == DEFAULT_COMPARTMENT else f" in {compartment.name}"
+        if strategy is None or strategy.failure_threshold is None:
+            yield f"Warning: no failure{where} stops it. For that, give it a policy with a failureThreshold."
+        elif strategy.safety_limit < 100:
+            yield (
+                f"Warning: once {strategy.safety_limit}% of the nodes{where} have had their turn, no failure "
+                "stops it. To stop at any point, set the policy's safetyLimit to 100."
+            )
+
+
 def _blocked(plan: RolloutPlan) -> Iterator[tuple[str, str]]:
     for name, node_status in sorted(plan.node_statuses.items()):
         if node_status.selected and node_status.status is not Status.COMPLETE:
@@ -117,7 +142,7 @@ def _blocked(plan: RolloutPlan) -> Iterator[tuple[str, str]]:
                 name,
                 obstacle.message
                 if obstacle
-                else node_status.failure or "failures have stopped its compartment",
+                else node_status.failure or "failed or blocked nodes hold up its compartment",
             )
 
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from moorage.api.k8s.nodes import NODES, Node
 from moorage.api.v1alpha1.rollouts import RESET_BATCHES, ROLLOUTS, NodeRollout, Status
+from moorage.disruption.settings import MaintenanceSettings
 from moorage.errors import MoorageError
 from moorage.kube.client import Client
 from moorage.kube.informer import Informer
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus, node_status_of
 from moorage.maintenance.decisions.rollout import Rollout
-from moorage.maintenance.settings import MaintenanceSettings
 
 _ENDS = (Status.COMPLETE, Status.ERRORING)
 _RECHECK_SECONDS = 5

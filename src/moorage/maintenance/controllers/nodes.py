@@ -7,14 +7,15 @@ import math
 from moorage import clock
 from moorage.api.crd import Manifest
 from moorage.api.k8s.nodes import NODES, Node
-from moorage.api.k8s.pods import EPOCH, PODS, Pod
+from moorage.api.k8s.pods import EPOCH
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
+from moorage.disruption.evictions import RETRY_SECONDS, evict_each, is_empty, stop_job
+from moorage.disruption.host_jobs import RunnerOptions
 from moorage.kube.client import STRATEGIC
-from moorage.kube.errors import ConflictError, NotFoundError, RefusedError, StatusError
+from moorage.kube.errors import ConflictError, NotFoundError, RefusedError
 from moorage.kube.evictor import Cause
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.maintenance.decisions import node_state
-from moorage.maintenance.decisions.drain import drain_of
 from moorage.maintenance.decisions.node_patch import NodePatch, wants_taint
 from moorage.maintenance.decisions.node_state import Entry
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus, assess
@@ -25,7 +26,6 @@ from moorage.maintenance.decisions.stage_jobs import (
     RECORDED_LABEL,
     ROLLOUT_LABEL,
     STAGE_JOBS,
-    RunnerOptions,
     StageJob,
     data_manifest,
     job_manifest,
@@ -36,7 +36,6 @@ from moorage.maintenance.decisions.turns import ObservedNode, TurnStep, next_ste
 from moorage.maintenance.state import MaintenanceState
 
 FINALIZER = f"{GROUP}/rollout"
-_RETRY_SECONDS = 2
 _KEEP_SUCCEEDED_SECONDS, _KEEP_FAILED_SECONDS = 3600, 86400
 
 
@@ -196,7 +195,7 @@ class NodeController:
             if meta.name in wanted or meta.labels[ROLLOUT_LABEL] in unknown or meta.deletion_timestamp:
                 continue
             if not job.finished:
-                await self._stop(meta.name)
+                await stop_job(self._client, meta.name)
             elif RECORDED_LABEL not in meta.labels:
                 keep = _KEEP_SUCCEEDED_SECONDS if job.succeeded else _KEEP_FAILED_SECONDS
                 patch = {
@@ -208,31 +207,23 @@ class NodeController:
                         await self._client.patch(STAGE_JOBS, job, patch)
                     )
         for missing in unseen.keys() - wanted:
-            if not await self._stop(missing):
+            if not await stop_job(self._client, missing):
                 del unseen[missing]
                 self.work.queue.add(name)
         if not unseen:
             self._unseen.pop(name, None)
 
-    async def _stop(self, job: str) -> bool:
-        """In the foreground, so that the Job lasts as long as its pod. Returns whether it was there."""
-        try:
-            await self._client.call(
-                "DELETE", STAGE_JOBS.path(SYSTEM_NAMESPACE, job), {"propagationPolicy": "Foreground"}
-            )
-        except NotFoundError:
-            return False
-        return True
-
     async def _act(self, rollout: Rollout, node: Node, step: TurnStep) -> float:
         """Returns when to look again, if no event will say so."""
-        soon, waits_for, again = clock.now() + _RETRY_SECONDS, step.waits_for, False
-        for pod in step.evict:
-            again |= not await self._evict(rollout, node, pod)
+        soon, waits_for = clock.now() + RETRY_SECONDS, step.waits_for
+        evictor = self._runtime.evictor
+        if step.evict:
+            cause = Cause("Drained", f"Evicted from {node.key} for the rollout {rollout.name}.")
+            self._refusals[node.key] = await evict_each(evictor, step.evict, cause)
+        again = not all(map(evictor.has_sent_away, step.evict))
         if step.launch and step.needs_empty_node:
-            # Another scheduler may have bound a pod just before the cordon, and the cache may lag.
-            pods = await self._client.list(PODS, params={"fieldSelector": f"spec.nodeName={node.key}"})
-            if not drain_of(rollout, pods).done:
+            assert step.turn is not None
+            if not await is_empty(self._client, node.key, rollout.drain_rules(step.turn.cordoned_at)):
                 return soon
         for entry in step.launch:
             assert step.turn is not None
@@ -261,18 +252,6 @@ class NodeController:
         self._unseen.setdefault(node.key, {})[job["metadata"]["name"]] = rollout.name
         with contextlib.suppress(ConflictError):
             await self._client.create(STAGE_JOBS, job)
-
-    async def _evict(self, rollout: Rollout, node: Node, pod: Pod) -> bool:
-        refusals = self._refusals.setdefault(node.key, {})
-        cause = Cause("Drained", f"Evicted from {node.key} for the rollout {rollout.name}.")
-        try:
-            if await self._runtime.evictor.evict(pod, cause):
-                refusals.pop(pod.key, None)
-                return self._runtime.evictor.has_sent_away(pod)
-            refusals[pod.key] = "a PodDisruptionBudget refuses its eviction"
-        except StatusError as error:
-            refusals[pod.key] = str(error)
-        return False
 
 
 def _wanted_jobs(rollout: Rollout, node_status: NodeRolloutStatus, node: Node) -> set[str]:

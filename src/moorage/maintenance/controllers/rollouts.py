@@ -5,14 +5,16 @@ import math
 
 from moorage import clock
 from moorage.api.fields import PlainStatus, ready_condition
-from moorage.api.meta import with_condition
-from moorage.api.v1alpha1.rollouts import POLICIES, ROLLOUTS, RolloutStatus
+from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta, with_condition
+from moorage.api.v1alpha1.rollouts import POLICIES, ROLLOUTS, NodeRollout, RolloutStatus
+from moorage.kube.errors import RefusedError, is_verdict
 from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer, write_status
 from moorage.kube.together import together
 from moorage.maintenance.controllers.nodes import FINALIZER
 from moorage.maintenance.decisions.node_state import rollouts_on
 from moorage.maintenance.decisions.node_status import ObstacleKind
 from moorage.maintenance.decisions.planner import RolloutPlan, plan_all
+from moorage.maintenance.decisions.revisions import REVISIONS, Revision, revision_manifest, revision_name
 from moorage.maintenance.decisions.rollout_status import rollout_status
 from moorage.maintenance.decisions.stage_jobs import PACKAGE_DATA, ROLLOUT_LABEL, data_name
 from moorage.maintenance.state import MaintenanceState
@@ -70,10 +72,25 @@ class RolloutController:
             if now < due and _essence(status) == _essence(stored.status):
                 return due
             self._written_at[stored.key] = now
+            await self._keep_revisions(stored, status)
             state.stored.record(await write_status(self._client, ROLLOUTS, stored, status))
         # Any pod's end could make room for a slot, so a blocked drain is simply looked at again.
         promised = any(obstacle.block is ObstacleKind.COMMITMENT for obstacle in plan.obstacles.values())
         return min(plan.wake_at, now + _RECHECK_SECONDS if promised else math.inf)
+
+    async def _keep_revisions(self, stored: NodeRollout, status: RolloutStatus) -> None:
+        """Store the packages that `status` is about to name, and drop those that it will no longer."""
+        if status.completed_revision == stored.status.completed_revision:
+            return
+        try:
+            await self._client.create(REVISIONS, revision_manifest(stored))
+        except RefusedError as error:
+            # It may exist already, or be too large even when compressed, which must not hold the status up.
+            if not is_verdict(error):
+                raise
+        if stored.status.previous_revision not in ("", status.completed_revision):
+            name = revision_name(stored, stored.status.previous_revision)
+            await self._client.delete(REVISIONS, Revision(ObjectMeta(name, SYSTEM_NAMESPACE)))
 
     def _released(self, plan: RolloutPlan) -> bool:
         name, nodes = plan.rollout.name, self._state.nodes

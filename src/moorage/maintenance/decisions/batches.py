@@ -12,11 +12,10 @@ from moorage.api.v1alpha1.rollouts import (
     BatchState,
     Exponential,
     Fixed,
-    InterruptionBudget,
     Linear,
-    NodeBudget,
     Pace,
 )
+from moorage.disruption.turns import ceiling_of
 from moorage.maintenance.decisions.rollout import Rollout, selector_of
 
 _SAFEST_FIRST = (Fixed, Linear, Exponential, type(None))
@@ -64,13 +63,6 @@ class Compartment:
             last_batch_size=size,
             last_batch_failed=batch_failed,
         )
-
-
-def ceiling_of(budget: NodeBudget | InterruptionBudget | None, nodes: int) -> int:
-    if budget and budget.count is not None:
-        return max(budget.count, 1) if nodes else 0
-    percent = 100 if budget is None or budget.percent is None else budget.percent
-    return max(nodes * percent // 100, 1) if nodes else 0
 
 
 def _strategy(pace: Pace) -> Fixed | None:

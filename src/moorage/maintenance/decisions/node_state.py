@@ -119,6 +119,7 @@ class Turn(Wire):
     order: int
     closes: bool = False
     """The node is to be drained, and so is no longer capacity."""
+    cordoned_at: int = 0
     draining_since: int = 0
     began: bool = False
     failure: str = ""

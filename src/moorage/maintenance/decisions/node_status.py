@@ -39,6 +39,7 @@ class ObstacleKind(StrEnum):
     DEPENDENCY = "DependencyUninstalled"
     COMMITMENT = "CommitmentWouldBeShort"
     TOO_LARGE = "NodeExceedsFleetCap"
+    TAKEN = "NodeOutOfService"
 
 
 class RolloutObstacle(NamedTuple):
@@ -68,6 +69,13 @@ class NodeRolloutStatus:
     @property
     def holds_turn(self) -> bool:
         return self.cordoned or (self.turn is not None and self.turn.active)
+
+    @property
+    def stuck(self) -> bool:
+        """Whether it is held in a turn that cannot go on until somebody acts."""
+        kinds = (ObstacleKind.DOWNGRADE, ObstacleKind.TAINTED)
+        is_held_up = self.holds_turn and self.obstacle is not None and self.obstacle.block in kinds
+        return is_held_up and not any(entry.running and entry.rebooting for entry in self.entries.values())
 
     @property
     def working(self) -> bool:
@@ -129,9 +137,11 @@ def _obstacle(rollout: Rollout, node: Node, node_status: NodeRolloutStatus) -> R
             )
     entries = list(node_status.entries.values())
     for package in rollout.packages.values():
-        if package.spec.uninstall.enabled and not rollout.removes(package) and downgrades(package, entries):
+        may_go_back = rollout.undoing or rollout.removes(package) or not package.spec.uninstall.enabled
+        if not may_go_back and downgrades(package, entries):
+            advice = f"to uninstall that from such nodes alone, run: moorage rollout undo {rollout.name}"
             return RolloutObstacle(
-                ObstacleKind.DOWNGRADE, f"it has a later version of {package.name}; uninstall that first"
+                ObstacleKind.DOWNGRADE, f"it has a later version of {package.name}; {advice}"
             )
     if not node_status.workable and not node_status.failure:
         return RolloutObstacle(ObstacleKind.DEPENDENCY, "a package depends on one that is uninstalled")
@@ -145,6 +155,6 @@ def _status(rollout: Rollout, node_status: NodeRolloutStatus) -> Status:
         return Status.DISABLED if rollout.disabled else Status.PAUSED
     if node_status.failure:
         return Status.ERRORING
-    if node_status.holds_turn:
+    if node_status.holds_turn and not node_status.stuck:
         return Status.IN_PROGRESS
     return Status.BLOCKED if node_status.obstacle or rollout.halted else Status.WAITING

@@ -1,7 +1,6 @@
 """A rollout's packages: what identifies a run, which interrupt is due, and what the schema cannot check."""
 
 import graphlib
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import msgspec
 
 from moorage.api import durations, quantity
 from moorage.api.v1alpha1.rollouts import CONFIG_KEY, PACKAGE_NAME, Interrupt, InterruptType, PackageSpec
+from moorage.disruption.host_jobs import digest
 from moorage.errors import InputError, quoted
 
 OWN_INTERRUPT = "*"
@@ -18,12 +18,6 @@ OWN_INTERRUPT = "*"
 
 _LARGEST_CONFIG = 1_000_000
 _RANKS = list(InterruptType)
-
-
-def digest(*parts: str, length: int = 16) -> str:
-    """Each part is preceded by its length, so that no two lists of parts run together alike."""
-    data = b"".join(b"%d:%s" % (len(raw), raw) for raw in (part.encode() for part in parts))
-    return hashlib.sha256(data).hexdigest()[:length]
 
 
 def config_hash(data: Mapping[str, str]) -> str:

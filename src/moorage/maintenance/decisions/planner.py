@@ -13,11 +13,14 @@ from dataclasses import dataclass, field
 from moorage.api.k8s.nodes import Node
 from moorage.api.meta import moment
 from moorage.api.v1alpha1.rollouts import RESET_BATCHES, BatchState, Status
+from moorage.disruption.closing import DRAIN, describe_shortage
+from moorage.disruption.turns import FleetCap
+from moorage.disruption.windows import opens_at
+from moorage.ledger.claims import Owner
 from moorage.maintenance.decisions.batches import Compartment, compartments_of
 from moorage.maintenance.decisions.node_state import Turn, TurnOutcome
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus, ObstacleKind, RolloutObstacle
 from moorage.maintenance.decisions.rollout import Rollout
-from moorage.maintenance.decisions.windows import opens_at
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Fleet:
     now: float
     max_nodes: int = 0
     max_gpus: int = 0
+    taken: Mapping[str, Owner] = field(default_factory=dict)
+    """The nodes whose turn a repair or `moorage drain` has."""
 
 
 @dataclass
@@ -77,9 +82,8 @@ def plan_all(
 class _Planner:
     def __init__(self, plans: list[RolloutPlan], fleet: Fleet) -> None:
         self._fleet = fleet
-        self._held_cards = 0
-        self._held: set[str] = set()
-        """The nodes that count against the fleet's cap."""
+        self._held = {name: fleet.cards(name) for name in fleet.taken}
+        """The cards of each node that counts against the fleet's cap."""
         self._working: set[str] = set()
         self._closing: list[str] = []
         """The nodes that are, or will be, drained."""
@@ -199,7 +203,10 @@ class _Planner:
         fleet = self._fleet
         for name in nodes:
             cards = fleet.cards(name)
-            if fleet.max_gpus and cards > fleet.max_gpus:
+            if holder := fleet.taken.get(name):
+                message = "`moorage drain` has it" if holder.kind == DRAIN else f"fault {holder.name} has it"
+                plan.obstacles[name] = RolloutObstacle(ObstacleKind.TAKEN, message)
+            elif fleet.max_gpus and cards > fleet.max_gpus:
                 message = f"it has {cards} GPUs, and maintenance.maxGpus is {fleet.max_gpus}"
                 plan.obstacles[name] = RolloutObstacle(ObstacleKind.TOO_LARGE, message)
             elif name not in self._held and self._would_exceed_the_cap(cards):
@@ -208,19 +215,13 @@ class _Planner:
                 yield name
 
     def _would_exceed_the_cap(self, cards: int) -> bool:
-        """A cap of 0 is none."""
-        fleet = self._fleet
-        too_many_nodes = fleet.max_nodes and len(self._held) + 1 > fleet.max_nodes
-        too_many_cards = fleet.max_gpus and self._held_cards + cards > fleet.max_gpus
-        return bool(too_many_nodes or too_many_cards)
+        cap = FleetCap(self._fleet.max_nodes, self._fleet.max_gpus)
+        return any(cap) and cap.is_exceeded_by([*self._held.values(), cards])
 
     def _may_drain(self, plan: RolloutPlan, name: str) -> bool:
         short = self._fleet.left_short([*self._closing, name])
         if short:
-            listed = ", ".join(f"{commitment} by {units}" for commitment, units in sorted(short.items()))
-            plan.obstacles[name] = RolloutObstacle(
-                ObstacleKind.COMMITMENT, f"its drain would leave commitments short: {listed}"
-            )
+            plan.obstacles[name] = RolloutObstacle(ObstacleKind.COMMITMENT, describe_shortage(short))
         return not short
 
     def _grant(self, plan: RolloutPlan, name: str, compartment: str, batch: int, order: int) -> None:
@@ -234,8 +235,7 @@ class _Planner:
 
     def _count(self, name: str, *, working: bool, closes: bool) -> None:
         if name not in self._held:
-            self._held.add(name)
-            self._held_cards += self._fleet.cards(name)
+            self._held[name] = self._fleet.cards(name)
         if working:
             self._working.add(name)
         if closes:

@@ -1,5 +1,6 @@
 """A NodeRollout with its policy, checked and made ready for the decisions that are taken many times over."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,14 +11,17 @@ from moorage.api.v1alpha1.rollouts import (
     DISABLE,
     LONGEST_NAME,
     PAUSE,
+    UNDO,
     DeploymentPolicy,
     NodeRollout,
     RolloutSpec,
     Selection,
 )
+from moorage.disruption.drain import DrainRules
+from moorage.disruption.windows import check_windows
 from moorage.errors import InputError
 from moorage.maintenance.decisions.packages import Package, check_packages
-from moorage.maintenance.decisions.windows import check_windows
+from moorage.maintenance.decisions.revisions import revision_of
 
 _ALWAYS_TOLERATED = tuple(
     Toleration(f"node.kubernetes.io/{name}", "Exists")
@@ -97,6 +101,14 @@ class Rollout:
         return {name: Package.of(name, spec) for name, spec in sorted(self.spec.packages.items())}
 
     @cached_property
+    def revision(self) -> str:
+        return revision_of(self.spec.packages)
+
+    @property
+    def undoing(self) -> bool:
+        return self.stored.metadata.annotations.get(UNDO) == self.revision
+
+    @cached_property
     def protected(self) -> Selector:
         return selector_of(self.spec.pod_non_interrupt_labels)
 
@@ -109,6 +121,9 @@ class Rollout:
     @cached_property
     def _selector(self) -> Selector:
         return selector_of(self.spec.node_selectors)
+
+    def drain_rules(self, cordoned_at: float = math.inf) -> DrainRules:
+        return DrainRules(self.spec.drain, self.protected, cordoned_at)
 
     def selects(self, node: Node) -> bool:
         return not node.virtual and matches(self._selector, node.metadata.labels)

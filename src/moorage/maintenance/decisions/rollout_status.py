@@ -39,6 +39,9 @@ def rollout_status(plan: RolloutPlan, waits: Mapping[str, str], now: float) -> R
         condition.observed_generation = rollout.generation
         conditions = with_condition(conditions, condition, now)
     listed = {entry.name for node_status in nodes.values() for entry in node_status.entries.values()}
+    revisions = (old.completed_revision, old.previous_revision)
+    if status is Status.COMPLETE and nodes and not rollout.deleting and rollout.revision != revisions[0]:
+        revisions = (rollout.revision, revisions[0])
     return RolloutStatus(
         status=status,
         message=message,
@@ -51,6 +54,8 @@ def rollout_status(plan: RolloutPlan, waits: Mapping[str, str], now: float) -> R
         compartment_statuses=dict(_compartments(plan)),
         round=plan.round,
         last_reset=rollout.stored.metadata.annotations.get(RESET_BATCHES, ""),
+        completed_revision=revisions[0],
+        previous_revision=revisions[1],
         conditions=conditions,
     )
 
@@ -97,7 +102,7 @@ def _summary(
     if rollout.disabled or rollout.paused:
         status = Status.DISABLED if rollout.disabled else Status.PAUSED
         return status, status.capitalize(), ""
-    if plan.grants or any(node_status.working for node_status in nodes.values()):
+    if plan.grants or any(s.working and not s.stuck for s in nodes.values()):
         waiting = _listed({name: f"waiting for {what}" for name, what in waits.items() if name in nodes})
         return Status.IN_PROGRESS, "InProgress", "; ".join(filter(None, (waiting, failures)))
     if any(state.should_stop for state in plan.states.values()):
@@ -115,7 +120,7 @@ def _summary(
     ):
         # A batch has just been scored, and the next is filled once that is stored.
         return Status.IN_PROGRESS, "InProgress", ""
-    if counts[Status.WAITING]:
+    if counts[Status.WAITING] and not any(node_status.stuck for node_status in nodes.values()):
         return Status.WAITING, "Waiting", f"it waits for {plan.waits_for}" if plan.waits_for else ""
     return (
         Status.BLOCKED,
@@ -135,7 +140,8 @@ def _troubles(
     others = {
         n: o
         for n, o in obstacles.items()
-        if o.block not in _OWN_CONDITION and (n in plan.obstacles or not nodes[n].holds_turn)
+        if o.block not in _OWN_CONDITION
+        and (n in plan.obstacles or nodes[n].stuck or not nodes[n].holds_turn)
     }
     if others:
         yield "Blocked", others[min(others)].block.value, _listed({n: o.message for n, o in others.items()})

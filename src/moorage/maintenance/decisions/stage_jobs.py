@@ -1,70 +1,45 @@
 """The Job that runs one stage on one node, and the immutable ConfigMap that it mounts."""
 
-import base64
 import json
-import re
 from importlib.metadata import version
-from typing import NamedTuple
 
 import msgspec
 
 from moorage.api import durations
 from moorage.api.crd import Manifest
 from moorage.api.k8s.nodes import Node
-from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Condition, Kind, Object, Wire
-from moorage.api.v1alpha1.rollouts import ROLLOUTS, Interrupt, InterruptType
-from moorage.maintenance.decisions.node_state import STATE, TURN, Entry
-from moorage.maintenance.decisions.packages import Package, digest
-from moorage.maintenance.decisions.rollout import Rollout
-from moorage.maintenance.runner.variables import ATTEMPT_VARIABLE, BOOT_VARIABLE, OF_THE_HOST, OWN_VARIABLE
-from moorage.maintenance.settings import COPY_DIR_ROOT, LOG_DIR_ROOT
-
-ROLLOUT_LABEL, PACKAGE_LABEL, STAGE_LABEL, NODE_LABEL = (
-    f"{GROUP}/{n}" for n in ("name", "package", "stage", "node")
+from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Kind, Object
+from moorage.api.v1alpha1.rollouts import ROLLOUTS
+from moorage.disruption.host_jobs import (
+    HOST,
+    INTERRUPT_LABEL,
+    NODE_LABEL,
+    STAGE_LABEL,
+    HostJob,
+    RunnerOptions,
+    host_container,
+    host_pod,
+    label_value,
+    payload,
+    unique_name,
 )
-INTERRUPT_LABEL = f"{GROUP}/interrupt"
+from moorage.disruption.runner_variables import ATTEMPT_VARIABLE, BOOT_VARIABLE, OF_THE_HOST, OWN_VARIABLE
+from moorage.maintenance.decisions.node_state import STATE, TURN, Entry
+from moorage.maintenance.decisions.packages import Package
+from moorage.maintenance.decisions.rollout import Rollout
+
+ROLLOUT_LABEL = f"{GROUP}/name"
+PACKAGE_LABEL = f"{GROUP}/package"
 RECORDED_LABEL = f"{GROUP}/state-recorded"
 CONFIG_HASH = f"{GROUP}/config-hash"
-"""An annotation. The node, package and interrupt are annotations too, where no length limit cuts them."""
+"""An annotation. The package is an annotation too, where no length limit cuts it."""
 
 _AGENT_VERSION = version("moorage")
-_HOST = "/root"
 _PACKAGE = "/skyhook-package"
-_WIRE_TYPES = {
-    InterruptType.REBOOT: "node_restart",
-    InterruptType.SERVICE: "service_restart",
-    InterruptType.RESTART_ALL_SERVICES: "restart_all_services",
-    InterruptType.NOOP: "no_op",
-}
 
 
-class JobStatus(Wire):
-    conditions: tuple[Condition, ...] = ()
-    failed: int = 0
-
-
-class StageJob(Object):
-    status: JobStatus = msgspec.field(default_factory=JobStatus)
-
-    @property
-    def succeeded(self) -> bool:
-        return any(c.type == "Complete" and c.status == "True" for c in self.status.conditions)
-
-    @property
-    def failed_at(self) -> float:
-        """0 unless it has failed for good."""
-        failures = (c for c in self.status.conditions if c.type == "Failed" and c.status == "True")
-        return next(
-            (c.last_transition_time.timestamp() if c.last_transition_time else 1 for c in failures), 0
-        )
-
-    @property
-    def finished(self) -> bool:
-        return self.succeeded or bool(self.failed_at)
-
-    @property
-    def node(self) -> str:
-        return self.metadata.annotations.get(NODE_LABEL, "")
+class StageJob(HostJob):
+    """The Job of a rollout."""
 
 
 class PackageData(Object):
@@ -75,30 +50,16 @@ STAGE_JOBS = Kind("batch/v1", "Job", "jobs", StageJob, namespaced=True)
 PACKAGE_DATA = Kind("v1", "ConfigMap", "configmaps", PackageData, namespaced=True)
 
 
-class RunnerOptions(NamedTuple):
-    image: str
-    pull_secrets: list[dict[str, str]]
-    backoff_limit: int
-    copy_dir_root: str = COPY_DIR_ROOT
-    log_dir_root: str = LOG_DIR_ROOT
-
-
-def _named(readable: str, *identity: str) -> str:
-    return f"{re.sub('[^a-z0-9]+', '-', readable.lower())[:54].strip('-')}-{digest(*identity, length=8)}"
-
-
-def label_value(text: str) -> str:
-    return text if re.fullmatch(r"[A-Za-z0-9]([-.\w]{0,61}[A-Za-z0-9])?", text) else _named(text, text)
-
-
 def job_name(rollout: Rollout, node: Node, entry: Entry) -> str:
     """Every run has a name of its own, so no Job's end can be taken for another's."""
     readable = f"{rollout.name}-{entry.name}-{entry.stage}-{node.key}"
-    return _named(readable, rollout.stored.metadata.uid, node.metadata.uid, entry.key, entry.stage, entry.run)
+    return unique_name(
+        readable, rollout.stored.metadata.uid, node.metadata.uid, entry.key, entry.stage, entry.run
+    )
 
 
 def data_name(rollout: Rollout, package: str, config_hash: str) -> str:
-    return f"{_named(f'{rollout.name}-{package}', rollout.stored.metadata.uid, package)}-{config_hash}"
+    return f"{unique_name(f'{rollout.name}-{package}', rollout.stored.metadata.uid, package)}-{config_hash}"
 
 
 def _metadata(rollout: Rollout, name: str) -> Manifest:
@@ -147,7 +108,7 @@ def job_manifest(rollout: Rollout, node: Node, entry: Entry, order: int, agent: 
         program = (
             {"image": override} if override else {"image": agent.image, "command": ["moorage", "run-stage"]}
         )
-        return _container(name, package) | program | {"args": [mode, _HOST, copy_dir, *more], "env": env}
+        return _container(name, package) | program | {"args": [mode, HOST, copy_dir, *more], "env": env}
 
     pod = _pod(rollout, node, package, agent)
     pod_notes = dict(notes)
@@ -178,39 +139,21 @@ def job_manifest(rollout: Rollout, node: Node, entry: Entry, order: int, agent: 
     }
 
 
-def payload(interrupt: Interrupt) -> str:
-    services = {"services": interrupt.services} if interrupt.services else {}
-    return base64.b64encode(msgspec.json.encode({"type": _WIRE_TYPES[interrupt.type], **services})).decode()
-
-
 def _pod(rollout: Rollout, node: Node, package: Package | None, agent: RunnerOptions) -> Manifest:
     timeout = package.timeout_seconds if package else 0
     grace = package.spec.graceful_shutdown if package else None
     # A pod needs a main container. This one is not privileged, and does nothing.
     done = {"name": "done", "image": agent.image, "command": ["true"], **_resources(package)}
-    return {
-        "nodeName": node.key,
-        "hostPID": True,
-        "hostNetwork": True,
-        "restartPolicy": "Never",
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "imagePullSecrets": agent.pull_secrets,
+    return host_pod(node.key, agent) | {
         "tolerations": rollout.tolerations,
         "activeDeadlineSeconds": min(max(int(timeout), 1), 2**31 - 1) if timeout else None,
         "terminationGracePeriodSeconds": int(durations.seconds(grace)) if grace else None,
-        "volumes": [{"name": "host", "hostPath": {"path": "/"}}],
         "containers": [done],
     }
 
 
 def _container(name: str, package: Package | None) -> Manifest:
-    return {
-        "name": name,
-        "securityContext": {"privileged": True, "runAsUser": 0, "runAsGroup": 0},
-        "volumeMounts": [{"name": "host", "mountPath": _HOST, "mountPropagation": "HostToContainer"}],
-        **_resources(package),
-    }
+    return host_container(name) | _resources(package)
 
 
 def _resources(package: Package | None) -> Manifest:
@@ -238,7 +181,7 @@ def _unpacking(
     """The container that copies the package to the host. Adds what it mounts to `volumes` and `notes`."""
     container: Manifest = _container("unpack", package) | {
         "image": package.image,
-        "command": ["/bin/sh", "-c", f'mkdir -p "$1" && cp -a {_PACKAGE}/. "$1"', "unpack", _HOST + copy_dir],
+        "command": ["/bin/sh", "-c", f'mkdir -p "$1" && cp -a {_PACKAGE}/. "$1"', "unpack", HOST + copy_dir],
     }
     # One mount for each file, so that the image's own files in those folders stay.
     files = _node_metadata(rollout, node)

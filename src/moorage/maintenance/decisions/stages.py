@@ -57,6 +57,11 @@ def _need(rollout: Rollout, package: Package, entries: Entries) -> Need:
         return Stage.UNINSTALL if versions else StageWait.DONE
     if rollout.deleting:
         return StageWait.DONE
+    if package.spec.uninstall.enabled and rollout.undoing:
+        if own and own.stage is Stage.UNINSTALL:
+            return _unfinished(package, own)
+        if downgrades(package, versions):
+            return Stage.UNINSTALL
     if own is None:
         return Stage.UPGRADE if _upgrades(package, versions) else Stage.APPLY
     if own.stage is Stage.UNINSTALL:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage.api import durations
 from moorage.api.k8s.pods import Pod
-from moorage.maintenance.decisions.drain import Drain, drain_of
+from moorage.disruption.drain import drain_of
 from moorage.maintenance.decisions.node_state import Entries, Entry, Turn, TurnOutcome
 from moorage.maintenance.decisions.node_status import NodeRolloutStatus, ObstacleKind, assess
 from moorage.maintenance.decisions.results import Seen, reboot_deadline, record
@@ -109,16 +109,17 @@ def _empty(
         step.waits_for = f"the slots of {', '.join(observed.slots)} to move off it"
     elif not (stored.cordoned and node.spec.unschedulable):
         step.cordoned = True
-    elif (drain := drain_of(rollout, observed.pods, max(now - since, 0))).done:
+        step.turn = replace(turn, cordoned_at=int(now))
+    elif (drain := drain_of(rollout.drain_rules(turn.cordoned_at), observed.pods, max(now - since, 0))).done:
         step.turn, step.needs_empty_node = replace(turn, draining_since=0), True
         return True
     elif drain.protected:
         step.turn = replace(turn, draining_since=0)
-        step.waits_for = f"the protected pod {drain.protected[0].key} to end"
+        step.waits_for = drain.remaining({})
     else:
         timeout = rollout.spec.drain.timeout
         deadline = since + ((durations.seconds(timeout) if timeout else 0) or math.inf)
-        step.waits_for = _remaining(drain, observed.refusals)
+        step.waits_for = drain.remaining(observed.refusals)
         if now < deadline:
             step.turn, step.evict = replace(turn, draining_since=since), drain.evict
             step.wake_at = min(step.wake_at, deadline, since + drain.next_handover)
@@ -126,14 +127,6 @@ def _empty(
             failure = f"its drain timed out after {timeout}, waiting for {step.waits_for}"
             step.turn = replace(turn, draining_since=0, failure=failure, failed_at=rollout.generation)
     return False
-
-
-def _remaining(drain: Drain, refusals: Mapping[str, str]) -> str:
-    reasons = {pod.key: refusals.get(pod.key, "it is being evicted") for pod in drain.evict} | drain.staying
-    key = next((key for key in reasons if key in refusals), next(iter(reasons)))
-    return f"pod {key} to go ({reasons[key]})" + (
-        f", and {len(reasons) - 1} more" if len(reasons) > 1 else ""
-    )
 
 
 def _run_stages(

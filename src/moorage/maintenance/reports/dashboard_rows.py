@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from moorage.api.v1alpha1.rollouts import NodeRollout, Status
+from moorage.disruption.windows import check_windows, openings
 from moorage.errors import InputError
-from moorage.maintenance.decisions.windows import check_windows, openings
 from moorage.maintenance.state import MaintenanceState
 from moorage.runtime.dashboard_rows import (
     DAYS_AHEAD,

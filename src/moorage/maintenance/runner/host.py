@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from moorage import clock
+from moorage.disruption.runner_variables import OWN_VARIABLE
 from moorage.errors import MoorageError
-from moorage.maintenance.runner.variables import OWN_VARIABLE
 
 _LOGS_KEPT = 5
 _LOOK_SECONDS = 0.2

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from moorage.disruption.runner_variables import ATTEMPT_VARIABLE, BOOT_VARIABLE
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.maintenance.runner.host import HostRoot, write_durably
-from moorage.maintenance.runner.variables import ATTEMPT_VARIABLE, BOOT_VARIABLE
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 

@@ -8,10 +8,12 @@ from aiohttp import web
 
 from moorage.errors import InputError
 from moorage.http.server import application, json_response, listening, parse_address
+from moorage.kube.errors import KubeError
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.webhook_certificate import WebhookCertificate
 from moorage.scheduling.controllers.webhook_enforcement import PROBE_ANSWER, PROBE_KIND, keep_enforced
 from moorage.scheduling.decisions.admission import admit, json_patch
+from moorage.scheduling.routes.evictions import why_eviction_waits
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.scheduling.webhook_manifests import WEBHOOK_PATH
 
@@ -20,6 +22,9 @@ class _Request(msgspec.Struct):
     uid: str
     object: dict[str, Any]
     namespace: str = ""
+    name: str = ""
+    sub_resource: str = msgspec.field(name="subResource", default="")
+    dry_run: bool = msgspec.field(name="dryRun", default=False)
 
 
 class _Review(msgspec.Struct):
@@ -40,11 +45,24 @@ class Webhook:
     async def _review(self, request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await request.read(), type=_Review).request
         try:
-            answer = {"allowed": True, **self._admit(asked)}
+            is_eviction = asked.sub_resource == "eviction"
+            answer = (
+                await self._review_eviction(asked) if is_eviction else {"allowed": True, **self._admit(asked)}
+            )
         except InputError as error:
             answer = {"allowed": False, "status": {"code": 403, "message": str(error)}}
         review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
         return json_response(review | {"response": {"uid": asked.uid, **answer}})
+
+    async def _review_eviction(self, asked: _Request) -> dict[str, Any]:
+        options = asked.object.get("deleteOptions")
+        dry_run = asked.dry_run or (isinstance(options, dict) and bool(options.get("dryRun")))
+        try:
+            why = await why_eviction_waits(self._runtime, f"{asked.namespace}/{asked.name}", dry_run=dry_run)
+        except KubeError as error:
+            why = f"its function could not be given notice: {error}"
+        refusal = {"code": 429, "reason": "TooManyRequests", "message": why}
+        return {"allowed": False, "status": refusal} if why else {"allowed": True}
 
     def _admit(self, asked: _Request) -> dict[str, Any]:
         """The answer's patch and warnings. Raises InputError to refuse."""

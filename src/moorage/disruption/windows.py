@@ -13,9 +13,9 @@ _DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _WEEK_SECONDS = 7 * 86400
 
 
-def check_windows(windows: Sequence[MaintenanceWindow]) -> None:
+def check_windows(windows: Sequence[MaintenanceWindow], parent: str = "spec") -> None:
     for index, window in enumerate(windows):
-        field = f"spec.maintenanceWindows[{index}]"
+        field = f"{parent}.maintenanceWindows[{index}]"
         if not 0 < durations.seconds(window.duration) <= _WEEK_SECONDS:
             raise InputError(f"{field}.duration must be above 0 and at most 168h")
         try:

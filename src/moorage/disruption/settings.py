@@ -1,10 +1,11 @@
-"""The `maintenance` section of the settings."""
+"""The `maintenance` section of the settings. Repairs keep to its caps, and use its image and folders."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
 from moorage.api.k8s.nodes import Taint
+from moorage.disruption.turns import FleetCap
 from moorage.runtime.settings import ComponentSection
 
 COPY_DIR_ROOT = "/var/lib/skyhook"
@@ -27,6 +28,10 @@ class MaintenanceSettings(ComponentSection):
     required_taint: Annotated[str, Meta(pattern="^[^=:]+=[^=:]*:(NoSchedule|NoExecute)$")] = (
         "skyhook.nvidia.com=runtime-required:NoSchedule"
     )
+
+    @property
+    def cap(self) -> FleetCap:
+        return FleetCap(self.max_nodes, self.max_gpus)
 
     @property
     def taint(self) -> Taint:

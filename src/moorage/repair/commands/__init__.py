@@ -1,0 +1,1 @@
+"""What `moorage fault` does."""

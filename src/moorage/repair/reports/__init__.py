@@ -1,0 +1,1 @@
+"""Queries, which change nothing: metrics, and the dashboard's rows."""
