@@ -28,6 +28,7 @@ MODES = ("report", "evict", "auto", "cordon")
 CHECKPOINT_SECONDS = 3600
 NOTICE_SECONDS = 1800
 EVICTION_SECONDS = 35
+KEEP_ROOM_SECONDS = 120
 RESET_SECONDS, REBOOT_SECONDS, VALIDATION_SECONDS = 120, 1200, 480
 FIRST_REMEDY = {
     "GPU DBE(Double Bit ECC) > Threshold": "reset",
@@ -78,13 +79,15 @@ def outages_of(fault, mode):
     reboot_seconds = EVICTION_SECONDS + REBOOT_SECONDS + VALIDATION_SECONDS
     if mode == "auto" and level == "Software Failure":
         end = min(end, start + reboot_seconds)
-    outages = [Outage(node, card, start, end, EVICTION_SECONDS)]
+    outages = [Outage(node, card, start, end, EVICTION_SECONDS, KEEP_ROOM_SECONDS)]
     if mode == "auto" and description in FIRST_REMEDY:
         # The hardware is broken, so each remedy is tried in vain, and the reboot costs the whole node.
         reset_seconds = EVICTION_SECONDS + RESET_SECONDS + VALIDATION_SECONDS
         begins = start + (reset_seconds if FIRST_REMEDY[description] == "reset" else 0)
         if begins < end:
-            outages.append(Outage(node, "", begins, begins + reboot_seconds, EVICTION_SECONDS))
+            outages.append(
+                Outage(node, "", begins, begins + reboot_seconds, EVICTION_SECONDS, KEEP_ROOM_SECONDS)
+            )
     return outages
 
 

@@ -413,3 +413,31 @@ async def test_signals_that_cannot_be_read_end_no_fault_and_a_bad_simulation_is_
         "Xid95",
         "UnreadableSignals",
     }
+
+
+@pytest.mark.parametrize(("keep_seconds", "is_kept"), [(120, True), (0, False)])
+@staged
+async def test_an_evicted_members_replacement_finds_its_room_kept_by_a_new_leader_too(
+    stage, keep_seconds, is_kept
+):
+    shop = await open_workshop(stage, EVICT, f"repair.keepRoomSeconds={keep_seconds}", nodes="abc", cards=1)
+    group, *members, replacement = kai_gang("train", 3)
+    group["spec"]["minMember"] = 2
+    await stage.create(group, *members)
+    failing = await stage.bound("train-0")
+    await stage.bound("train-1")
+
+    await shop.xid(failing, 0, 95)
+    await shop.reaches("Drained")
+    await stage.create(pod("queued", cards=1))
+    if not is_kept:
+        await stage.bound("queued")
+        return
+    assert "KeptForEarlierWork" in (await stage.waiting("queued"))["message"]
+    await stage.restart()
+    await stage.waiting("queued")
+    await stage.create(replacement)
+    await stage.bound("train-2")
+
+    await asyncio.sleep(200)
+    assert "lostMembers" not in shop.node(failing)["metadata"]["annotations"]["moorage.dev/repair"]

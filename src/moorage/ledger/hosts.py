@@ -1,5 +1,6 @@
 """What a host offers."""
 
+import math
 from enum import StrEnum
 
 import msgspec
@@ -80,6 +81,8 @@ class Host(msgspec.Struct, frozen=True, gc=False):
     card_fault: str = ""
     """Why none of this host's cards can be handed out, if so."""
     kind: str = "Node"
+    failed_at: float = -math.inf
+    """When a fault last took it, or one of its cards, out of use."""
 
     @property
     def bare_name(self) -> str:

@@ -63,6 +63,8 @@ class RepairSettings(ComponentSection):
     """Node labels that keep a user of NVML on the node while they are `true`. A reset changes them."""
     repeat_seconds: Annotated[int, Meta(ge=3600, le=366 * 86400)] = 7 * 86400
     """For how long a repair is remembered, and its Fault kept."""
+    keep_room_seconds: Annotated[int, Meta(ge=0, le=3600)] = 120
+    """For how long after its grace period an evicted gang member's replacement has room kept for it."""
     drain_seconds: _Seconds = 5400
     reset_seconds: _Seconds = 600
     reboot_seconds: _Seconds = 1800

@@ -21,6 +21,7 @@ from moorage.runtime.manifest_builders import InstallSettings
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.template import Template
 from moorage.scheduling.controllers.fence import POLICIES, Fence
+from moorage.scheduling.controllers.gang_losses import GangLosses
 from moorage.scheduling.controllers.gangs import GangController
 from moorage.scheduling.controllers.monitor_labels import MonitorLabels
 from moorage.scheduling.controllers.preemption import PreemptionController
@@ -71,6 +72,7 @@ class SchedulingComponent(Component):
         )
         self._extender: Extender
         self._state = SchedulingState(runtime)
+        self._gang_losses = GangLosses(runtime, settings, self._state.members)
         runtime.cycle.backfill.settings = BackfillOptions(
             settings.backfill.after_seconds, settings.backfill.earmarks
         )

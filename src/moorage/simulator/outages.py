@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim, HostBlock, Owner
 from moorage.ledger.hosts import Host
+from moorage.placement.gangs.replacements import Loss
 from moorage.placement.packing.packer import Packer
 from moorage.placement.queue.outcomes import Placed
 from moorage.simulator.replay import Replay
@@ -32,6 +33,8 @@ class Outage(NamedTuple):
     end: float
     hangs_seconds: float = 0
     """For how long the jobs that it hits keep their cards, and do no work."""
+    keeps_room_seconds: float = 0
+    """For how long after that a gang has room kept for it."""
 
 
 @dataclass
@@ -91,6 +94,7 @@ class OutageReplay(Replay):
         under_way = self._open[host.name]
         under_way[outage.card] += sign
         cards = tuple(replace(card, healthy=not under_way[card.id]) for card in host.cards)
+        self._hosts[host.name] = host = replace(host, failed_at=max(host.failed_at, outage.start))
         self._ledger.put_host(replace(host, cards=cards))
         claim_id = f"outage/{host.name}"
         if under_way[""]:
@@ -102,12 +106,18 @@ class OutageReplay(Replay):
 
     def _begin(self, outage: Outage) -> None:
         self._count(outage, 1)
+        hit: dict[str, list[int]] = defaultdict(list)
         for position in sorted(self._started_at):
             seat = self._run.seats[position]
-            job = self._job_of(position)
-            is_hit = seat.node == outage.node and outage.card in ("", *seat.cards)
-            if is_hit and job not in self._hit_at:
+            if seat.node == outage.node and outage.card in ("", *seat.cards):
+                hit[self._job_of(position)].append(position)
+        for job, positions in hit.items():
+            if job not in self._hit_at:
                 self._hit(job, outage)
+            if outage.keeps_room_seconds and self._pods[positions[0]].gang:
+                leaving = tuple(map(self._waiting, positions))
+                until = outage.start + outage.hangs_seconds + outage.keeps_room_seconds
+                self._cycle.replacements.expect(job, Loss(len(self._members[job]), leaving, until))
 
     def _job_of(self, position: int) -> str:
         return self._pods[position].gang or str(position)
@@ -138,6 +148,7 @@ class OutageReplay(Replay):
         hit_at = self._hit_at.pop(self._job_of(position), None)
         if hit_at is not None and self._pods[position].gang:
             self.losses.restarts.append(now - hit_at)
+            self._cycle.replacements.expect(self._pods[position].gang, None)
 
 
 def closed_card_seconds(hosts: Sequence[Host], outages: Sequence[Outage]) -> float:

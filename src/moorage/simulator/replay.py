@@ -238,10 +238,12 @@ class Replay:
         self._tick()
 
     def _submit(self, position: int, *, arrival: bool) -> None:
+        self._cycle.submit(self._waiting(position), arrival=arrival)
+
+    def _waiting(self, position: int) -> Waiting:
         pod = self._run.arrivals[position]
         owner = Owner("Pod", pod.team or NO_TEAM, pod.name)
-        waiting = Waiting(str(position), owner, self._request(pod), pod.priority, pod.arrives)
-        self._cycle.submit(waiting, arrival=arrival)
+        return Waiting(str(position), owner, self._request(pod), pod.priority, pod.arrives)
 
     def _request(self, pod: TracePod) -> Request:
         if self._policy is not NodePolicy.BINPACK:

@@ -1,5 +1,7 @@
 """Fault, and the two notes on a Node through which its agent and the controller talk of faults."""
 
+import math
+from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, TypeVar
 
@@ -20,6 +22,7 @@ LAST_FAILURE = f"{GROUP}/last-failure"
 FAULT_CONDITION = "GpuFault"
 
 MOST_SIGNALS = 128
+MOST_LOST_MEMBERS = 128
 LONGEST_MESSAGE = 500
 
 CardId = Annotated[str, Meta(pattern=r"^[^,:;\s]*$", max_length=128)]
@@ -70,6 +73,18 @@ class AgentReport(Wire):
     """Repeats the note's, once the agent has closed NVML."""
 
 
+class LostMember(Wire):
+    """A gang's member that a fault sends away."""
+
+    gang: str
+    uid: str
+    size: Annotated[int, Meta(ge=0, le=10**6)]
+    """How many members the gang had."""
+    until: int
+    """Room is kept for its replacement until then, in Unix seconds."""
+    role: str = ""
+
+
 class RepairNote(Wire):
     closed: tuple[CardId, ...] = ()
     """Cards that take no work, whatever the registration says."""
@@ -82,6 +97,7 @@ class RepairNote(Wire):
     cordoned_at: int = 0
     """Since when a fault has needed the node cordoned."""
     owns_cordon: bool = False
+    lost_members: Annotated[tuple[LostMember, ...], Meta(max_length=MOST_LOST_MEMBERS)] = ()
 
 
 class FaultSource(StrEnum):
@@ -185,6 +201,15 @@ def repair_note_of(node: Object) -> RepairNote:
         return _read(node, REPAIR_NOTE, RepairNote) or RepairNote()
     except InputError:
         return RepairNote()
+
+
+def last_failure_of(node: Object) -> float:
+    """It only bears on a preference, so one that cannot be read is none."""
+    text = node.metadata.annotations.get(LAST_FAILURE)
+    try:
+        return msgspec.convert(text, datetime).timestamp() if text else -math.inf
+    except (ValueError, OverflowError, msgspec.ValidationError):
+        return -math.inf
 
 
 def encode_note(note: AgentReport | RepairNote) -> str:

@@ -15,6 +15,7 @@ from moorage.placement.cycle.planner import Planner
 from moorage.placement.engine.engine import Engine
 from moorage.placement.gangs.assignment import as_borrower
 from moorage.placement.gangs.gang import PodSet
+from moorage.placement.gangs.replacements import Replacements
 from moorage.placement.gangs.tracker import GangTracker
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal, refusal
@@ -48,6 +49,7 @@ class Backlog:
         self.nominations = Nominations(ledger, self.queue)
         self.backfill = BackfillReservations(ledger, self.queue, self.timers, backfill)
         self.gangs = GangTracker(ledger, self.queue, self.drop_plan, self.forget)
+        self.replacements = Replacements(ledger, engine, self.gangs, self.backfill)
         self.wakeups = Wakeups(ledger, engine, self.queue, self.backfill)
         self.reclaim_wakeups = ReclaimWakeups(ledger, self.queue)
         self.planner = Planner[Outcome](ledger)
@@ -58,6 +60,7 @@ class Backlog:
         """Put back in the queue whatever the latest changes, or the time, could help."""
         self._gang_news += self.gangs.requeue_changed()
         self.nominations.requeue()
+        self.replacements.catch_up()
         while self.backfill.eased:
             self.wakeups.backfill_eased(self.backfill.eased.pop())
         if self.wakeups.pending:
@@ -149,7 +152,7 @@ class Backlog:
             blocked.refusal,
             (work.request,),
             preempts_below=work.priority if work.preempts else -math.inf,
-            behind=bool(self.backfill.by_work),
+            behind=self.backfill.has_any,
             reserves=work.id in self.backfill.by_work,
             on_standby=could_reserve and self.backfill.plan_next_look(work, self._ledger.now),
             is_large=is_large(work),

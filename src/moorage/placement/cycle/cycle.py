@@ -27,6 +27,8 @@ class Cycle:
         self.gangs = self._backlog.gangs
         self.nominations = self._backlog.nominations
         self.backfill = self._backlog.backfill
+        self.replacements = self._backlog.replacements
+        engine.listers.gang_size = self.gangs.size
         self.before_next: dict[Callable[[], None], None] = {}
         """Called once before the next decision, by those whose right to freed room comes before any pod's."""
         self._nominees: set[str] = set()
@@ -124,7 +126,9 @@ class Cycle:
     def next_timer(self) -> float:
         """When `step` may next have something to do although nothing changes."""
         reviews = (self.backfill.next_review, self._backlog.reclaim_wakeups.next_review)
-        return min(self._backlog.timers.next, self.ledger.next_boundary, *reviews)
+        return min(
+            self._backlog.timers.next, self.ledger.next_boundary, self.replacements.next_expiry, *reviews
+        )
 
     def waiting(self, waiting_id: str) -> Waiting | None:
         return self.gangs.member(waiting_id) or self.queue.get(waiting_id)

@@ -33,6 +33,8 @@ class Listers:
     namespace_labels: dict[str, dict[str, str]] = field(default_factory=dict)
     avoided_nodes: frozenset[str] = frozenset()
     """Hosts that maintenance is at work on, or will drain next."""
+    gang_size: Callable[[str], int] = field(default=lambda _: 0)
+    """The minimum of a gang, by its key."""
     pod_counts: PodCounts = field(init=False)
 
     def __post_init__(self) -> None:

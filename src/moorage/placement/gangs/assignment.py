@@ -15,7 +15,7 @@ from moorage.ledger.tally import by_model
 from moorage.placement.engine.engine import Engine, most_copies
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.gangs.gang import PodSet, in_domain
-from moorage.placement.model.columns import Counts, Scores
+from moorage.placement.model.columns import Counts, Mask, Scores
 from moorage.placement.model.pausable import Steps
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Reason, Refusal
@@ -24,6 +24,7 @@ from moorage.placement.model.reserved_room import ReservedRoom
 from moorage.placement.packing.shapes import shape_of
 from moorage.placement.packing.table import AbovePriority, CapacityView
 from moorage.placement.plugins.pod_affinity import concerns
+from moorage.placement.plugins.recent_failures import hosts_to_avoid
 from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import must_stay_in_quota
 from moorage.placement.preemption import limit_victims
@@ -211,7 +212,13 @@ class Assigner:
         def by_domain(copies: Counts) -> Scores:
             return np.bincount(domains.codes, copies, len(domains.numbers)).astype(np.float64)
 
-        times_over = np.min([by_domain(batch.copies) / len(batch.members) for batch in batches], axis=0)
+        def times_over_on(hosts: Mask | bool) -> Scores:
+            each = [by_domain(batch.copies * hosts) / len(batch.members) for batch in batches]
+            return np.asarray(np.min(each, axis=0))
+
+        times_over = times_over_on(True)
+        avoided = hosts_to_avoid(self._engine.cycle_state(self._ledger, members[0].request))
+        needs_avoided = (times_over if avoided is None else times_over_on(~avoided)) < 1
         order = -by_domain(next(self._batches(members, None)).copies) if roomiest_first else times_over
         values = [
             value for value, code in domains.numbers.items() if value is not None and times_over[code] >= 1
@@ -219,8 +226,12 @@ class Assigner:
         if pod_set.terms.required_topology and pod_set.domain is not None:
             values = [value for value in values if value == pod_set.domain]
         first = pod_set.domain or self._nominated_domain(members, label)
-        values.sort(key=lambda value: (value != first, order[domains.numbers[value]], value))
-        return [(label, value) for value in values]
+
+        def rank(value: str) -> tuple[bool, bool, float, str]:
+            code = domains.numbers[value]
+            return value != first, needs_avoided[code], order[code], value
+
+        return [(label, value) for value in sorted(values, key=rank)]
 
     def _nominated_domain(self, members: Sequence[Waiting], label: str) -> str | None:
         for member in members:

@@ -74,7 +74,8 @@ class Gang:
         running = self.running(ledger)
         present = {claim.id for claim in running} | self.succeeded
         by_role = Counter(dict(terms.roles)) - Counter(self.settled.get(member, "") for member in present)
-        lacking, domain = max(terms.minimum - len(present), by_role.total()), _domain(ledger, terms, running)
+        lacking = max(terms.minimum - len(present), by_role.total())
+        domain = domain_of(ledger, terms, running)
         if lacking <= 0:
             return PodSet((), terms, domain)
         oldest = sorted(self.waiting.values(), key=lambda member: (member.since, member.owner.name))
@@ -137,7 +138,7 @@ def _pick(order: list[Waiting], by_role: Counter[str], count: int) -> tuple[Wait
     return tuple(sorted([*for_roles, *others][:count], key=_size, reverse=True))
 
 
-def _domain(ledger: Ledger, terms: GangTerms, running: list[Claim]) -> str | None:
+def domain_of(ledger: Ledger, terms: GangTerms, running: list[Claim]) -> str | None:
     label = terms.required_topology or terms.preferred_topology
     hosts = (host_state.host for claim in running if label and (host_state := ledger.host_state(claim.host)))
     values = Counter(host.labels[label] for host in hosts if label in host.labels)

@@ -40,6 +40,16 @@ class GangTracker:
     def minimum(self, key: str) -> float:
         return minimum_of(self._gangs.get(key))
 
+    def size(self, key: str) -> int:
+        """The minimum that it asks for, or 0 if that is not known."""
+        gang = self._gangs.get(key)
+        return gang.terms.minimum if gang and isinstance(gang.terms, GangTerms) else 0
+
+    def full_size(self, key: str) -> int:
+        """The same, or how many members run or have succeeded if that is more."""
+        gang = self._gangs.get(key)
+        return max(self.size(key), len(gang.running(self._ledger)) + len(gang.succeeded)) if gang else 0
+
     def member(self, member_id: str) -> Waiting | None:
         gang = self._of_member.get(member_id)
         return gang.waiting[member_id] if gang else None

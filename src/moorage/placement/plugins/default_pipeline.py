@@ -1,7 +1,7 @@
 """The filters and weighers of the pods that Moorage schedules. A new built-in one joins this list."""
 
 from moorage.placement.framework.pipeline import Pipeline
-from moorage.placement.plugins import host_fit, node_affinity, pod_affinity, volumes
+from moorage.placement.plugins import host_fit, node_affinity, pod_affinity, recent_failures, volumes
 
 DEFAULT = Pipeline(
     "default",
@@ -19,6 +19,7 @@ DEFAULT = Pipeline(
         node_affinity.PREFERRED_NODES,
         node_affinity.SOFT_TAINTS,
         node_affinity.NOT_NEXT_FOR_MAINTENANCE,
+        recent_failures.NO_RECENT_FAILURE,
         pod_affinity.PREFERRED_PODS,
         pod_affinity.PREFERRED_SPREAD,
     ),

@@ -66,6 +66,8 @@ class BackfillReservations:
     def __init__(self, ledger: Ledger, queue: Queue, timers: Timers, settings: BackfillOptions) -> None:
         self.settings = settings
         self.by_work: dict[str, tuple[Waiting, BackfillReservation]] = {}
+        self.by_gang: dict[str, tuple[Waiting, BackfillReservation]] = {}
+        """Room for replacements that do not exist yet. These do not count towards `most`."""
         self.eased: list[BackfillReservation] = []
         """Those that have gone or changed, so that room that was kept may be free again."""
         self._ledger = ledger
@@ -82,12 +84,29 @@ class BackfillReservations:
         self._inside_quota: dict[Waiting, bool] = {}
         self._judged_at = 0
 
-    def reserved_from(self, work: Waiting) -> ReservedRoom:
-        if not self.by_work:
+    @property
+    def has_any(self) -> bool:
+        return bool(self.by_work or self.by_gang)
+
+    @property
+    def reservations(self) -> list[BackfillReservation]:
+        return [reservation for _, reservation in (*self.by_work.values(), *self.by_gang.values())]
+
+    def reserved_from(self, work: Waiting, *, is_replacement: bool = False) -> ReservedRoom:
+        if not (self.by_work or self.by_gang):
             return NOTHING_RESERVED
         place = self._place(work)
+        if own := self.by_gang.get(work.gang):
+            # A replacement is young. In its own place, it and older work could wait for each other's room.
+            place = min(place, self._place(own[0]))
+            is_replacement = True
         ahead = [
             pair for pair in self.by_work.values() if pair[0].id != work.id and self._place(pair[0]) < place
+        ]
+        ahead += [
+            pair
+            for gang, pair in self.by_gang.items()
+            if gang != work.gang and (is_replacement or self._place(pair[0]) < place)
         ]
         if ahead and self.is_inside_quota(work):
             team = self._ledger.teams.find(work.owner.namespace)
@@ -95,6 +114,16 @@ class BackfillReservations:
                 (other, kept) for other, kept in ahead if kept.team == team or self.is_inside_quota(other)
             ]
         return ReservedRoom(tuple(reservation for _, reservation in ahead)) if ahead else NOTHING_RESERVED
+
+    def keep_for_gang(self, gang: str, kept: tuple[Waiting, BackfillReservation] | None) -> None:
+        """The work says where the gang stands in the queue's order. With None, its room is free again."""
+        old = self.by_gang.pop(gang, None)
+        if old and kept and vars(old[1]) == vars(kept[1]) and old[0].half_bound == kept[0].half_bound:
+            kept = old
+        elif old:
+            self.eased.append(old[1])
+        if kept:
+            self.by_gang[gang] = kept
 
     def is_due(self, work: Waiting, now: float) -> bool:
         """Whether its next plan should choose room to reserve."""

@@ -188,7 +188,7 @@ class FreedRoom:
         row = self._table.row_of(equivalence_class)
         lowest = min(_priorities(host_state), default=math.inf)
         alike = (columns["size"] == columns["size"][row]) & (columns["preempts_below"] <= lowest)
-        if host_state.has_holds or self._backfill.by_work:
+        if host_state.has_holds or self._backfill.has_any:
             requests = self._table[equivalence_class].requests
             alike &= columns["seconds"] >= max(request.seconds for request in requests)
         return np.asarray(alike)

@@ -131,7 +131,7 @@ class Wakeups:
         if not teams.restricts(team, self._ledger.now):
             return False
         cards = sum(card_request.count for request in requests for card_request in request.card_requests)
-        reservations = [reservation for _, reservation in self._backfill.by_work.values()]
+        reservations = self._backfill.reservations
         for limit in limits_of(teams, team):
             reserved = sum(one.micro_gpus for one in reservations if limit.team in teams.tree.line(one.team))
             if sum(self._ledger.held_by(limit.team).values()) + reserved + cards * MICRO > limit.micro:

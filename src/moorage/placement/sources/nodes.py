@@ -2,6 +2,7 @@
 
 from moorage.api import hami, quantity
 from moorage.api.k8s.nodes import CORDON, Node
+from moorage.api.v1alpha1.faults import last_failure_of
 from moorage.ledger.hosts import Host
 from moorage.placement.model.mig_slices import offered_slices
 from moorage.placement.sources.node_kinds import recognise
@@ -27,4 +28,5 @@ def node_host(node: Node) -> Host:
         links=inventory.links,
         handover=kind.handover,
         card_fault=inventory.fault,
+        failed_at=last_failure_of(node),
     )

@@ -2,14 +2,23 @@
 
 import contextlib
 import math
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from moorage import clock
 from moorage.api.k8s.nodes import NODES, Node
-from moorage.api.k8s.pods import EPOCH
-from moorage.api.v1alpha1.faults import FAULTS, Fault, FaultPhase, FaultStatus, repair_note_of
+from moorage.api.k8s.pods import EPOCH, Pod
+from moorage.api.v1alpha1.faults import (
+    FAULTS,
+    REPAIR_NOTE,
+    Fault,
+    FaultPhase,
+    FaultStatus,
+    encode_note,
+    repair_note_of,
+)
 from moorage.disruption.closing import pods_on
 from moorage.disruption.drain import DrainRules
 from moorage.disruption.evictions import RETRY_SECONDS, evict_each, is_empty, stop_job
@@ -24,6 +33,7 @@ from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Change
 from moorage.repair.controllers.notices import Notices
 from moorage.repair.decisions.jobs import REPAIR_JOBS, RepairJob, job_manifest, job_name
+from moorage.repair.decisions.lost_members import still_noted, with_evicted
 from moorage.repair.decisions.node_marks import fault_condition, holds_turn, node_patch, repair_note
 from moorage.repair.decisions.phases import FaultStep, Observed, next_step, released
 from moorage.repair.decisions.signals import NodeSignals, new_faults
@@ -70,7 +80,8 @@ class NodeRepairController:
             return Requeue(clock.now())
         await self._stop_old_jobs(name)
 
-        wake_at = math.inf
+        ends = (member.until for member in repair_note_of(node).lost_members)
+        wake_at: float = min((end for end in ends if end > clock.now()), default=math.inf)
         for fault in faults:
             if not self._is_current(node, faults):
                 return Requeue(clock.now())
@@ -110,6 +121,9 @@ class NodeRepairController:
         has_jobs = any(not job.finished for job in state.jobs.get(node.key, {}).values())
         has_slots = bool(state.slots_on(node.key))
         note, cordoned = repair_note(node, faults, signals, now, has_slots=has_slots, has_jobs=has_jobs)
+        if note.lost_members:
+            on_node = {claim.id for claim in state.pod_claims(node.key)}
+            note = replace(note, lost_members=still_noted(note.lost_members, on_node, now))
         if patch := node_patch(node, note, faults, state.settings.paused_labels, cordoned=cordoned):
             written = await self._client.patch(NODES, node, patch, if_unchanged=True)
         elif condition := fault_condition(node, faults, now):
@@ -172,6 +186,8 @@ class NodeRepairController:
             return math.inf if await self._change_phase(fault, node, step.status) else soon
         status = step.status
         wake_at = step.wake_at
+        if step.evict and await self._note_lost_members(node, step.evict):
+            return clock.now()
         if step.evict:
             cause = Cause(
                 "EvictedForFault", f"Evicted from {node.key} for {fault.summary}: fault {fault.key}."
@@ -183,6 +199,18 @@ class NodeRepairController:
             wake_at = min(wake_at, soon)
         await self._write(fault, status)
         return wake_at
+
+    async def _note_lost_members(self, node: Node, evicted: Sequence[Pod]) -> bool:
+        """Have room kept for gangs before their members go. Returns whether there was anything to write."""
+        keep_seconds = self._state.settings.keep_room_seconds
+        note = repair_note_of(node)
+        size_of = self._runtime.cycle.gangs.full_size
+        lost = with_evicted(note.lost_members, evicted, size_of, clock.now() + keep_seconds)
+        if not keep_seconds or lost == note.lost_members:
+            return False
+        patch = {"metadata": {"annotations": {REPAIR_NOTE: encode_note(replace(note, lost_members=lost))}}}
+        self._runtime.nodes.record(await self._client.patch(NODES, node, patch, if_unchanged=True))
+        return True
 
     async def _change_phase(self, fault: Fault, node: Node, status: FaultStatus) -> bool:
         # With no `await` since the decision, no budget that it counted on can have changed.

@@ -84,6 +84,7 @@ def repair_note(
         let_go=next(resets, ""),
         cordoned_at=(old.cordoned_at or int(now)) if is_wanted else 0,
         owns_cordon=owns_cordon,
+        lost_members=old.lost_members,
     )
     return note, cordoned
 
