@@ -172,6 +172,7 @@ repair:
   - nvidia.com/gpu.deploy.dcgm-exporter
   - nvidia.com/gpu.deploy.gpu-feature-discovery
   repeatSeconds: 604800
+  keepRoomSeconds: 120
   drainSeconds: 5400
   resetSeconds: 600
   rebootSeconds: 1800
