@@ -16,6 +16,8 @@ import uvloop
 from moorage.api.operators.gangs import pod_group_definition
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
+from moorage.sandbox.kubelet import SimulatedKubelet
+from tests.soak.run import running
 from tests.support.builders import pod
 from tests.support.cluster import Cluster, installed_control_plane
 from tests.support.replacements import RACK_NODES, fill_racks, replace_member
@@ -32,7 +34,8 @@ async def measure(plane, logs, options):
             await cluster.start_controller("repair.mode=evict", f"repair.breaker.nodes={options.faults + 2}")
             await cluster.bound_count(options.racks * RACK_NODES)
             await cluster.create_many(pod(f"queued-{index}", cards=8) for index in range(options.queued))
-            results = [await replace_member(cluster, f"r{index}") for index in range(options.faults)]
+            async with running(SimulatedKubelet(client).run()):
+                results = [await replace_member(cluster, f"r{index}") for index in range(options.faults)]
         finally:
             cluster.stop_processes()
     seconds = [took for _, _, took in results]

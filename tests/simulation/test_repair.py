@@ -57,9 +57,9 @@ async def view_of(stage):
 @pytest.mark.parametrize("mode", ["report", "evict", "auto"])
 @staged
 async def test_a_card_that_fails_under_a_gang_is_told_to_the_node_and_every_member(stage, mode):
-    shop = await open_workshop(stage, f"repair.mode={mode}", nodes="ab")
-    await stage.create(*kai_gang("train", 4))
-    members = {f"train-{index}" for index in range(4)}
+    shop = await open_workshop(stage, f"repair.mode={mode}", nodes="abcdefgh", cards=8)
+    await stage.create(*kai_gang("train", 64))
+    members = {f"train-{index}" for index in range(64)}
     for name in members:
         await stage.bound(name)
 

@@ -1,4 +1,6 @@
 from moorage.api.operators.gangs import pod_group_definition
+from moorage.sandbox.kubelet import SimulatedKubelet
+from tests.soak.run import running
 from tests.support.replacements import RACK_NODES, fill_racks, replace_member
 
 
@@ -8,6 +10,7 @@ async def test_a_gangs_replacement_gets_the_node_that_is_freed_in_its_rack(clust
     await cluster.start_controller("repair.mode=evict")
     await cluster.bound_count(2 * RACK_NODES)
 
-    freed, taken, _ = await replace_member(cluster, "r1")
+    async with running(SimulatedKubelet(cluster.client).run()):
+        freed, taken, _ = await replace_member(cluster, "r1")
 
     assert taken == freed
