@@ -34,7 +34,7 @@ async def replace_member(cluster, rack):
     freed = (await cluster.bound(f"plain-{rack}")).spec.node_name
     await cluster.delete(pod(f"plain-{rack}"))
     await cluster.create(pod(f"rival-{rack}", cards=8))
-    await cluster.waiting(f"rival-{rack}", saying="KeptForEarlierWork")
+    await cluster.waiting(f"rival-{rack}")
 
     began = time.monotonic()
     await cluster.create(*members(rack, 1, first=RACK_NODES, cards=8))

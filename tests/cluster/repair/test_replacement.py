@@ -14,3 +14,4 @@ async def test_a_gangs_replacement_gets_the_node_that_is_freed_in_its_rack(clust
         freed, taken, _ = await replace_member(cluster, "r1")
 
     assert taken == freed
+    await cluster.waiting("rival-r1")
