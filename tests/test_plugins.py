@@ -50,7 +50,7 @@ def acme(tmp_path, monkeypatch, guide):
     return tmp_path
 
 
-def test_the_example_weigher_wins_a_pod_for_the_labelled_node(acme, fleet):
+def test_the_example_weigher_wins_a_pod_for_the_labelled_node(acme, guide, fleet):
     spec = msgspec.convert(yaml.safe_load((acme / "pipeline.yaml").read_text())["spec"], PipelineSpec)
     fleet.add(node("plain", 2), node("sunny", 2, labels={"acme.example/solar": "yes"}))
     assert fleet.where(pod("before", mib=1000)) == "plain"
@@ -59,7 +59,8 @@ def test_the_example_weigher_wins_a_pod_for_the_labelled_node(acme, fleet):
 
     assert fleet.where(pod("after", mib=1000)) == "sunny"
     kept = {step.name: step.multiplier for step in pipeline.weighers[:-1]}
-    assert kept == {step.name: step.multiplier for step in DEFAULT.weighers}
+    added_since = () if guide == page(ROOT, "plugins.md") else ("no-recent-failure",)
+    assert kept == {step.name: step.multiplier for step in DEFAULT.weighers if step.name not in added_since}
 
 
 async def test_the_example_provider_rents_finds_and_deletes_its_own_instances(acme, monkeypatch):
