@@ -79,7 +79,7 @@ class Workshop:
         await self._until(lambda: self.faults() and self.faults() == self.faults("Released"), seconds)
         nodes = self.store.items(NODES).values()
         await self.stage.until(
-            lambda: not any("moorage.dev/repair" in n["metadata"]["annotations"] for n in nodes)
+            lambda: not any("moorage.dev/repair" in n["metadata"]["annotations"] for n in nodes), seconds
         )
 
     async def clear(self, fault):

@@ -441,3 +441,17 @@ async def test_an_evicted_members_replacement_finds_its_room_kept_by_a_new_leade
 
     await asyncio.sleep(200)
     assert "lostMembers" not in shop.node(failing)["metadata"]["annotations"]["moorage.dev/repair"]
+
+
+@staged
+async def test_a_member_that_a_budget_holds_back_does_not_keep_room_idle_for_ever(stage):
+    shop = await open_workshop(stage, EVICT, nodes="ab", cards=1)
+    await stage.create(*kai_gang("train", 1, labels={"app": "x"}), disruption_budget("x", {"app": "x"}))
+    await shop.xid(await stage.bound("train-0"), 0, 95)
+    await shop.reaches("Closed", saying="PodDisruptionBudget")
+
+    await stage.create(pod("queued", cards=1))
+    await stage.waiting("queued")
+    await asyncio.sleep(150)
+    assert await stage.bound("queued")
+    assert stage.evicted == set()

@@ -122,8 +122,9 @@ class NodeRepairController:
         has_slots = bool(state.slots_on(node.key))
         note, cordoned = repair_note(node, faults, signals, now, has_slots=has_slots, has_jobs=has_jobs)
         if note.lost_members:
-            on_node = {claim.id for claim in state.pod_claims(node.key)}
-            note = replace(note, lost_members=still_noted(note.lost_members, on_node, now))
+            pods = state.pod_claims(node.key) if node.key in state.open_nodes else []
+            evictable = {claim.id for claim in pods}
+            note = replace(note, lost_members=still_noted(note.lost_members, evictable, now))
         if patch := node_patch(node, note, faults, state.settings.paused_labels, cordoned=cordoned):
             written = await self._client.patch(NODES, node, patch, if_unchanged=True)
         elif condition := fault_condition(node, faults, now):

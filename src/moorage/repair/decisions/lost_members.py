@@ -29,6 +29,8 @@ def with_evicted(
     return (*noted, *new)[:MOST_LOST_MEMBERS]
 
 
-def still_noted(noted: Sequence[LostMember], on_node: Collection[str], now: float) -> tuple[LostMember, ...]:
+def still_noted(
+    noted: Sequence[LostMember], evictable: Collection[str], now: float
+) -> tuple[LostMember, ...]:
     """One whose eviction is refused stays noted, or each new try would keep room for it again."""
-    return tuple(member for member in noted if member.until > now or member.uid in on_node)
+    return tuple(member for member in noted if member.until > now or member.uid in evictable)
