@@ -1,5 +1,7 @@
 """What placement does about faults: room for a gang's replacement, and nodes that failed lately."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
@@ -149,3 +151,27 @@ def test_a_time_of_failure_that_cannot_be_read_costs_the_node_nothing(floor, tex
     floor.gang("job", 2)
 
     assert len(floor.run(*members("job", 2, cards=8))) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_under_any_losses_kept_room_strands_no_pod_and_is_all_given_back(floor, seed):
+    dice = random.Random(seed)
+    floor.add(*rack("r", 4, 2), *rack("s", 4, 2))
+    for gang in "xy":
+        floor.gang(gang, 3, required_topology="rack")
+        floor.run(*members(gang, 3))
+    for serial in range(3, 43):
+        name = dice.choice(sorted(floor.ledger.claims))
+        gang = name.partition("-")[0]
+        if gang in "xy":
+            leaving = as_waiting(typed_pod(members(gang, 1)[0], uid=name), SchedulingSettings())
+            floor.cycle.replacements.expect(f"default/{gang}", Loss(3, (leaving,), floor.ledger.now + 100))
+        floor.end(name)
+        arrivals = [pod(f"p-{serial}", cards=dice.choice((1, 2))), *members(dice.choice("xy"), 1, serial)]
+        floor.run(*arrivals, after=dice.choice((0, 10, 60)))
+        floor.cycle.retry()
+        assert floor.run() == []
+
+    floor.run(after=100)
+    assert not floor.cycle.backfill.by_gang
