@@ -3,13 +3,16 @@
 import msgspec
 
 from moorage.api.k8s.disruptions import DisruptionBudget
-from moorage.api.operators.gangs import GROUP_LABEL, POD_GROUPS
+from moorage.api.operators.closeness import PREFERRED, REQUIRED
+from moorage.api.operators.gangs import GROUP_LABEL, POD_GROUPS, AnyGroup, Convention
 from moorage.api.v1alpha1.teams import Team
 from moorage.ledger.allowances import Allowance
 from moorage.placement.cycle.cycle import Cycle
-from moorage.placement.gangs.gang import GangTerms
 from moorage.placement.queue.backfill import BackfillOptions
 from moorage.placement.queue.outcomes import Placed, Refused, Started
+from moorage.placement.sources.card_requests import GpuDefaults
+from moorage.scheduling.decisions.gang_readers.levels import Topologies
+from moorage.scheduling.decisions.gang_readers.terms import GangSources, read_gang
 from moorage.scheduling.decisions.intake import as_waiting
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.teams.decisions.status import allowance
@@ -71,6 +74,7 @@ class Floor:
         self.ledger, self.add = self.fleet.ledger, self.fleet.add
         self.cycle = Cycle(self.ledger, self.fleet.engine, backfill or BackfillOptions())
         self.refusals, self.started, self._serial = {}, [], 0
+        self._drafts = {}
 
     def team(self, name, *namespaces, **allowance):
         self.ledger.teams.put(name, namespaces or (name,), Allowance(**allowance))
@@ -80,8 +84,28 @@ class Floor:
             typed = msgspec.convert(manifest, Team)
             self.ledger.teams.put(typed.key, typed.spec.namespaces, allowance(typed))
 
-    def gang(self, name, minimum, namespace="default", **terms):
-        self.cycle.gangs.define(f"{namespace}/{name}", GangTerms(minimum, **terms))
+    def topology(self, *levels):
+        self.fleet.engine.listers.topologies = [levels]
+
+    def gang(
+        self,
+        name,
+        minimum,
+        namespace="default",
+        annotations=None,
+        *,
+        required_topology="",
+        preferred_topology="",
+        **spec,
+    ):
+        """Defines it as a PodGroup with these fields would."""
+        notes = {REQUIRED: required_topology, PREFERRED: preferred_topology, **(annotations or {})}
+        group = msgspec.convert(pod_group(name, minimum, namespace, notes, **spec), AnyGroup)
+        topologies = Topologies({"default": self.fleet.engine.listers.default_topology}, {})
+        self._drafts[group.key] = draft = read_gang(
+            GangSources(Convention("", ()), (), group), topologies, GpuDefaults()
+        )
+        self.cycle.gangs.define(group.key, draft.terms)
 
     def protect(self, labels, allowed):
         manifest = disruption_budget("budget", labels) | {"status": {"disruptionsAllowed": allowed}}
@@ -90,7 +114,10 @@ class Floor:
 
     def queue(self, *manifests):
         for manifest in manifests:
-            waiting = as_waiting(typed_pod(manifest, uid=manifest["metadata"]["name"]), SchedulingSettings())
+            typed = typed_pod(manifest, uid=manifest["metadata"]["name"])
+            waiting = as_waiting(typed, SchedulingSettings())
+            if draft := self._drafts.get(waiting.gang):
+                self.cycle.gangs.settle(waiting.gang, waiting.id, draft.locate(typed))
             self._serial += 1
             waiting.since = self.ledger.now - 1 / self._serial
             if refusal := self.cycle.submit(waiting):

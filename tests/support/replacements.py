@@ -3,7 +3,7 @@
 import time
 
 from moorage.api.k8s.pods import PODS
-from moorage.api.operators.gangs import REQUIRED_TOPOLOGY
+from moorage.api.operators.closeness import REQUIRED
 from moorage.sandbox.agent import SIMULATE_XID
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
@@ -16,7 +16,7 @@ async def fill_racks(cluster, racks):
     """In each rack, a gang has all nodes but one, which a plain pod has."""
     for rack in (f"r{index}" for index in range(racks)):
         await cluster.create_many(node(f"{rack}-{n}", 8, labels={"rack": rack}) for n in range(RACK_NODES))
-        await cluster.create(pod_group(rack, RACK_NODES - 1, annotations={REQUIRED_TOPOLOGY[0]: "rack"}))
+        await cluster.create(pod_group(rack, RACK_NODES - 1, annotations={REQUIRED: "rack"}))
         here = {"cards": 8, "nodeSelector": {"rack": rack}}
         await cluster.create_many([*members(rack, RACK_NODES - 1, **here), pod(f"plain-{rack}", **here)])
 

@@ -26,6 +26,7 @@ def print_summaries(summaries: "list[Summary]") -> None:
         "GANGS": "gangs",
         "STARTED": "gangs_started",
         "LONGEST GANG WAIT s": "longest_gang_wait_seconds",
+        "IN FEWEST DOMAINS %": "gangs_in_fewest_domains",
     }
     shown = {
         head: name for head, name in figures.items() if any(getattr(s, name) is not None for s in summaries)

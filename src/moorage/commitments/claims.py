@@ -5,9 +5,8 @@ from collections.abc import Container
 
 import msgspec
 
-from moorage.api import hami
 from moorage.api.fields import seconds
-from moorage.api.k8s.pods import Toleration
+from moorage.api.k8s.pods import GPU_TOLERATION
 from moorage.api.k8s.selectors import equal_to
 from moorage.api.operators.hypervisors import HYPERVISORS, ZONE, Hypervisor
 from moorage.api.v1alpha1.reservations import (
@@ -17,6 +16,7 @@ from moorage.api.v1alpha1.reservations import (
     read_resources,
     written_resources,
 )
+from moorage.api.v1alpha1.topologies import WantedTopology
 from moorage.commitments.settings import CommitmentSettings
 from moorage.errors import InputError
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS, CPU, MEMORY, PODS, Amounts, Share
@@ -26,9 +26,6 @@ from moorage.ledger.teams import Teams
 from moorage.placement.model.requests import CardRequest
 from moorage.placement.reservations.offers import RESERVATION, SlotTerms
 from moorage.placement.sources.pods import slot_id
-
-# GPU nodes often carry this taint, and GPU pods are given the toleration on admission.
-_GPU_TAINT = Toleration(hami.GPU, "Exists")
 
 
 def team_of(teams: Teams, name: str) -> str:
@@ -60,7 +57,8 @@ def terms_of(spec: ReservationSpec, teams: Teams, settings: CommitmentSettings) 
         per_node=((gpus.per_node or 0) if spec.commitment else gpus.count) if gpus else 0,
         resources=tuple(sorted(amounts.items())),
         node_selector=equal_to(spec.node_selector) + equal_to(zone),
-        tolerations=(_GPU_TAINT, *spec.tolerations),
+        tolerations=(GPU_TOLERATION, *spec.tolerations),
+        topology=spec.topology or WantedTopology(),
         lent=spec.lend,
         notice=settings.reclaim_lead_seconds,
         adopt=spec.adopt,

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +20,7 @@ from moorage.kube.errors import ForbiddenError
 from moorage.kube.evictor import Cause, Evictor
 from moorage.ledger.claims import Claim
 from moorage.placement.model.requests import Models, Request
+from moorage.placement.model.topology import Levels, down_to, levels_with
 from moorage.placement.preemption.defrag import Defrag, DefragTarget, Proposal, pods_on
 from moorage.placement.preemption.evictions import inside_commitment
 from moorage.placement.sources.pods import is_tied_to_node, pod_request
@@ -37,6 +38,8 @@ class Wanted(NamedTuple):
     model: str = ""
     unmanaged: bool = False
     """Whether pods that nothing would make again may be evicted."""
+    level: str = ""
+    """A node label. The nodes of one of its domains are freed together."""
 
 
 async def list_jobs(client: Client) -> dict[str, RetriedJob]:
@@ -45,6 +48,13 @@ async def list_jobs(client: Client) -> dict[str, RetriedJob]:
         return {job.metadata.uid: job for job in await client.list(RETRIED_JOBS)}
     except ForbiddenError:
         return {}
+
+
+def _levels(runtime: Runtime, label: str) -> Levels:
+    listers = runtime.engine.listers
+    if not listers.columns.domains(runtime.ledger, label).codes.any():
+        raise InputError(f"--level: no node has the label {quoted(label)}")
+    return down_to(levels_with([label], listers.topologies), label)
 
 
 class Defragger:
@@ -58,7 +68,10 @@ class Defragger:
             models.accepts(c) for a in runtime.ledger.host_states() for c in a.host.cards
         ):
             raise InputError(f"--model: no card's model has the words {quoted(wanted.model)}")
-        self._defrag = Defrag(runtime.engine, runtime.ledger, wanted.goal, models, self._again, self._retries)
+        levels = _levels(runtime, wanted.level) if wanted.level else ()
+        self._defrag = Defrag(
+            runtime.engine, runtime.ledger, wanted.goal, models, self._again, self._retries, levels
+        )
         for pod in runtime.pods.items.values():
             with contextlib.suppress(InputError):
                 runtime.engine.listers.packer.observe(pod_request(pod, self._settings.gpu_defaults))
@@ -123,28 +136,32 @@ class Defragger:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def free(self, target: DefragTarget, seconds: float) -> None:
-        """Return once the target is seen idle and its pods placed again. Raises MoorageError otherwise."""
-        runtime, shown = self._runtime, {move.pod for move in target.moves}
+    async def free(self, targets: Sequence[DefragTarget], seconds: float) -> None:
+        """Return once they are all seen idle and their pods placed again. Raises MoorageError otherwise."""
+        runtime = self._runtime
+        shown = {move.pod for target in targets for move in target.moves}
         pods = [pod for key in shown if (pod := runtime.pods.get(key))]
         controllers = tuple(sorted({uid for pod in pods if (uid := controller_of(pod))}))
         until = clock.now() + seconds + _ANSWER_SECONDS
-        note = msgspec.json.encode(
-            DefragRequest(self._wanted.goal, tuple(target.cards), controllers, until)
-        ).decode()
+        requests = {
+            one.node: DefragRequest(self._wanted.goal, tuple(one.cards), controllers, until)
+            for one in targets
+        }
+        notes = {node: msgspec.json.encode(request).decode() for node, request in requests.items()}
         before = {uid: len(self._placed(uid)) for uid in controllers}
-        await self._annotate(target.node, note)
         try:
+            for node, note in notes.items():
+                await self._annotate(node, note)
             await _until(
-                lambda: (
-                    (n := runtime.nodes.get(target.node)) and n.metadata.annotations.get(DEFRAG_SEEN) == note
-                ),
+                lambda: all(self._is_seen(node, note) for node, note in notes.items()),
                 _ANSWER_SECONDS,
                 "no controller with the teams component answered, so nothing there was evicted",
             )
-            await self._evict(self._still_provable(target, shown))
+            await self._evict(self._still_provable(targets, shown))
             await _until(
-                lambda: not self._pods_on(target), seconds, f"pods still run there after {seconds:g} s"
+                lambda: not any(map(self._pods_on, targets)),
+                seconds,
+                f"pods still run there after {seconds:g} s",
             )
             await _until(
                 lambda: all(len(self._placed(uid)) >= count for uid, count in before.items()),
@@ -152,13 +169,18 @@ class Defragger:
                 "it is idle, but not every evicted pod has been placed again",
             )
         finally:
-            await self._annotate(target.node, None)
+            for node in notes:
+                await self._annotate(node, None)
 
     def idle(self) -> int:
         return self._defrag.idle()
 
-    def _still_provable(self, target: DefragTarget, shown: set[str]) -> list[Pod]:
-        proven = self._defrag.prove(target.node, tuple(target.cards))
+    def _is_seen(self, name: str, note: str) -> bool:
+        node = self._runtime.nodes.get(name)
+        return node is not None and node.metadata.annotations.get(DEFRAG_SEEN) == note
+
+    def _still_provable(self, targets: Sequence[DefragTarget], shown: set[str]) -> list[Pod]:
+        proven = self._defrag.prove([(target.node, tuple(target.cards)) for target in targets])
         if isinstance(proven, str):
             raise MoorageError(f"the fleet has changed, so nothing there was evicted: {proven}")
         if not {move.pod for move in proven} <= shown:

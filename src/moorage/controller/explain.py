@@ -8,7 +8,6 @@ import msgspec
 from moorage.api import hami
 from moorage.api.k8s.pods import PLACEMENT, Pod
 from moorage.api.meta import find_condition, moment
-from moorage.api.operators.gangs import gang_key
 from moorage.api.v1alpha1.routing import left_to_another_component
 from moorage.errors import InputError, quoted, some
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS
@@ -16,12 +15,12 @@ from moorage.placement.engine.explain import RefusedGroup, explain_refusals
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
 from moorage.placement.reservations.owners import place_in_slots
-from moorage.placement.sources.pods import pod_request, slot_name
+from moorage.placement.sources.pods import slot_name
 from moorage.runtime.component import Component
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.pod_status import WaitReason
 from moorage.scheduling.decisions.binding import needs_lock
-from moorage.scheduling.decisions.intake import is_ours
+from moorage.scheduling.decisions.intake import as_waiting, is_ours
 from moorage.scheduling.reports.forecast import Forecast, forecast, queue_waiting_pods, why_not_preempting
 from moorage.scheduling.settings import SchedulingSettings
 
@@ -57,7 +56,7 @@ def explain_pod(runtime: Runtime, components: list[Component], pod: Pod) -> Expl
     if is_queued:
         unhelpful = why_not_preempting(runtime, settings, pod)
         ahead = forecast(runtime, pod)
-        _add_forecast(explanation, pod, ahead, runtime.ledger.now)
+        _add_forecast(explanation, runtime.gang_of(pod), ahead, runtime.ledger.now)
         if (
             unhelpful
             and ahead.refusal
@@ -68,8 +67,8 @@ def explain_pod(runtime: Runtime, components: list[Component], pod: Pod) -> Expl
     return explanation
 
 
-def _add_forecast(explanation: Explanation, pod: Pod, ahead: Forecast, now: float) -> None:
-    refusal, gang = ahead.refusal, gang_key(pod)
+def _add_forecast(explanation: Explanation, gang: str, ahead: Forecast, now: float) -> None:
+    refusal = ahead.refusal
     if refusal and (refusal.note or explanation.summary.startswith("It fits now")):
         if refusal.reason is not Reason.RECLAIMING or gang:
             explanation.summary, explanation.notes = f"{str(refusal).removesuffix('.')}.", []
@@ -146,7 +145,7 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
     if left_to_another_component(pod):
         return Explanation(pod.key, "Waiting", "It is not in the fleet's queue.")
     try:
-        request = pod_request(pod, settings.gpu_defaults)
+        request = as_waiting(pod, settings).request
     except InputError as error:
         return Explanation(pod.key, "Invalid", str(error))
     if candidate := place_in_slots(runtime.engine, runtime.ledger, request):

@@ -14,7 +14,6 @@ import msgspec
 from moorage import clock
 from moorage.api.fields import seconds
 from moorage.api.k8s.pods import Pod
-from moorage.api.operators.gangs import gang_key
 from moorage.dashboard.nodes import NodeList, NodeView
 from moorage.dashboard.pages import Page, Query, mentions, page
 from moorage.ledger.card_states import StateSplit
@@ -114,19 +113,24 @@ class Viewer:
         """Longest wait first. Pods are put in a list for each second, which leaves little to sort."""
         reasons, by_second, words = Counter[str](), defaultdict[float, list[Pod]](list), query.words
         for pod in list(self._runtime.unbound.values()):
-            (reason, message), gang = why_waiting(pod), gang_key(pod)
+            reason, message = why_waiting(pod)
+            gang = self._runtime.gang_of(pod)
             if not words or mentions(f"{pod.key} {gang} {reason} {message}".casefold(), words):
                 reasons[reason] += 1
                 by_second[seconds(pod.metadata.creation_timestamp)].append(pod)
             yield
         oldest, members = list[Pod](), Counter[str]()
         for pod in (pod for second in sorted(by_second) for pod in by_second[second]):
-            members[gang := gang_key(pod)] += 1
+            gang = self._runtime.gang_of(pod)
+            members[gang] += 1
             if not gang or members[gang] == 1:
                 oldest.append(pod)
             yield
         return reasons.most_common(), page(
-            oldest, query.waiting, _WAITING_PAGE, lambda pod: _waiting_row(pod, members)
+            oldest,
+            query.waiting,
+            _WAITING_PAGE,
+            lambda pod: _waiting_row(pod, self._runtime.gang_of(pod), members),
         )
 
     def _boards(self, query: Query) -> Steps[dict[str, Page[DashboardRow]]]:
@@ -144,8 +148,8 @@ class Viewer:
         return boards
 
 
-def _waiting_row(pod: Pod, members: Counter[str]) -> WaitingRow:
-    (reason, message), gang = why_waiting(pod), gang_key(pod)
+def _waiting_row(pod: Pod, gang: str, members: Counter[str]) -> WaitingRow:
+    reason, message = why_waiting(pod)
     since = seconds(pod.metadata.creation_timestamp)
     return WaitingRow(gang or pod.key, members[gang] if gang else 0, reason, message[:_LONGEST_TEXT], since)
 

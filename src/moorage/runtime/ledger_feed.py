@@ -71,8 +71,14 @@ def with_closed_cards(host: Host, note: RepairNote) -> Host:
 
 class LedgerFeed:
     def __init__(
-        self, ledger: Ledger, nodes: Cache[Node], pods: Cache[Pod], scheduler_names: Collection[str]
+        self,
+        ledger: Ledger,
+        nodes: Cache[Node],
+        pods: Cache[Pod],
+        scheduler_names: Collection[str],
+        gangs_from_owners: bool = False,
     ) -> None:
+        self._gangs_from_owners = gangs_from_owners
         self._scheduler_names = scheduler_names
         self._ledger = ledger
         self._nodes = nodes
@@ -98,7 +104,8 @@ class LedgerFeed:
         if new is None or new.ended:
             self._ledger.release(pod.metadata.uid)
         elif new.spec.node_name and not self._is_virtual(new.spec.node_name):
-            self._ledger.put(pod_claim(new, self._ledger.claim(new.metadata.uid)))
+            last = self._ledger.claim(new.metadata.uid)
+            self._ledger.put(pod_claim(new, last, from_owners=self._gangs_from_owners))
         if pod.spec.scheduler_name not in self._scheduler_names:
             self._follow_nomination(pod, is_gone=new is None)
 

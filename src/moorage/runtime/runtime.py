@@ -12,8 +12,9 @@ from prometheus_client import CollectorRegistry
 from moorage import clock
 from moorage.api.k8s import storage
 from moorage.api.k8s.nodes import NAMESPACES, NODES
-from moorage.api.k8s.pods import PODS, SCHEDULER_NAME
+from moorage.api.k8s.pods import PODS, SCHEDULER_NAME, Pod
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object
+from moorage.api.operators.gangs import gang_key
 from moorage.backoff import Backoff
 from moorage.kube.cache import Unreadable
 from moorage.kube.client import Client
@@ -88,6 +89,8 @@ class Runtime:
             SCHEDULER_NAME
         ]
 
+        self.gangs_from_owners = settings.sections.get("scheduling", {}).get("gangsFromOwners") is True
+
         self.nodes = self.informer(NODES)
         self.pods = self.informer(PODS)
         self.ledger = Ledger(clock.now())
@@ -95,7 +98,9 @@ class Runtime:
         self.engine.listers.quotas = Quotas(self.pods.items)
         self.engine.listers.disruptions = Disruptions(self.pods.items)
         self.cycle = Cycle(self.ledger, self.engine)
-        self.feed = LedgerFeed(self.ledger, self.nodes, self.pods, self.scheduler_names)
+        self.feed = LedgerFeed(
+            self.ledger, self.nodes, self.pods, self.scheduler_names, self.gangs_from_owners
+        )
         self.informer(NAMESPACES).subscribe(self._on_namespace)
         self.unbound = unbound_pods(self.pods, self.scheduler_names)
         self.card_statistics = CardStatistics(self.ledger)
@@ -110,6 +115,10 @@ class Runtime:
             self.informers[kind] = Informer(self.client, kind, **options)
             self.informers[kind].unreadable_listeners.append(partial(self._on_unreadable, kind))
         return self.informers[kind]
+
+    def gang_of(self, pod: Pod) -> str:
+        """The key of the pod's gang, or "" if it is in none."""
+        return gang_key(pod, from_owners=self.gangs_from_owners)
 
     async def load(self, tries: int = 1) -> None:
         """List everything once. Pods come last, so that what they refer to is already known."""

@@ -96,6 +96,7 @@ class LocalSandbox:
                 "install.replicas=0",
                 "functions.gateways=0",
                 "scheduling.podGroupDefinition=true",
+                "scheduling.gangsFromOwners=true",
                 "scheduling.schedulerNames=[moorage, volcano]",
                 f"scheduling.webhook.url=https://{webhook}/webhook",
             ]

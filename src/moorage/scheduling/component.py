@@ -12,7 +12,9 @@ from moorage.api.k8s.disruptions import DISRUPTION_BUDGETS, DisruptionBudget
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.k8s.quotas import QUOTAS, Quota
-from moorage.api.operators.gangs import GROUP_KINDS, POD_GROUPS, VOLCANO_GROUPS, gang_key
+from moorage.api.operators.gangs import GROUP_KINDS, KUBERNETES_GROUPS, POD_GROUPS, VOLCANO_GROUPS
+from moorage.api.operators.owners import OWNER_KINDS
+from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES, TOPOLOGIES, TOPOLOGY_DEFINITION
 from moorage.kube.cache import Unreadable
 from moorage.kube.client import Client
 from moorage.placement.queue.backfill import BackfillOptions
@@ -30,6 +32,7 @@ from moorage.scheduling.decisions.intake import is_ours
 from moorage.scheduling.manifests import FENCE, scheduling_manifests
 from moorage.scheduling.reports.audit import audit_fleet
 from moorage.scheduling.reports.hami_metrics import ClosedNodes, hami_lines
+from moorage.scheduling.reports.topology import explain_topology
 from moorage.scheduling.routes.extender import Extender
 from moorage.scheduling.routes.extender_api import extender_routes
 from moorage.scheduling.routes.webhook import Webhook
@@ -50,13 +53,19 @@ def _allows_more(old: DisruptionBudget, new: DisruptionBudget) -> bool:
 class SchedulingComponent(Component):
     name = "scheduling"
     section = SchedulingSettings
-    reads = reading(QUOTAS, DISRUPTION_BUDGETS, *GROUP_KINDS)
+    kinds = (TOPOLOGY_DEFINITION,)
+    reads = tuple(
+        dict.fromkeys(
+            reading(QUOTAS, DISRUPTION_BUDGETS, *GROUP_KINDS, *OWNER_KINDS, TOPOLOGIES, *OTHERS_TOPOLOGIES)
+        )
+    )
     writes = (
         Rule("", ("pods/binding", "pods/eviction"), ("create",)),
         *(
             Rule(kind.group, ("podgroups", "podgroups/status"), ("patch",))
             for kind in (POD_GROUPS, VOLCANO_GROUPS)
         ),
+        Rule(KUBERNETES_GROUPS[0].group, ("podgroups/status",), ("patch",)),
         Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"), ("patch",)),
         Rule(POLICIES.group, (POLICIES.plural,), ("get", "list", "watch", "patch"), (FENCE,)),
         Rule(CONFIGURATIONS.group, (CONFIGURATIONS.plural,), ("get", "patch"), (WEBHOOK,)),
@@ -71,8 +80,8 @@ class SchedulingComponent(Component):
             Webhook(runtime, settings) if settings.webhook.enabled and settings.webhook.listen else None
         )
         self._extender: Extender
-        self._state = SchedulingState(runtime)
-        self._gang_losses = GangLosses(runtime, settings, self._state.members)
+        self._state = SchedulingState(runtime, settings)
+        self._gang_losses = GangLosses(runtime, settings, self._state)
         runtime.cycle.backfill.settings = BackfillOptions(
             settings.backfill.after_seconds, settings.backfill.earmarks
         )
@@ -114,10 +123,11 @@ class SchedulingComponent(Component):
         return hami_lines(self.runtime)
 
     def explain(self, pod: Pod) -> list[str]:
-        if not is_ours(pod, self._settings):
-            return []
-        absent = self._state.absentees(gang_key(pod), self._settings.scheduler_names)
-        return list(itertools.islice(absent, _MOST_NAMED))
+        key = self.runtime.gang_of(pod)
+        notes = list(explain_topology(self.runtime, pod, key))
+        if is_ours(pod, self._settings):
+            notes += itertools.islice(self._state.absentees(key, self._settings.scheduler_names), _MOST_NAMED)
+        return notes
 
     def _on_budget(self, old: DisruptionBudget | None, new: DisruptionBudget | None) -> None:
         disruptions = self.runtime.engine.listers.disruptions

@@ -45,6 +45,8 @@ class SchedulingSettings(ComponentSection):
     preemption: bool = True
     gang_timeout_seconds: Annotated[float, Meta(gt=0)] = 60
     """How long part of a gang may run without the rest, unless its PodGroup says."""
+    gangs_from_owners: bool = False
+    """Whether the pods of a Job that opts in, a JobSet and their kin are a gang with no PodGroup."""
     pod_group_definition: bool = False
     """Whether the install defines the PodGroup of scheduler-plugins."""
     backfill: BackfillSettings = msgspec.field(default_factory=BackfillSettings)

@@ -15,6 +15,8 @@ from moorage.api.crd import Manifest
 from moorage.api.hami.vendors import VENDORS
 from moorage.api.k8s.admission import CONFIGURATIONS
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
+from moorage.api.operators.gangs import NAME_KEYS
+from moorage.api.operators.owners import MEMBER_KEYS
 from moorage.api.v1alpha1 import handover
 from moorage.api.v1alpha1.routing import OPT_IN_LABELS
 from moorage.runtime.manifest_builders import CONTROLLER, manifest, user_of
@@ -85,6 +87,12 @@ def _pod_hook(name: str, *conditions: Manifest) -> Manifest:
         f"object.metadata.?labels.orValue({{}}).exists(k, k in {json.dumps(OPT_IN_LABELS)}"
         " && object.metadata.labels[k] != 'false')"
     )
+    gang_keys = json.dumps(sorted(NAME_KEYS | MEMBER_KEYS))
+    in_a_gang = (
+        f"[object.metadata.?labels.orValue({{}}), object.metadata.?annotations.orValue({{}})]"
+        f".exists(notes, notes.exists(k, k in {gang_keys}))"
+    )
+    wanted = Text(f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang})", "scheduling.gangsFromOwners")
     ours = Text(
         "object.spec.schedulerName in %s + %s + [%s]",
         *("scheduling.schedulerNames", "scheduling.webhook.takeOver", "scheduling.webhook.schedulerName"),
@@ -97,7 +105,7 @@ def _pod_hook(name: str, *conditions: Manifest) -> Manifest:
         ),
         "objectSelector": unless_ignored(),
         "matchConditions": [
-            {"name": "wants-cards-or-opts-in", "expression": f"{WANTS_CARDS} || {opted_in}"},
+            {"name": "wants-cards-or-opts-in", "expression": wanted},
             {"name": "names-no-other-scheduler", "expression": ours},
             *conditions,
         ],

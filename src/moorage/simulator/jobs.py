@@ -10,7 +10,7 @@ from typing import NamedTuple
 from moorage.errors import InputError, quoted
 from moorage.ledger.amounts import CPU, MEMORY
 from moorage.ledger.claims import PodInfo
-from moorage.placement.gangs.gang import MOST_MEMBERS
+from moorage.placement.gangs.groups import MOST_MEMBERS
 from moorage.placement.model.requests import CardRequest, Request
 from moorage.simulator.trace import MILLI, MOST_ARRIVALS, NO_TEAM, TracePod, deadline_of, priority_of
 from moorage.tables import Row, read_table

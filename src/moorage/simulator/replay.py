@@ -19,8 +19,9 @@ from moorage.ledger.ledger import Ledger
 from moorage.placement.cycle.cycle import Cycle
 from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import Listers
-from moorage.placement.gangs.gang import GangTerms
+from moorage.placement.gangs.groups import GangTerms, Group
 from moorage.placement.model.requests import CardPolicy, NodePolicy, Request
+from moorage.placement.model.topology import Levels
 from moorage.placement.packing.mix import fgd_weights
 from moorage.placement.packing.packer import Packer
 from moorage.placement.packing.shapes import shape_of
@@ -35,6 +36,18 @@ from moorage.simulator.trace import MILLI, MOST_ARRIVALS, NO_TEAM, TracePod
 _FINISHES, _LEAVES, _ARRIVES, _LEAVES_AT_ONCE = range(4)
 # A plan that has to be made again waits less than this.
 _LAST_TIMER_SECONDS = 1
+
+
+class Network(NamedTuple):
+    """The default Topology, and the level that every gang requires, if any. Gangs prefer the last level."""
+
+    levels: Levels = ()
+    required: str = ""
+
+    def terms(self, size: int) -> GangTerms:
+        return GangTerms(
+            Group(minimum=size, required=self.required, preferred="".join(self.levels[-1:])), self.levels
+        )
 
 
 class PlacedPod(NamedTuple):
@@ -111,7 +124,9 @@ class Replay:
         teams: Mapping[str, Allowance] | None = None,
         backfill: BackfillOptions | None = None,
         save_seconds: float = math.inf,
+        network: Network | None = None,
     ) -> None:
+        self._network = network or Network()
         self._ledger = Ledger(-math.inf)
         for host in hosts:
             self._ledger.put_host(host)
@@ -123,7 +138,11 @@ class Replay:
         self._save_seconds = save_seconds
         self._saved: dict[int, float] = {}
         """The seconds of work that each preempted pod need not do again."""
-        self._cycle = Cycle(self._ledger, Engine(Listers(packer)), backfill or BackfillOptions())
+        self._cycle = Cycle(
+            self._ledger,
+            Engine(Listers(packer, topologies=[self._network.levels])),
+            backfill or BackfillOptions(),
+        )
         self._events: list[tuple[float, int, int]] = []
         self._started_at: dict[int, float] = {}
         """The pods that run."""
@@ -146,7 +165,7 @@ class Replay:
         """Each pod waits from its creation until it fits. It goes at its deletion, or once it has run."""
         pods, run = self._run.arrivals, self._run
         for key, size in Counter(pod.gang for pod in pods if pod.gang).items():
-            self._cycle.gangs.define(key, GangTerms(size))
+            self._cycle.gangs.define(key, self._network.terms(size))
         self._events = [(pod.arrives, _ARRIVES, position) for position, pod in enumerate(pods)]
         self._events += [
             (pod.leaves, _LEAVES if pod.arrives < pod.leaves else _LEAVES_AT_ONCE, position)

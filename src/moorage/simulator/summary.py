@@ -33,6 +33,8 @@ class Summary(msgspec.Struct, rename="camel", omit_defaults=True):
     gangs: int | None = None
     gangs_started: int | None = None
     longest_gang_wait_seconds: float | None = None
+    gangs_in_fewest_domains: float | None = None
+    """In percent, at the last level of the topology."""
     allocation_while_arriving: float | None = None
     """Up to the last arrival, after which the fleet only drains."""
     lost_gpu_hours: float | None = None

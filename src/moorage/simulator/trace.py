@@ -1,6 +1,7 @@
 """Nodes and pods in the format of Alibaba's openb trace."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,15 +44,17 @@ class TracePod(NamedTuple):
     priority: int = 0
 
 
-def read_nodes(path: Path) -> list[Host]:
+def read_nodes(path: Path, levels: Sequence[str] = ()) -> list[Host]:
+    """`levels` are columns, which become the nodes' labels."""
     hosts: dict[str, Host] = {}
-    for row in read_table(path, _NODE_COLUMNS):
+    for row in read_table(path, (*_NODE_COLUMNS, *levels)):
         name, count = row.text("sn"), row.integer("gpu", most=MAX_CARDS_PER_NODE)
         if name in hosts:
             raise row.error("sn", f"the node {quoted(name)} is listed twice")
         model = row.text("model").casefold() if count else ""
         cards = tuple(Card(str(index), index, model, MILLI, seats=MILLI) for index in range(count))
-        hosts[name] = Host(name, dict(_resources(row)), cards, handover=Handover.SIMULATED)
+        labels = {level: row.optional(level).casefold() for level in levels if row.optional(level)}
+        hosts[name] = Host(name, dict(_resources(row)), cards, labels=labels, handover=Handover.SIMULATED)
     if not any(host.cards for host in hosts.values()):
         raise InputError(f"{path}: it lists no node with a GPU")
     return list(hosts.values())

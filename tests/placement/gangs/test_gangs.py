@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from moorage.api.operators.gangs import ROLE
 from moorage.ledger.amounts import Amounts
+from moorage.placement.gangs.groups import Position
 from moorage.placement.model.reasons import Reason
 from moorage.placement.queue.backfill import BackfillOptions
 from moorage.placement.queue.outcomes import Planning
@@ -59,8 +60,7 @@ def test_a_gang_that_can_never_start_is_named_and_never_holds_room(floor):
     ("terms", "selector", "cause"),
     [
         ({}, {"rack": "none"}, "default/job-1 fits no node"),
-        ({"required_topology": "rakc"}, {}, "no node has that label"),
-        ({"resources": (("nvidia.com/gpu", 500),)}, {}, "more nvidia.com/gpu than the fleet has"),
+        ({"minResources": {"nvidia.com/gpu": 500}}, {}, "more nvidia.com/gpu than the fleet has"),
     ],
 )
 def test_a_minimum_that_can_never_be_met_names_its_cause(floor, terms, selector, cause):
@@ -77,8 +77,8 @@ def test_members_above_the_minimum_are_elastic_and_those_that_ran_count(floor):
     floor.gang("job", 2)
 
     assert len(floor.run(*members("job", 5))) == 3
-    floor.cycle.gangs.settle("default/job", "job-0", "", succeeded=True)
-    floor.cycle.gangs.settle("default/job", "job-1", "", succeeded=True)
+    floor.cycle.gangs.settle("default/job", "job-0", Position(), succeeded=True)
+    floor.cycle.gangs.settle("default/job", "job-1", Position(), succeeded=True)
     assert floor.end("job-0") == ["job-3"]
 
 
@@ -91,10 +91,10 @@ def test_a_smaller_choice_of_members_is_found_when_the_oldest_do_not_fit(floor):
 
 def test_each_role_must_have_its_minimum(floor):
     floor.add(node("a", 2))
-    floor.gang("job", 2, roles=(("master", 1),))
+    floor.gang("job", 2, minTaskMember={"master": 1})
 
     assert floor.run(*members("job", 2, annotations={ROLE: "worker"})) == []
-    assert "role master" in str(floor.refusals["job-0"])
+    assert "group master" in str(floor.refusals["job-0"])
     assert sorted(floor.run(*members("job", 1, first=2, annotations={ROLE: "master"}))) == ["job-0", "job-2"]
 
 
@@ -131,7 +131,7 @@ def test_a_preferred_topology_gives_way_when_no_domain_has_room(floor):
 def test_min_resources_beyond_the_members_own_must_be_free(floor):
     floor.add(node("a", 4))
     floor.run(pod("old", cards=1))
-    floor.gang("job", 2, resources=(("nvidia.com/gpu", 4),))
+    floor.gang("job", 2, minResources={"nvidia.com/gpu": 4})
 
     assert floor.run(*members("job", 2)) == []
     assert "minResources" in str(floor.refusals["job-0"])

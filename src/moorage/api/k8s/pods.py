@@ -50,6 +50,10 @@ class Present(Wire):
     """A field whose presence matters and whose content does not."""
 
 
+class SchedulingGroup(Wire):
+    pod_group_name: str = ""
+
+
 class Variable(Wire):
     name: str
     value: str = ""
@@ -88,6 +92,10 @@ class Toleration(FrozenWire, frozen=True):
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
             return False
         return self.operator == "Exists" or (self.operator in ("", "Equal") and self.value == taint.value)
+
+
+GPU_TOLERATION = Toleration("nvidia.com/gpu", "Exists")
+"""GPU nodes often carry this taint, and GPU pods are given the toleration on admission."""
 
 
 class PreferredNodes(FrozenWire, frozen=True):
@@ -178,7 +186,7 @@ class PodSpec(Wire):
     scheduling_gates: tuple[Named, ...] = ()
     resource_claims: tuple[Named, ...] = ()
     workload_ref: Present | None = None
-    scheduling_group: Present | None = None
+    scheduling_group: SchedulingGroup | None = None
     active_deadline_seconds: _Int64 | None = None
     termination_grace_period_seconds: _Int64 = 30
 

@@ -1,1 +1,1 @@
-"""The kinds that other projects define: three sorts of PodGroup, and OpenStack's Hypervisor."""
+"""The kinds that other projects define: PodGroups, the owners of gangs, and OpenStack's Hypervisor."""

@@ -9,14 +9,13 @@ from msgspec import Meta
 from moorage.api.crd import Column, CustomKind
 from moorage.api.fields import Quantity
 from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.selectors import LabelSelector
 from moorage.api.meta import Kind, Object, Wire
+from moorage.api.operators.owners import derived_gang
 
 GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 ROLE = "volcano.sh/task-spec"
-REQUIRED_TOPOLOGY = ("moorage.dev/required-topology", "kueue.x-k8s.io/podset-required-topology")
-PREFERRED_TOPOLOGY = ("moorage.dev/preferred-topology", "kueue.x-k8s.io/podset-preferred-topology")
-PLACED_BY_KUEUE = "kueue.x-k8s.io/workload"
-"""Annotation on a pod to which Kueue has given a topology domain itself, as a node selector."""
+KAI_SUBGROUP = "kai.scheduler/subgroup-name"
 
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -42,7 +41,58 @@ class PodGroup(Object):
 
 
 class NetworkTopology(Wire):
+    """Volcano's. A lower tier is closer."""
+
     mode: str = "hard"
+    highest_tier_allowed: int | None = None
+    highest_tier_name: str = ""
+
+
+class SubGroupPolicy(Wire):
+    """Volcano's: one subgroup for each combination of the values of `match_label_keys`."""
+
+    name: str = ""
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    sub_group_size: int = 1
+    min_sub_groups: int = 0
+    network_topology: NetworkTopology | None = None
+
+
+class TopologyConstraint(Wire):
+    """KAI's."""
+
+    topology: str = ""
+    required_topology_level: str = ""
+    preferred_topology_level: str = ""
+
+
+class SubGroup(Wire):
+    """KAI's."""
+
+    name: str = ""
+    parent: str | None = None
+    min_member: int | None = None
+    min_sub_group: int | None = None
+    topology_constraint: TopologyConstraint | None = None
+
+
+class GangPolicy(Wire):
+    min_count: int = 1
+
+
+class SchedulingPolicy(Wire):
+    """Kubernetes' own. Without `gang`, the pods start one by one."""
+
+    gang: GangPolicy | None = None
+
+
+class TopologyKey(Wire):
+    key: str = ""
+
+
+class SchedulingConstraints(Wire):
+    topology: tuple[TopologyKey, ...] = ()
 
 
 class AnySpec(Wire):
@@ -53,9 +103,15 @@ class AnySpec(Wire):
     schedule_timeout_seconds: int = 0
     min_task_member: dict[str, int] | None = None
     network_topology: NetworkTopology | None = None
-    sub_group_policy: list[Any] | None = None
-    sub_groups: list[Any] | None = None
-    topology_constraint: dict[str, Any] | None = None
+    sub_group_policy: tuple[SubGroupPolicy, ...] | None = None
+    min_sub_group: int | None = None
+    sub_groups: tuple[SubGroup, ...] | None = None
+    topology_constraint: TopologyConstraint | None = None
+    scheduling_policy: SchedulingPolicy | None = None
+    scheduling_constraints: SchedulingConstraints | None = None
+    disruption_mode: str | dict[str, Any] | None = None
+    resource_claims: list[Any] | None = None
+    parent_composite_pod_group_name: str | None = None
 
 
 class AnyStatus(Wire):
@@ -74,7 +130,12 @@ class AnyGroup(Object):
 POD_GROUPS = Kind("scheduling.x-k8s.io/v1alpha1", "PodGroup", "podgroups", AnyGroup, namespaced=True)
 VOLCANO_GROUPS = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", AnyGroup, namespaced=True)
 KAI_GROUPS = Kind("scheduling.run.ai/v2alpha2", "PodGroup", "podgroups", AnyGroup, namespaced=True)
-GROUP_KINDS = (POD_GROUPS, VOLCANO_GROUPS, KAI_GROUPS)
+KUBERNETES_GROUPS = tuple(
+    Kind(f"scheduling.k8s.io/{version}", "PodGroup", "podgroups", AnyGroup, namespaced=True)
+    for version in ("v1beta1", "v1alpha3", "v1alpha2")
+)
+"""Kubernetes' own, newest first. A cluster serves one or two of them."""
+GROUP_KINDS = (POD_GROUPS, VOLCANO_GROUPS, KAI_GROUPS, *KUBERNETES_GROUPS)
 
 
 def pod_group_definition() -> dict[str, Any]:
@@ -91,7 +152,7 @@ def pod_group_definition() -> dict[str, Any]:
 
 class Convention(NamedTuple):
     name_key: str
-    kind: Kind[AnyGroup] | None
+    kinds: tuple[Kind[AnyGroup], ...]
     """Where the group is defined, unless the pod gives the minimum itself."""
     minimum_key: str = ""
 
@@ -100,19 +161,22 @@ _LEGACY = "pod-group.scheduling.sigs.k8s.io"
 _CONVENTIONS = {
     convention.name_key: convention
     for convention in (
-        Convention(GROUP_LABEL, POD_GROUPS),
-        Convention("scheduling.k8s.io/group-name", VOLCANO_GROUPS),
-        Convention("scheduling.volcano.sh/group-name", VOLCANO_GROUPS),
-        Convention(_LEGACY, POD_GROUPS),
-        Convention(f"{_LEGACY}/name", POD_GROUPS, f"{_LEGACY}/min-available"),
+        Convention(GROUP_LABEL, (POD_GROUPS,)),
+        Convention("scheduling.k8s.io/group-name", (VOLCANO_GROUPS,)),
+        Convention("scheduling.volcano.sh/group-name", (VOLCANO_GROUPS,)),
+        Convention(_LEGACY, (POD_GROUPS,)),
+        Convention(f"{_LEGACY}/name", (POD_GROUPS,), f"{_LEGACY}/min-available"),
         Convention(
-            "gang.scheduling.koordinator.sh/name", POD_GROUPS, "gang.scheduling.koordinator.sh/min-available"
+            "gang.scheduling.koordinator.sh/name",
+            (POD_GROUPS,),
+            "gang.scheduling.koordinator.sh/min-available",
         ),
-        Convention("pod-group-name", KAI_GROUPS),
-        Convention("kueue.x-k8s.io/pod-group-name", None, "kueue.x-k8s.io/pod-group-total-count"),
+        Convention("pod-group-name", (KAI_GROUPS,)),
+        Convention("kueue.x-k8s.io/pod-group-name", (), "kueue.x-k8s.io/pod-group-total-count"),
     )
 }
-_NAME_KEYS = frozenset(_CONVENTIONS)
+NAME_KEYS = frozenset(_CONVENTIONS)
+_KUBERNETES = Convention("spec.schedulingGroup", KUBERNETES_GROUPS)
 
 
 def said(item: Object, key: str) -> str:
@@ -122,12 +186,20 @@ def said(item: Object, key: str) -> str:
 
 def convention_of(pod: Pod) -> Convention | None:
     """The first that the pod follows."""
-    if _NAME_KEYS.isdisjoint(pod.metadata.labels) and _NAME_KEYS.isdisjoint(pod.metadata.annotations):
+    if pod.spec.scheduling_group and pod.spec.scheduling_group.pod_group_name:
+        return _KUBERNETES
+    if NAME_KEYS.isdisjoint(pod.metadata.labels) and NAME_KEYS.isdisjoint(pod.metadata.annotations):
         return None
     return next((convention for key, convention in _CONVENTIONS.items() if said(pod, key)), None)
 
 
-def gang_key(pod: Pod) -> str:
-    """`namespace/name` of the pod's group, or "" if it is in none."""
+def gang_key(pod: Pod, *, from_owners: bool = False) -> str:
+    """`namespace/name` of the pod's gang, or "" if it is in none. A PodGroup wins over an owner."""
+    namespace = pod.metadata.namespace
     convention = convention_of(pod)
-    return f"{pod.metadata.namespace}/{said(pod, convention.name_key)}" if convention else ""
+    if convention is _KUBERNETES and pod.spec.scheduling_group:
+        return f"{namespace}/{pod.spec.scheduling_group.pod_group_name}"
+    if convention:
+        return f"{namespace}/{said(pod, convention.name_key)}"
+    derived = derived_gang(pod) if from_owners else None
+    return f"{namespace}/{derived.name}" if derived else ""

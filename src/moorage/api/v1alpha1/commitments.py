@@ -18,6 +18,7 @@ from moorage.api.v1alpha1.reservations import (
     TeamName,
     Tolerations,
 )
+from moorage.api.v1alpha1.topologies import WantedTopology
 
 GUARANTEED = "Guaranteed"
 UUID_PATTERN = "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
@@ -58,6 +59,7 @@ class CommitmentSpec(Wire):
     adopt: Annotated[bool, Meta(description="Count the team's running pods towards the amount.")] = True
     node_selector: Selector = {}
     tolerations: Tolerations = ()
+    topology: Annotated[WantedTopology, Meta(description="How close together its cards are.")] | None = None
     split_from: Annotated[Text, Meta(description="Take the cards from this Commitment, which shrinks.")] = ""
     availability_zone: Text = ""
     allow_rejection: Annotated[bool, Meta(description="If false, hold what fits and keep trying.")] = True
@@ -119,6 +121,7 @@ _RULES = rule(
         "(has(self.lend) && self.lend))",
         "splitFrom, nodeSelector, tolerations and lend need gpus",
     ),
+    ("has(self.gpus) || !has(self.topology)", "topology needs gpus"),
 )
 
 

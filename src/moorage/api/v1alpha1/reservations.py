@@ -13,6 +13,7 @@ from moorage.api.k8s.pods import Toleration
 from moorage.api.meta import API, GROUP, Condition, Kind, Object, Wire
 from moorage.api.v1alpha1.flavors import Flavor
 from moorage.api.v1alpha1.pipelines import Decision
+from moorage.api.v1alpha1.topologies import WantedTopology
 
 REQUEST_ID = f"{GROUP}/request-id"
 """Annotation: the request that last wrote an object."""
@@ -115,6 +116,7 @@ class ReservationSpec(Wire):
     adopt: bool = True
     node_selector: Selector = {}
     tolerations: Tolerations = ()
+    topology: WantedTopology | None = None
     target_host: Text = ""
     cards: Annotated[tuple[HeldCard, ...], Meta(max_length=64)] = ()
     committed_resource_reservation: VmSlot | None = None

@@ -7,7 +7,6 @@ from moorage import clock
 from moorage.api.durations import seconds
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import ObjectMeta, find_condition
-from moorage.api.operators.gangs import gang_key
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, TERMINATE_INSTANCE, ClaimSpec, NodeClaim, PodRef
 from moorage.api.v1alpha1.pools import NodePool, PoolSpec
 from moorage.api.v1alpha1.routing import wanted_pool
@@ -80,7 +79,7 @@ class PodController:
             )
             await self._report(pod, _notice(Why.UNSUPPORTED, message))
             return None
-        if gang := gang_key(pod):
+        if gang := self._runtime.gang_of(pod):
             message = f"It is in the gang {gang}, which starts whole on the fleet or not at all."
             await self._report(pod, _notice(Why.UNSUPPORTED, message))
             return None

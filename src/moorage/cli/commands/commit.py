@@ -158,6 +158,12 @@ def create(
     lend: Annotated[bool, typer.Option("--lend", help="Let preemptible pods use idle cards.")] = False,
     adopt: Annotated[bool, typer.Option(help="Count the team's running pods towards the amount.")] = True,
     selector: Annotated[list[str] | None, typer.Option("--node-selector", metavar="NAME=VALUE")] = None,
+    required_topology: Annotated[
+        str, typer.Option(metavar="LABEL", help="All on nodes with one value of this label.")
+    ] = "",
+    preferred_topology: Annotated[
+        str, typer.Option(metavar="LABEL", help="On as few values of this label as can be.")
+    ] = "",
     dry_run: DryRun = False,
     timeout: Timeout = 60,
     tz: Zone = None,
@@ -170,6 +176,7 @@ def create(
     """Book GPUs for a team. A refusal stores nothing, names what would fit, and exits 1."""
     from moorage.api.v1alpha1.commitments import CommitmentSpec
     from moorage.api.v1alpha1.reservations import Gpus
+    from moorage.api.v1alpha1.topologies import WantedTopology
 
     call = _Call(kubeconfig, context, config, overrides, output, zone_named(tz), dry_run, timeout)
     spec = CommitmentSpec(
@@ -178,6 +185,9 @@ def create(
         lend=lend,
         adopt=adopt,
         node_selector=pairs(selector, "--node-selector"),
+        topology=WantedTopology(required_topology, preferred_topology)
+        if required_topology or preferred_topology
+        else None,
         **_window(start, end, length, call.zone),
     )
     _submit(call, name, lambda _: spec)

@@ -1,6 +1,7 @@
 """`moorage defrag`."""
 
 import asyncio
+import itertools
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -34,6 +35,12 @@ def defrag(
         int | None, typer.Option(min=1, help="Free this many cards. Default: all that can be.")
     ] = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Free every card of this many nodes.")] = None,
+    level: Annotated[
+        str,
+        typer.Option(
+            metavar="LABEL", help="Free every node that has one value of this label, such as a rack."
+        ),
+    ] = "",
     model: Annotated[str, typer.Option(help="Only cards whose model has these whole words.")] = "",
     max_evictions: Annotated[int, typer.Option(min=1, max=1000, help="The most pods to evict.")] = 20,
     force: Annotated[
@@ -49,7 +56,7 @@ def defrag(
     config: Config = None,
     overrides: Overrides = None,
 ) -> None:
-    """Free whole cards or nodes with the fewest evictions, each of a pod that fits elsewhere."""
+    """Free whole cards, nodes or a rack with the fewest evictions, each of a pod that fits elsewhere."""
     from moorage.api.v1alpha1.defrag import Goal
     from moorage.controller.components import snapshot
     from moorage.controller.defrag import Defragger, Wanted, list_jobs
@@ -57,50 +64,59 @@ def defrag(
 
     if cards and nodes:
         raise InputError("give --cards or --nodes, not both")
-    settings, goal, count = (
-        Settings(config, overrides or ()),
-        Goal.NODES if nodes else Goal.CARDS,
-        cards or nodes,
-    )
+    if level and (cards or nodes):
+        raise InputError("--level frees one whole domain, so it takes no --cards or --nodes")
+    settings = Settings(config, overrides or ())
+    goal = Goal.NODES if nodes or level else Goal.CARDS
+    unit = "domains" if level else goal.value
+    count = 1 if level else cards or nodes
 
     async def run(client: "Client") -> bool:
         runtime, _ = await snapshot(client, settings)
-        defragger = Defragger(runtime, Wanted(goal, model, force), await list_jobs(client))
+        defragger = Defragger(runtime, Wanted(goal, model, force, level), await list_jobs(client))
         proposal = defragger.propose(count or _ALL, max_evictions)
+        steps = _steps(proposal)
         if output is Format.TABLE:
-            _print_plan(proposal, goal)
+            _print_plan(proposal, unit)
         freed = 0
         if proposal.targets and not dry_run:
             evictions = sum(len(target.moves) for target in proposal.targets)
             await asyncio.to_thread(confirm, f"Evict {evictions} pod{'s' * (evictions > 1)}?", yes=yes)
-            freed = await _carry_out(defragger, proposal.targets, timeout)
-            (say if output is Format.TABLE else tell)(f"Idle {goal} gained: {freed}.")
+            freed = await _carry_out(defragger, steps, timeout)
+            (say if output is Format.TABLE else tell)(f"Idle {unit} gained: {freed}.")
         if output is Format.JSON:
             plan = {"targets": msgspec.to_builtins(proposal.targets), "obstacles": proposal.obstacles}
             print_json({"goal": goal, **plan, "freed": freed})
-        if count and len(proposal.targets) < count:
-            complain(f"only {len(proposal.targets)} of the {count} {goal} asked for can be freed")
-        return len(proposal.targets) >= (count or 0) and (dry_run or freed >= len(proposal.targets))
+        if count and len(steps) < count:
+            complain(f"only {len(steps)} of the {count} {unit} asked for can be freed")
+        return len(steps) >= (count or 0) and (dry_run or freed >= len(steps))
 
     if not with_cluster(kubeconfig, context, run):
         raise typer.Exit(1)
 
 
-async def _carry_out(defragger: "Defragger", targets: "list[DefragTarget]", seconds: int) -> int:
+def _steps(proposal: "Proposal") -> "list[list[DefragTarget]]":
+    """The targets that are freed together."""
+    return [list(step) for _, step in itertools.groupby(proposal.targets, key=_named)]
+
+
+async def _carry_out(defragger: "Defragger", steps: "list[list[DefragTarget]]", seconds: int) -> int:
     """Returns how many more are idle than before, as counted and not as planned."""
     async with defragger.watching():
         before = defragger.idle()
-        for target in targets:
-            tell(f"Clearing {_named(target)}")
+        for done, step in enumerate(steps):
+            tell(f"Clearing {_named(step[0])}")
             try:
-                await defragger.free(target, seconds)
+                await defragger.free(step, seconds)
             except MoorageError as error:
-                complain(f"{_named(target)}: {error}")
-                return min(defragger.idle() - before, targets.index(target))
+                complain(f"{_named(step[0])}: {error}")
+                return min(defragger.idle() - before, done)
         return defragger.idle() - before
 
 
 def _named(target: "DefragTarget") -> str:
+    if target.domain:
+        return target.domain
     return f"{target.cards[0]} on {target.node}" if len(target.cards) == 1 else target.node
 
 
@@ -115,7 +131,7 @@ def _print_plan(proposal: "Proposal", goal: str) -> None:
             ),
         )
         say()
-    say(f"{goal.capitalize()} to free: {len(proposal.targets)}. Evictions: {len(moves)}.")
+    say(f"{goal.capitalize()} to free: {len(_steps(proposal))}. Evictions: {len(moves)}.")
     for why, count in proposal.obstacles.most_common():
         say(f"{count} cannot be freed: {why}.")
 

@@ -15,7 +15,6 @@ from moorage.cli.options import (
     with_cluster,
 )
 from moorage.cli.output import print_json, print_table, say
-from moorage.errors import MoorageError
 
 if TYPE_CHECKING:
     from moorage.controller.explain import Explanation
@@ -78,7 +77,9 @@ def _holders(card: "CardStatus") -> str:
 
 
 def explain(
-    pod: Annotated[str, typer.Argument(metavar="POD", help="NAME or NAMESPACE/NAME.")],
+    pod: Annotated[
+        str, typer.Argument(metavar="POD", help="NAME or NAMESPACE/NAME; or an owner, such as job/NAME.")
+    ],
     namespace: Namespace = None,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -89,19 +90,13 @@ def explain(
     """Say why a pod waits and what would let it fit, or why it is where it is."""
     from moorage.controller.components import snapshot
     from moorage.controller.explain import explain_pod
+    from moorage.controller.workloads import find_pod
     from moorage.runtime.settings import Settings
 
     settings = Settings(config, overrides or ())
     runtime, components = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
-    pods, name = runtime.pods.items, pod.rpartition("/")[2]
-    usual = f"{namespace or runtime.client.namespace}/{name}"
-    key = pod if "/" in pod and (pod in pods or not pod.startswith(("pod/", "pods/"))) else usual
-    if key not in pods:
-        elsewhere = [other for other, item in pods.items() if item.metadata.name == name][:3]
-        raise MoorageError(
-            f"there is no pod {key}" + (f". Try {' or '.join(elsewhere)}." if elsewhere else "")
-        )
-    (print_json if output is Format.JSON else _print_explanation)(explain_pod(runtime, components, pods[key]))
+    found = find_pod(runtime.pods.items, pod, namespace or runtime.client.namespace)
+    (print_json if output is Format.JSON else _print_explanation)(explain_pod(runtime, components, found))
 
 
 def _print_explanation(explanation: "Explanation") -> None:

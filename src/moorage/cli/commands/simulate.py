@@ -71,6 +71,15 @@ def simulate(
         int | None,
         typer.Option(min=1, help="With --timed: pods save their work every so many seconds. Default: never."),
     ] = None,
+    topology: Annotated[
+        str,
+        typer.Option(
+            metavar="COLUMNS", help="The columns of --nodes that are levels, widest first: block,rack."
+        ),
+    ] = "",
+    required_topology: Annotated[
+        str, typer.Option(metavar="COLUMN", help="One of those, which every gang must stay in one value of.")
+    ] = "",
     until: Annotated[int | None, typer.Option(min=0, help="With --timed: stop at this second.")] = None,
     placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve here.")] = None,
@@ -82,7 +91,8 @@ def simulate(
     from moorage.placement.queue.backfill import BackfillOptions
     from moorage.simulator.chart import draw
     from moorage.simulator.jobs import PodSize, read_jobs
-    from moorage.simulator.replay import Replay, packer_for, sample
+    from moorage.simulator.racks import percent_in_fewest
+    from moorage.simulator.replay import Network, Replay, packer_for, sample
     from moorage.simulator.summary import summarise
     from moorage.simulator.trace import read_nodes, read_pods, read_teams
 
@@ -101,7 +111,11 @@ def simulate(
         raise InputError("--placements describes one run. Give one --policy, and leave --seeds out.")
     for path in filter(None, (placements, svg)):
         _check_target(path, inputs=(nodes, source, teams or source))
-    hosts = read_nodes(nodes)
+    levels = tuple(dict.fromkeys(filter(None, map(str.strip, topology.lower().split(",")))))
+    network = Network(levels, required_topology.strip().lower())
+    if network.required not in ("", *levels):
+        raise InputError(f"--required-topology {quoted(required_topology)} is not one of --topology")
+    hosts = read_nodes(nodes, levels)
     size = PodSize(max(len(host.cards) for host in hosts), 1000 * cpus_per_gpu, 1024 * gib_per_gpu)
     trace = read_jobs(source, size) if jobs else read_pods(source, timed=timed)
     numbers = range(seed or 0, (seed or 0) + seeds)
@@ -132,6 +146,7 @@ def simulate(
                     allowances,
                     rules,
                     save_every or math.inf,
+                    network,
                 )
                 for fleet, arrivals in samples
             )
@@ -142,6 +157,7 @@ def simulate(
         label = f"{chosen}, backfill {mode}" if backfill else chosen.value
         summary, curves[label] = summarise(chosen, runs, timed=timed)
         summary.backfill = mode if backfill else None
+        summary.gangs_in_fewest_domains = percent_in_fewest(runs[0], hosts, levels) if levels else None
         summaries.append(summary)
     if placements:
         _write(placements, _placements(runs[0]))

@@ -37,6 +37,7 @@ def template(name: str, spec: CommitmentSpec) -> ReservationSpec:
         adopt=spec.adopt,
         node_selector=spec.node_selector,
         tolerations=spec.tolerations,
+        topology=spec.topology,
     )
 
 
@@ -94,7 +95,8 @@ class GpuCutter:
 
     def suits(self, slot: ReservationSpec) -> bool:
         def sort(spec: ReservationSpec) -> object:
-            return _sized(spec.gpus, 1), spec.node_selector, spec.availability_zone, spec.tolerations
+            level = spec.topology.required if spec.topology else ""
+            return _sized(spec.gpus, 1), spec.node_selector, spec.availability_zone, spec.tolerations, level
 
         return sort(slot) == sort(self._template)
 
@@ -192,6 +194,9 @@ class GpuCutter:
     def rejection(self, held: int, fresh: bool) -> Steps[RejectionError]:
         state, terms, what = self._draft.state, self._terms, f"{self._gpus.model or 'GPU'}"
         message = f"insufficient capacity: {held} of {self.wanted} {what} can be promised for that window"
+        if level := terms.topology.required:
+            is_known = state.engine.listers.columns.domains(state.ledger, level).codes.any()
+            message += f" in one {level}" + ("" if is_known else " (no node has that label)")
         start = (yield from earliest_start(state.engine, state.ledger, terms, self.wanted)) if fresh else None
         if start is not None:
             message += f"; all {self.wanted} fit from {moment(start):%Y-%m-%dT%H:%M:%SZ}"

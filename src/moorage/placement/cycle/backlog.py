@@ -13,12 +13,13 @@ from moorage.ledger.ledger import Ledger
 from moorage.placement.cycle.plan import Blocked
 from moorage.placement.cycle.planner import Planner
 from moorage.placement.engine.engine import Engine
-from moorage.placement.gangs.assignment import as_borrower
 from moorage.placement.gangs.gang import PodSet
+from moorage.placement.gangs.greedy import as_borrower
 from moorage.placement.gangs.replacements import Replacements
 from moorage.placement.gangs.tracker import GangTracker
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal, refusal
+from moorage.placement.model.topology import down_to
 from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import must_stay_in_quota
 from moorage.placement.preemption.evictions import Grounds
@@ -114,7 +115,8 @@ class Backlog:
             return self.nominate(work, member_fits, grounds)
         self.queue.bring_back(self.queue.equivalence_class(work.id))
         is_gang = self.gangs.pod_set(work.id) is not None
-        placed = [self.start(member, candidate.placement) for member, candidate in member_fits]
+        real = (member_fit for member_fit in member_fits if not member_fit.member.is_stand_in)
+        placed = [self.start(member, candidate.placement) for member, candidate in real]
         if not is_gang:
             return placed[0]
         self.forget(work.id)
@@ -269,7 +271,8 @@ class Backlog:
         commonest, copies = first.most_common(1)[0] if first else (next(iter(samples)), 1)
         unschedulable.gang = True
         unschedulable.requests = (samples.pop(commonest), *samples.values())
-        unschedulable.topology = pod_set.terms.required_topology
+        terms = pod_set.terms
+        unschedulable.topology = down_to(terms.levels, terms.root.required) if terms.root.required else ()
         slot_groups = (slot_group_for(self._ledger, request) for request in unschedulable.requests)
         has_slots = any(slot_group in self._ledger.slot_groups for slot_group in slot_groups)
         has_slots = has_slots or unschedulable.borrows_slots

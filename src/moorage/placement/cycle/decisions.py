@@ -12,8 +12,9 @@ from moorage.placement.cycle.plan import Blocked, Plan
 from moorage.placement.cycle.planner import Running
 from moorage.placement.cycle.victim_rules import VictimRules
 from moorage.placement.engine.engine import Engine
-from moorage.placement.gangs.assignment import Assigner, Assignment, check_undisturbed, place
+from moorage.placement.gangs.assignment import Assigner, Assignment, check_undisturbed
 from moorage.placement.gangs.gang import PodSet
+from moorage.placement.gangs.greedy import place
 from moorage.placement.model.pausable import Steps, finish
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Reason, Refusal, refusal
@@ -37,7 +38,11 @@ class Decider:
         self._backlog = backlog
         self.victim_search = VictimSearch(ledger, engine)
         self._eviction_context = EvictionContext(
-            ledger, engine.listers.disruptions, backlog.nominations.doomed(), backlog.gangs.minimum
+            ledger,
+            engine.listers.disruptions,
+            backlog.nominations.doomed(),
+            backlog.gangs.minimum,
+            backlog.gangs.spares,
         )
         backlog.gangs.redefined.append(self.victim_search.gang_changed)
 
@@ -57,8 +62,8 @@ class Decider:
 
         Nothing changes.
         """
-        assigner = self._assigner(self._backlog.backfill.reserved_from(work), None)
-        plan = Plan(self._ledger, self._engine, assigner, work, self._pod_set(work))
+        assigner = self._assigner(work, self._backlog.backfill.reserved_from(work), None)
+        plan = Plan(self._ledger, self._engine, assigner, work)
         made = finish(plan.make(None, None, may_reserve=True))
         return made.reservation if isinstance(made, Blocked) else None
 
@@ -127,7 +132,7 @@ class Decider:
         rows = set(planner.touched_rows)
         for other, assigner in planner.short_of_cards():
             if position(other) <= position(work):
-                rows.update(assigner.usable_rows([m for one in self._pod_set(other).choices for m in one]))
+                rows.update(assigner.usable_rows())
         return rows
 
     def _note_if_starving(self, work: Waiting, why: Refusal) -> None:
@@ -163,8 +168,8 @@ class Decider:
         if nomination and (yield from self._still_stands(nomination)):
             made = None
         else:
-            running.assigner = self._assigner(backlog.backfill.reserved_from(work), nomination)
-            plan = Plan(self._ledger, self._engine, running.assigner, work, self._pod_set(work))
+            running.assigner = self._assigner(work, backlog.backfill.reserved_from(work), nomination)
+            plan = Plan(self._ledger, self._engine, running.assigner, work)
             made = yield from plan.make(
                 known,
                 rules,
@@ -195,7 +200,8 @@ class Decider:
     def _still_stands(self, nomination: Nomination) -> Steps[bool]:
         backlog = self._backlog
         for member, _ in nomination.member_fits:
-            if (backlog.gangs.member(member.id) or backlog.queue.get(member.id)) is not member:
+            current = backlog.gangs.member(member.id) or backlog.queue.get(member.id)
+            if current is not member and not member.is_stand_in:
                 return False
         return bool(nomination.preempted) and (yield from backlog.nominations.stands(nomination))
 
@@ -214,10 +220,10 @@ class Decider:
 
     def _assign_as_nominated(self, work: Waiting) -> Steps[Assignment | None]:
         choices = self._pod_set(work).choices
-        members = next((choice for choice in choices if all(member.nominated for member in choice)), None)
+        members = next((one for one in choices if all(m.nominated or m.is_stand_in for m in one)), None)
         if members is None:
             return None
-        assigner = self._assigner(NOTHING_RESERVED, None)
+        assigner = self._assigner(work, NOTHING_RESERVED, None)
         assignment = yield from assigner.assign(members, None, pinned=True)
         for maker in self._rules(work):
             if isinstance(assignment, Assignment):
@@ -225,10 +231,9 @@ class Decider:
             assignment = yield from assigner.assign(members, None, maker.make(), pinned=True)
         if isinstance(assignment, Refusal):
             return None
-        if any(
-            candidate.placement.host.name != member.nominated for member, candidate in assignment.member_fits
-        ):
-            return None
+        for member, candidate in assignment.member_fits:
+            if member.nominated not in ("", candidate.placement.host.name):
+                return None
         victims = (victim.pod_info for victim in assignment.victims)
         if len(members) == 1 and any(victim and not victim.terminating for victim in victims):
             # The nomination may be stale. Nobody more is evicted for a pod that fits elsewhere.
@@ -239,8 +244,9 @@ class Decider:
     def _pod_set(self, work: Waiting) -> PodSet:
         return self._backlog.gangs.pod_set(work.id) or PodSet(((work,),))
 
-    def _assigner(self, reserved: ReservedRoom, nomination: Nomination | None) -> Assigner:
-        return Assigner(self._ledger, self._engine, self.victim_search, reserved, nomination)
+    def _assigner(self, work: Waiting, reserved: ReservedRoom, nomination: Nomination | None) -> Assigner:
+        pod_set = self._pod_set(work)
+        return Assigner(self._ledger, self._engine, self.victim_search, pod_set, reserved, nomination)
 
     def _rules(self, work: Waiting, nomination: Nomination | None = None) -> VictimRules:
         return VictimRules(self._eviction_context, self._backlog.queue.fair_shares, work, nomination)

@@ -4,17 +4,18 @@ In order: it starts; it borrows a slot; it evicts; it reserves room; it waits. M
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
 from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Ledger
+from moorage.placement.cycle.gang_refusals import GangRefusals
 from moorage.placement.cycle.victim_rules import VictimRules
 from moorage.placement.engine.engine import Engine
-from moorage.placement.gangs.assignment import Assigner, Assignment, TopologyDomain
-from moorage.placement.gangs.gang import PodSet
+from moorage.placement.gangs.assignment import Assigner, Assignment
 from moorage.placement.gangs.min_resources import beyond_the_fleet, short_of
+from moorage.placement.gangs.scopes import Scope
 from moorage.placement.model.pausable import Steps
 from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Reason, Refusal, refusal
 from moorage.placement.model.reserved_room import BackfillReservation
@@ -38,14 +39,13 @@ class Blocked(NamedTuple):
 
 
 class Plan:
-    def __init__(
-        self, ledger: Ledger, engine: Engine, assigner: Assigner, work: Waiting, pod_set: PodSet
-    ) -> None:
+    def __init__(self, ledger: Ledger, engine: Engine, assigner: Assigner, work: Waiting) -> None:
         self._ledger = ledger
         self._engine = engine
         self._assigner = assigner
         self._work = work
-        self._pod_set = pod_set
+        self._pod_set = assigner.pod_set
+        self._refusals = GangRefusals(ledger, engine, assigner, work)
         self._team = ledger.teams.find(work.owner.namespace) or ""
 
     def make(
@@ -70,17 +70,15 @@ class Plan:
             return assignment
         self._assigner.scarce = False
         yield from self._catch_up(CapacityView.EMPTY)
-        fits_empty_fleet = self._assigner.domains(
-            self._pod_set, self._pod_set.choices[-1], CapacityView.EMPTY
-        )
+        fits_empty_fleet = next(self._assigner.scopes(self._pod_set.choices[-1], CapacityView.EMPTY), None)
         if not fits_empty_fleet or beyond_the_fleet(self._ledger, self._pod_set):
-            return Blocked(known or self._too_large())
+            return Blocked(known or self._refusals.too_large())
         if rules and (assignment := (yield from self._by_evicting(rules))):
             return assignment
         # After a change of leader, the room that it had gathered has nothing else to protect it.
         self._assigner.scarce = not has_reservation
         reservation = (yield from self._reserve()) if may_reserve else None
-        return Blocked(known or self._no_room(outcome), reservation)
+        return Blocked(known or self._refusals.no_room(outcome), reservation)
 
     def _past_the_limit(self, why: Refusal, rules: VictimRules | None) -> Steps[Assignment | None]:
         if why.reason is Reason.TEAM_LIMIT and rules and rules.could_free_a_limit:
@@ -106,11 +104,19 @@ class Plan:
 
     def _first_that_fits(self) -> Steps[Assignment | Refusal | None]:
         outcome: Assignment | Refusal | None = None
+        failed: list[tuple[tuple[Waiting, ...], Scope]] = []
         for members in self._pod_set.choices:
-            for domain in self._assigner.domains(self._pod_set, members, None):
-                outcome = yield from self._assigner.assign(members, domain)
+            for scope in self._assigner.scopes(members, None):
+                outcome = yield from self._assigner.assign(members, scope)
                 if isinstance(outcome, Assignment):
                     return short_of(self._ledger, self._pod_set, outcome) or outcome
+                if outcome.reason not in NOT_ABOUT_ROOM:
+                    failed.append((members, scope))
+        for members, scope in failed:
+            if self._assigner.could_search_help(members) and (
+                found := (yield from self._assigner.search(members, scope))
+            ):
+                return short_of(self._ledger, self._pod_set, found) or found
         return outcome
 
     def _cheapest(
@@ -122,13 +128,13 @@ class Plan:
     ) -> Steps[Assignment | None]:
         found = []
         members = self._pod_set.choices[-1]
-        domains: list[TopologyDomain] = [None]
+        scopes: Iterable[Scope | None] = [None]
         # The search for victims screens hosts itself, which is all that one pod needs.
         if self._work.owner.kind == POD_GROUP:
             yield from self._catch_up(capacity_view)
-            domains = self._assigner.domains(self._pod_set, members, capacity_view)
-        for domain in domains:
-            outcome = yield from self._assigner.assign(members, domain, rule(), start)
+            scopes = self._assigner.scopes(members, capacity_view)
+        for scope in scopes:
+            outcome = yield from self._assigner.assign(members, scope, rule(), capacity_view, start)
             if isinstance(outcome, Assignment) and not short_of(self._ledger, self._pod_set, outcome):
                 found.append(outcome)
             if len(found) == _DOMAINS_COMPARED:
@@ -179,30 +185,6 @@ class Plan:
         )
         reservation = BackfillReservation({}, math.inf, self._team, wanted) if possible else None
         return Blocked(refusal(rejection.reason, rejection.problem), reservation)
-
-    def _named(self) -> str:
-        topology, count = self._pod_set.terms.required_topology, len(self._pod_set.choices[0])
-        more = " more" if self._work.half_bound else ""
-        members = f"{count}{more} members at once" if count > 1 else f"1{more} member"
-        return f"gang {self._work.owner} needs {members}" + (f", in one {topology}" if topology else "")
-
-    def _too_large(self) -> Refusal:
-        why = self._impossible() or "it would not fit even an empty fleet"
-        return refusal(Reason.GANG_TOO_LARGE, f"{Reason.GANG_TOO_LARGE}: {self._named()}, and {why}")
-
-    def _impossible(self) -> str:
-        """A cause more exact than its size."""
-        ledger, engine, terms = self._ledger, self._engine, self._pod_set.terms
-        label = terms.required_topology
-        if label and not engine.listers.columns.domains(ledger, label).codes.any():
-            return "no node has that label"
-        if (member := self._assigner.misfit(self._pod_set.choices[-1])) is not None:
-            return f"{member.owner} fits no node, even an empty one: {engine.place(ledger, member.request)}"
-        return beyond_the_fleet(ledger, self._pod_set)
-
-    def _no_room(self, cause: Refusal | None) -> Refusal:
-        note = f"{Reason.GANG_NO_ROOM}: {self._named()}, and there is not that much room"
-        return refusal(Reason.GANG_NO_ROOM, f"{note}: {cause}" if cause else note)
 
 
 def _harm(cost: Callable[[list[Claim]], tuple[float, int]], assignment: Assignment) -> tuple[float, int]:

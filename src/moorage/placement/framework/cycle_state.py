@@ -1,6 +1,6 @@
 """What the steps of a pipeline are given."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,7 @@ from moorage.placement.model.columns import Columns, Counts, Mask
 from moorage.placement.model.pod_counts import PodCounts, Value
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import NOTHING_RESERVED, ReservedRoom
+from moorage.placement.model.topology import Levels
 from moorage.placement.packing.packer import Packer, Ranking
 
 
@@ -35,10 +36,16 @@ class Listers:
     """Hosts that maintenance is at work on, or will drain next."""
     gang_size: Callable[[str], int] = field(default=lambda _: 0)
     """The minimum of a gang, by its key."""
+    topologies: Sequence[Levels] = ((),)
+    """In the order in which a label is looked for. The first is the default, and may be empty."""
     pod_counts: PodCounts = field(init=False)
 
     def __post_init__(self) -> None:
         self.pod_counts = PodCounts(self.namespace_labels)
+
+    @property
+    def default_topology(self) -> Levels:
+        return self.topologies[0]
 
 
 class CycleState:

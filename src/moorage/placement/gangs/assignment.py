@@ -4,60 +4,52 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from moorage.ledger.allowances import summed
 from moorage.ledger.claims import Claim
-from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Ledger, StalePlanError, Transaction
 from moorage.ledger.tally import by_model
-from moorage.placement.engine.engine import Engine, most_copies
+from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import CycleState
-from moorage.placement.gangs.gang import PodSet, in_domain
-from moorage.placement.model.columns import Counts, Mask, Scores
+from moorage.placement.gangs.gang import PodSet
+from moorage.placement.gangs.greedy import Greedy, MemberPlacer, as_borrower
+from moorage.placement.gangs.groups import all_groups
+from moorage.placement.gangs.layout import Layout, as_parts
+from moorage.placement.gangs.ranks import in_rank_order
+from moorage.placement.gangs.room import AnyView, Room, batches_of
+from moorage.placement.gangs.scopes import Scope, as_written, model_choices
+from moorage.placement.gangs.search import Search, SearchBudget, could_search_help
 from moorage.placement.model.pausable import Steps
-from moorage.placement.model.placement import Placement
-from moorage.placement.model.reasons import NOT_ABOUT_ROOM, Reason, Refusal
+from moorage.placement.model.reasons import Refusal
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import ReservedRoom
-from moorage.placement.packing.shapes import shape_of
-from moorage.placement.packing.table import AbovePriority, CapacityView
+from moorage.placement.model.topology import above_nodes
+from moorage.placement.packing.table import CapacityView
 from moorage.placement.plugins.pod_affinity import concerns
-from moorage.placement.plugins.recent_failures import hosts_to_avoid
-from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import must_stay_in_quota
 from moorage.placement.preemption import limit_victims
-from moorage.placement.preemption.candidates import Candidate, only
 from moorage.placement.preemption.evictions import EvictionRule, Grounds
 from moorage.placement.preemption.host_victims import VictimRule
 from moorage.placement.preemption.nominations import MemberFit, Nomination
 from moorage.placement.preemption.victim_search import VictimSearch
+from moorage.placement.queue.equivalence import Equivalence
 from moorage.placement.queue.waiting import Waiting
-from moorage.placement.reservations.owners import place_in_slots
 from moorage.placement.teams.charges import charges_by_model
 
-TopologyDomain = tuple[str, str] | None
-"""A node label and its value."""
+_PREFERRED_DOMAINS_TRIED = 3
 
 
 class Assignment(NamedTuple):
     trial: Transaction
-    """Has the members put, and their victims released."""
+    """Has the members' room taken, and their victims released."""
     member_fits: list[MemberFit]
     grounds: Grounds = Grounds.PRIORITY
 
     @property
     def victims(self) -> list[Claim]:
         return [victim for member_fit in self.member_fits for victim in member_fit.candidate.victims]
-
-
-class _Batch(NamedTuple):
-    """Members that are alike."""
-
-    members: list[Waiting]
-    copies: Counts
-    """How many of them each host could take at most."""
 
 
 class Assigner:
@@ -68,13 +60,16 @@ class Assigner:
         ledger: Ledger,
         engine: Engine,
         victim_search: VictimSearch,
+        pod_set: PodSet,
         reserved: ReservedRoom,
         before: Nomination | None,
     ) -> None:
         self._ledger = ledger
         self._engine = engine
         self._victim_search = victim_search
+        self._equivalence = Equivalence(ledger, engine)
         self._before = before
+        self.pod_set = pod_set
         self.reserved = reserved
         self.nominated_nodes: Mapping[str, str] = before.hosts if before else {}
         self.trial: Transaction | None = None
@@ -83,88 +78,141 @@ class Assigner:
         """Whether pods behind it in the queue could take so many cards that it would not fit."""
         self.borrows_slots = False
         """Whether a member that fits nowhere else may go on to others' lent or future slots."""
+        self.budget = SearchBudget.for_members(len(pod_set.choices[0]))
         self._usable_rows: list[int] | None = None
 
-    def usable_rows(self, members: Sequence[Waiting]) -> list[int]:
+    def usable_rows(self) -> list[int]:
         """The hosts that a member could use if they were empty. Pods elsewhere do not compete with it."""
         if self._usable_rows is None:
-            copies = sum(batch.copies for batch in self._batches(members, CapacityView.EMPTY))
-            self._usable_rows = np.flatnonzero(copies).tolist()
+            room = self.room(CapacityView.EMPTY)
+            batches = batches_of(member.request for choice in self.pod_set.choices for member in choice)
+            self._usable_rows = np.flatnonzero(sum(room.most(batch.request) for batch in batches)).tolist()
         return self._usable_rows
 
-    def domains(
-        self, pod_set: PodSet, members: Sequence[Waiting], capacity_view: CapacityView | AbovePriority | None
-    ) -> list[TopologyDomain]:
+    def room(self, capacity_view: AnyView) -> Room:
+        return Room(
+            self._engine, self._new_trial() if self._before else self._ledger, self.reserved, capacity_view
+        )
+
+    def layout(self, room: Room, scope: Scope) -> Layout:
+        return Layout(room, self.pod_set, scope.requests, self.nominated_nodes)
+
+    def scopes(self, members: Sequence[Waiting], capacity_view: AnyView) -> Iterator[Scope]:
         """Where the members might all fit, judged by arrays alone, in the order to try.
 
-        With no capacity view the fleet is taken as it is, and the tightest domain comes first. With one, room
-        has to be made, and the domain that has the most already does.
+        With no capacity view the fleet is taken as it is. With one, room has to be made.
         """
-        terms = pod_set.terms
-        # Room that is held for this very work looks taken.
-        has_own_room = self._has_own_room(members)
-        batches = list(self._batches(members, CapacityView.EMPTY if has_own_room else capacity_view))
-        if capacity_view is None:
-            is_tight = any(batch.copies.sum() < 2 * len(batch.members) for batch in batches)
-            self.scarce = (is_tight or bool(terms.required_topology)) and not has_own_room
-        if any(batch.copies.sum() < len(batch.members) for batch in batches):
-            return []
-        # A preference is not worth more victims, or a longer wait.
-        if not terms.required_topology and (capacity_view or not terms.preferred_topology):
-            return [None]
-        ordered = self._ordered_domains(
-            pod_set, members, batches, roomiest_first=bool(capacity_view) or has_own_room
+        room = self.room(capacity_view)
+        whole = self._as_written(members)
+        times_over = min(
+            room.most(one.request).sum() / one.size for one in batches_of(whole.requests.values())
         )
-        return ordered if terms.required_topology else [*ordered, None]
+        root = self.pod_set.terms.root
+        if capacity_view is None:
+            needs_a_domain = any(group.required for group in all_groups(root))
+            has_own_room = self._before is not None or room.has_slots(members[0].request)
+            self.scarce = (times_over < 2 or needs_a_domain) and not has_own_room
+        if times_over < 1:
+            return
+        for scope in model_choices(room, self.pod_set, whole):
+            yield from self._in_domains(room, members, scope)
 
     def assign(
         self,
         members: Sequence[Waiting],
-        domain: TopologyDomain,
+        scope: Scope | None = None,
         rule: VictimRule | None = None,
+        capacity_view: AnyView = None,
         start: float = -math.inf,
         *,
         pinned: bool = False,
     ) -> Steps[Assignment | Refusal]:
-        """`rule` says who may be displaced. With `pinned`, each member may go only to its nominated host."""
-        trial = self._ledger.transaction()
-        self.trial = trial
-        if self._before:
-            for hold in self._before.holds:
-                trial.release(hold.id)
+        """Each member takes its best host in turn. `rule` says who may be displaced, within `capacity_view`.
+
+        With `pinned`, each member may go only to its nominated host.
+        """
+        scope = scope or self._as_written(members)
+        if start > -math.inf:
+            scope = scope._replace(
+                requests={id_: replace(one, start=start) for id_, one in scope.requests.items()}
+            )
+        trial = self.trial = self._new_trial()
         eviction = rule if isinstance(rule, EvictionRule) else None
         for_limits = self._release_for_limits(trial, members, eviction) if eviction else []
-        member_fits = []
+        room = Room(self._engine, trial, self.reserved, capacity_view)
+        placer = MemberPlacer(
+            room, self._victim_search, rule, self.nominated_nodes, pinned, self.borrows_slots
+        )
+        layout = self.layout(room, scope) if self.pod_set.terms.levels and not pinned else None
+        greedy = Greedy(placer, self.pod_set, scope, layout)
         try:
-            for member in members:
-                request = in_domain(member.request, *domain) if domain else member.request
-                if start > -math.inf:
-                    request = msgspec.structs.replace(request, start=start)
-                candidate = yield from self._candidate_for(trial, member, request, rule, pinned=pinned)
-                if isinstance(candidate, Refusal):
-                    return candidate
-                if rule:
-                    rule.count(candidate.victims)
-                for victim in candidate.victims:
-                    trial.release(victim.id)
-                trial.put(candidate.placement.claim(member.id, member.owner, member.priority))
-                member_fits.append(MemberFit(member, candidate))
-                self._assume_volumes(member, candidate.placement.host)
-                yield
+            refusal = yield from greedy.place_all(members)
         finally:
-            self.trial = None
-            for member_fit in member_fits:
-                self._engine.listers.storage.assumed.pop(member_fit.member.id, None)
-        if eviction is None:
-            return Assignment(trial, member_fits)
-        if for_limits:
-            self._add_victims_of_limits(trial, member_fits, eviction, for_limits)
-        return Assignment(trial, member_fits, eviction.grounds)
+            self._end_trial(members)
+        if refusal:
+            return refusal
+        if eviction and for_limits:
+            self._add_victims_of_limits(trial, greedy.member_fits, eviction, for_limits)
+        member_fits = greedy.member_fits if pinned else self._ranked(greedy.member_fits)
+        return Assignment(trial, member_fits, eviction.grounds if eviction else Grounds.PRIORITY)
 
-    def misfit(self, members: Sequence[Waiting]) -> Waiting | None:
-        """A member that no host could take."""
-        batches = self._batches(members, CapacityView.EMPTY)
-        return next((batch.members[0] for batch in batches if not batch.copies.any()), None)
+    def could_search_help(self, members: Sequence[Waiting]) -> bool:
+        return not self.budget.is_spent and could_search_help(self._equivalence, self.pod_set, members)
+
+    def search(self, members: Sequence[Waiting], scope: Scope) -> Steps[Assignment | None]:
+        """For members that `assign` could not fit on free room."""
+        trial = self.trial = self._new_trial()
+        room = Room(self._engine, trial, self.reserved)
+        try:
+            found = yield from Search(
+                room, self._equivalence, self.pod_set, members, scope, self.budget
+            ).run()
+        finally:
+            self._end_trial(members)
+        return Assignment(trial, self._ranked(found)) if found else None
+
+    def _as_written(self, members: Sequence[Waiting]) -> Scope:
+        if self.borrows_slots:
+            return Scope({member.id: as_borrower(member.request) for member in members})
+        return as_written(members)
+
+    def _in_domains(self, room: Room, members: Sequence[Waiting], scope: Scope) -> Iterator[Scope]:
+        terms = self.pod_set.terms
+        if not terms.levels:
+            yield scope
+            return
+        layout = self.layout(room, scope)
+        root = as_parts(self.pod_set, members)
+        if terms.root.required:
+            yield from (scope._replace(domain=domain) for domain in layout.domains(root, terms.root.required))
+            return
+        if not layout.has_room_for_children(root):
+            return
+        # On free room the layout finds the fewest racks. Room that has to be made is compared rack by rack.
+        preferred = terms.root.preferred or "".join(above_nodes(terms.levels)[-1:])
+        if room.capacity_view is not None and preferred:
+            domains = layout.domains(root, preferred, most=_PREFERRED_DOMAINS_TRIED)
+            yield from (scope._replace(domain=domain) for domain in domains)
+        yield scope
+
+    def _ranked(self, member_fits: list[MemberFit]) -> list[MemberFit]:
+        return (
+            in_rank_order(self._equivalence, self.pod_set, member_fits)
+            if len(member_fits) > 1
+            else member_fits
+        )
+
+    def _new_trial(self) -> Transaction:
+        trial = self._ledger.transaction()
+        for hold in self._before.holds if self._before else ():
+            trial.release(hold.id)
+        return trial
+
+    def _end_trial(self, members: Sequence[Waiting]) -> None:
+        """The scheduler assumes the members' volumes for good once they are placed."""
+        self.trial = None
+        for member in members:
+            self._engine.listers.storage.assumed.pop(member.id, None)
 
     def _release_for_limits(
         self, trial: Transaction, members: Sequence[Waiting], rule: EvictionRule
@@ -194,122 +242,6 @@ class Assigner:
 
     def _cycle_state(self, trial: Transaction, member: Waiting) -> CycleState:
         return self._engine.cycle_state(trial, member.request, reserved=self.reserved)
-
-    def _has_own_room(self, members: Sequence[Waiting]) -> bool:
-        ledger = self._ledger
-        in_slots = (slot_group_for(ledger, member.request) in ledger.slot_groups for member in members)
-        return self._before is not None or any(in_slots)
-
-    def _nominated_node(self, member: Waiting) -> str:
-        return self.nominated_nodes.get(member.id, member.nominated)
-
-    def _ordered_domains(
-        self, pod_set: PodSet, members: Sequence[Waiting], batches: list[_Batch], *, roomiest_first: bool
-    ) -> list[TopologyDomain]:
-        label = pod_set.terms.required_topology or pod_set.terms.preferred_topology
-        domains = self._engine.listers.columns.domains(self._ledger, label)
-
-        def by_domain(copies: Counts) -> Scores:
-            return np.bincount(domains.codes, copies, len(domains.numbers)).astype(np.float64)
-
-        def times_over_on(hosts: Mask | bool) -> Scores:
-            each = [by_domain(batch.copies * hosts) / len(batch.members) for batch in batches]
-            return np.asarray(np.min(each, axis=0))
-
-        times_over = times_over_on(True)
-        avoided = hosts_to_avoid(self._engine.cycle_state(self._ledger, members[0].request))
-        needs_avoided = (times_over if avoided is None else times_over_on(~avoided)) < 1
-        order = -by_domain(next(self._batches(members, None)).copies) if roomiest_first else times_over
-        values = [
-            value for value, code in domains.numbers.items() if value is not None and times_over[code] >= 1
-        ]
-        if pod_set.terms.required_topology and pod_set.domain is not None:
-            values = [value for value in values if value == pod_set.domain]
-        first = pod_set.domain or self._nominated_domain(members, label)
-
-        def rank(value: str) -> tuple[bool, bool, float, str]:
-            code = domains.numbers[value]
-            return value != first, needs_avoided[code], order[code], value
-
-        return [(label, value) for value in sorted(values, key=rank)]
-
-    def _nominated_domain(self, members: Sequence[Waiting], label: str) -> str | None:
-        for member in members:
-            if host_state := self._ledger.host_state(self._nominated_node(member)):
-                return host_state.host.labels.get(label)
-        return None
-
-    def _candidate_for(
-        self, trial: Transaction, member: Waiting, request: Request, rule: VictimRule | None, *, pinned: bool
-    ) -> Steps[Candidate | Refusal]:
-        engine = self._engine
-        nominated_node = self._nominated_node(member)
-        has_slots = bool(self._ledger.slot_groups)
-        if has_slots and (candidate := place_in_slots(engine, trial, request, nominated_node, self.reserved)):
-            return candidate
-        if pinned:
-            outcome = engine.place(trial, request, only(engine, nominated_node), self.reserved)
-        else:
-            outcome = place(engine, trial, request, self.reserved, nominated_node)
-        if isinstance(outcome, Refusal) and self.borrows_slots:
-            outcome = place(engine, trial, as_borrower(request), self.reserved)
-        if isinstance(outcome, Placement):
-            return Candidate(outcome)
-        if rule is None or Reason.QUOTA in outcome.reasons:
-            return outcome
-        search = self._victim_search
-        candidate = None
-        if has_slots and isinstance(rule, EvictionRule) and rule.reaches_into_slots:
-            candidate = yield from search.find_in_slots(trial, request, rule)
-        if candidate is None and outcome.reason not in NOT_ABOUT_ROOM:
-            candidate = yield from search.find(trial, request, outcome, rule, self.reserved, nominated_node)
-        return candidate or outcome
-
-    def _assume_volumes(self, member: Waiting, host: Host) -> None:
-        """Two members must not count on one volume.
-
-        The scheduler assumes them for good once they are placed.
-        """
-        storage = self._engine.listers.storage
-        if member.request.pod_info and member.request.pod_info.volume_claims:
-            choices = storage.choose(storage.needs(member.request), host)
-            storage.assumed[member.id] = (host.name, [] if isinstance(choices, str) else choices)
-
-    def _batches(
-        self, members: Sequence[Waiting], capacity_view: CapacityView | AbovePriority | None
-    ) -> Iterator[_Batch]:
-        ledger = self._ledger
-        alike: dict[object, list[Waiting]] = {}
-        for member in members:
-            request = member.request
-            rules = (request.tolerations, request.node_selector, request.node_affinity)
-            alike.setdefault((shape_of(request), CapacityView.of(request, ledger.now), rules), []).append(
-                member
-            )
-        for batch in alike.values():
-            request = as_borrower(batch[0].request) if self.borrows_slots else batch[0].request
-            cycle_state = self._engine.cycle_state(ledger, request, reserved=self.reserved)
-            yield _Batch(batch, most_copies(cycle_state, capacity_view))
-
-
-def as_borrower(request: Request) -> Request:
-    """As if it were labelled preemptible."""
-    return msgspec.structs.replace(request, evictable=True)
-
-
-def place(
-    engine: Engine,
-    view: Ledger | Transaction,
-    request: Request,
-    reserved: ReservedRoom,
-    nominated_node: str = "",
-) -> Placement | Refusal:
-    """On `nominated_node` if it fits there: that host was cleared for it, whoever has reserved it since."""
-    if nominated_node:
-        there = engine.place(view, request, only(engine, nominated_node), reserved._replace(backfill=()))
-        if isinstance(there, Placement):
-            return there
-    return engine.place(view, request, reserved=reserved)
 
 
 def check_undisturbed(

@@ -1,14 +1,18 @@
-"""Keeps room for a gang from when a fault sends a member away until its replacement is placed.
+"""Keeps room for a gang from when it loses a member until the replacement is placed.
 
-A replacement exists only once the gang's controller has made it, and by then the queue would have taken the
+Workers that are made only once their leader runs are kept room in the same way. A replacement exists only
+once the gang's controller has made it, and by then the queue would have taken the
 room. So a stand-in is placed in the gang's domain, and its room is a backfill reservation. Many controllers
 restart the whole gang, so the room that its other members leave meanwhile is kept as well.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from moorage.containment import Source, Subject, report
 from moorage.ledger.amounts import Amounts
@@ -16,12 +20,15 @@ from moorage.ledger.claims import ALWAYS, Claim, Owner
 from moorage.ledger.ledger import Change, Ledger, Transaction
 from moorage.ledger.tally import micro_gpus
 from moorage.placement.engine.engine import Engine
-from moorage.placement.gangs.assignment import place
-from moorage.placement.gangs.gang import GangTerms, domain_of, in_domain
+from moorage.placement.framework.pipeline import Pipeline
+from moorage.placement.gangs.bounds import Anchors, to_join
+from moorage.placement.gangs.gang import RunningMember
+from moorage.placement.gangs.greedy import place
+from moorage.placement.gangs.groups import ALONE, GangTerms, Path
 from moorage.placement.gangs.tracker import GangTracker
 from moorage.placement.model.placement import Placement
-from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import BackfillReservation, ReservedRoom
+from moorage.placement.preemption.candidates import among
 from moorage.placement.queue.backfill import BackfillReservations
 from moorage.placement.queue.waiting import POD_GROUP, Waiting
 from moorage.placement.reservations.owners import place_in_slots
@@ -31,21 +38,24 @@ _MOST_STAND_INS = 64
 
 
 class Loss(NamedTuple):
-    """What faults take from one gang."""
+    """The members that one gang lacks."""
 
     size: int
     """How many members it had, running or succeeded."""
     leaving: tuple[Waiting, ...]
     """The members that are sent away. Their replacements will be like them."""
     until: float
+    outlasts_members: bool = True
+    """Whether room is kept even when no member runs any more. A gang that is being deleted needs none."""
 
 
 @dataclass
 class _Kept:
     loss: Loss
-    terms: GangTerms = field(default_factory=lambda: GangTerms(1))
-    domain: str | None = None
-    """This and the terms are remembered, since they go with the gang's last member."""
+    terms: GangTerms = ALONE
+    members: tuple[RunningMember, ...] = ()
+    paths: dict[str, Path] = field(default_factory=dict)
+    """Of those that leave. These three are remembered, since they go with the gang's last member."""
     vacated: list[Claim] = field(default_factory=list)
     """The claims that its other members had."""
     stand_ins: list[Claim] = field(default_factory=list)
@@ -103,10 +113,13 @@ class Replacements:
         members = {member: ledger.claims[member] for member in ledger.tally.gangs.get(key, ())}
         if gang and isinstance(gang.terms, GangTerms):
             kept.terms = gang.terms
-            kept.domain = domain_of(ledger, gang.terms, list(members.values())) or kept.domain
+            kept.members = gang.running_members(ledger, members.values()) or kept.members
+            kept.paths |= {
+                one.id: gang.positions[one.id].path for one in kept.loss.leaving if one.id in gang.positions
+            }
         staying = members.keys() - {member.id for member in kept.loss.leaving}
         lacking = kept.loss.size - len(staying | (gang.succeeded if gang else set()))
-        if lacking <= 0:
+        if lacking <= 0 or not (staying or kept.loss.outlasts_members):
             kept.vacated = []
             kept.stand_ins = []
             kept.is_short = False
@@ -142,7 +155,7 @@ class Replacements:
         claims = []
         for index, member in zip(range(count), itertools.cycle(kept.loss.leaving)):
             earlier_host = earlier_hosts[index] if index < len(earlier_hosts) else ""
-            placement = self._place(trial, member.request, kept, reserved, earlier_host)
+            placement = self._place(trial, member, kept, reserved, earlier_host)
             if placement is None:
                 break
             claims.append(placement.claim(f"stand-in/{index}", member.owner, member.priority))
@@ -150,20 +163,26 @@ class Replacements:
         return claims
 
     def _place(
-        self, trial: Transaction, member: Request, kept: _Kept, reserved: ReservedRoom, earlier_host: str
+        self, trial: Transaction, member: Waiting, kept: _Kept, reserved: ReservedRoom, earlier_host: str
     ) -> Placement | None:
-        label = kept.terms.required_topology or kept.terms.preferred_topology
-        requests = [in_domain(member, label, kept.domain)] if label else []
-        if not kept.terms.required_topology:
-            requests.append(member)
-        for request in requests:
-            in_slots = place_in_slots(self._engine, trial, request, reserved=reserved)
-            if in_slots and not in_slots.victims:
-                return in_slots.placement
-            outcome = place(self._engine, trial, request, reserved, earlier_host)
-            if isinstance(outcome, Placement):
-                return outcome
-        return None
+        engine = self._engine
+        anchors = Anchors(kept.terms, kept.members)
+        request = to_join(member.request, kept.paths.get(member.id, ()), kept.terms, anchors, kept.members)
+        in_slots = place_in_slots(engine, trial, request, reserved=reserved)
+        if in_slots and not in_slots.victims:
+            return in_slots.placement
+        outcome = place(engine, trial, request, reserved, earlier_host, list(self._regions(kept)))
+        return outcome if isinstance(outcome, Placement) else None
+
+    def _regions(self, kept: _Kept) -> Iterator[Pipeline]:
+        """The domains that the gang is in, narrowest first."""
+        rows = [
+            host_state.row for one in kept.members if (host_state := self._ledger.host_state(one.host.name))
+        ]
+        levels = kept.terms.levels
+        for depth in reversed(range(len(levels))):
+            codes = self._engine.listers.columns.paths(self._ledger, levels[: depth + 1]).codes
+            yield among(self._engine, np.isin(codes, codes[rows]) & (codes != 0))
 
     def _reservation(self, holder: Waiting, kept: _Kept) -> BackfillReservation:
         amounts: dict[str, Amounts] = {}

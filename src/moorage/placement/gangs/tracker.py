@@ -1,12 +1,14 @@
 """Keeps the queue in step with the gangs: one entry for a gang that is short, else one for each member."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from moorage.containment import Listeners, Source, Subject, describe, report
 from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Change, Ledger
-from moorage.placement.gangs.gang import ENTRY, Gang, GangTerms, PodSet, in_domain, minimum_of
+from moorage.placement.gangs.bounds import Anchors, to_join
+from moorage.placement.gangs.gang import ENTRY, Gang, Needs, PodSet, minimum_of
+from moorage.placement.gangs.groups import GangTerms, Position, size_of
 from moorage.placement.model.reasons import Reason, Refusal, refusal
 from moorage.placement.queue.outcomes import Refused
 from moorage.placement.queue.queue import Queue
@@ -43,12 +45,16 @@ class GangTracker:
     def size(self, key: str) -> int:
         """The minimum that it asks for, or 0 if that is not known."""
         gang = self._gangs.get(key)
-        return gang.terms.minimum if gang and isinstance(gang.terms, GangTerms) else 0
+        return size_of(gang.terms.root) if gang and isinstance(gang.terms, GangTerms) else 0
 
     def full_size(self, key: str) -> int:
         """The same, or how many members run or have succeeded if that is more."""
         gang = self._gangs.get(key)
         return max(self.size(key), len(gang.running(self._ledger)) + len(gang.succeeded)) if gang else 0
+
+    def spares(self, key: str, running: Iterable[str]) -> Mapping[str, list[str]] | None:
+        gang = self._gangs.get(key)
+        return gang.spares(running) if gang else None
 
     def member(self, member_id: str) -> Waiting | None:
         gang = self._of_member.get(member_id)
@@ -66,25 +72,28 @@ class GangTracker:
 
     def define(self, key: str, terms: GangTerms | Refusal | None) -> None:
         gang = self._open(key)
-        if str(gang.terms) != str(terms):
-            gang.terms = terms
+        if _gist(gang.terms) != _gist(terms):
+            gang.define(terms)
             self.redefined.notify(key)
             self._touch(gang)
         self._close_if_unused(gang)
 
-    def settle(self, key: str, member_id: str, role: str | None, *, succeeded: bool = False) -> None:
-        """Note a member that is bound, or with no role one that no longer counts."""
+    def settle(self, key: str, member_id: str, position: Position | None, *, succeeded: bool = False) -> None:
+        """Note a member in any state, or with no position one that is gone."""
         gang = self._open(key)
+        before = gang.positions.get(member_id)
         had_succeeded = member_id in gang.succeeded
-        if (gang.settled.get(member_id), had_succeeded) != (role, succeeded):
-            # The ledger tells of members that start or end, but not of their roles or their success.
-            has_roles = isinstance(gang.terms, GangTerms) and bool(gang.terms.roles)
-            if succeeded or had_succeeded or has_roles:
+        if (before, had_succeeded) != (position, succeeded):
+            # The ledger tells of members that start or end, but not of their places or their success.
+            has_groups = isinstance(gang.terms, GangTerms) and bool(gang.terms.root.children)
+            if succeeded or had_succeeded or has_groups:
                 self._touch(gang)
-            if role is None:
-                gang.settled.pop(member_id, None)
+            if has_groups and before and position:
+                self.redefined.notify(key)
+            if position is None:
+                gang.positions.pop(member_id, None)
             else:
-                gang.settled[member_id] = role
+                gang.positions[member_id] = position
             if succeeded:
                 gang.succeeded.add(member_id)
             else:
@@ -95,8 +104,6 @@ class GangTracker:
         gang = self._open(member.gang)
         self._of_member[member.id] = gang
         gang.waiting[member.id] = member
-        # Its role must be known from when it is placed, which is before it is seen bound.
-        gang.settled[member.id] = member.role
         self._changed[gang] = None
 
     def leave(self, member_id: str) -> None:
@@ -118,41 +125,48 @@ class GangTracker:
         """Bring the queue up to date with the gangs that have changed. Yields news for members that wait."""
         while self._changed:
             gang, _ = self._changed.popitem()
-            found = self._find_pod_set(gang)
-            if isinstance(found, PodSet) and found.choices:
-                self._queue_as_one(gang, found)
+            needs = self._find_needs(gang)
+            if isinstance(needs, Needs) and needs.pod_set.choices:
+                self._queue_as_one(gang, needs)
                 continue
             self._forget(gang.entry_id)
             gang.pod_set = None
-            if isinstance(found, PodSet):
-                self._queue_each(gang, found)
+            if isinstance(needs, Needs):
+                yield from self._queue_each(gang, needs)
             else:
-                self._unqueue_members(gang)
-                if news := self.tell(gang.entry_id, found):
-                    yield Refused(news, found)
+                self._unqueue(gang.waiting)
+                if news := self.tell(gang.entry_id, needs):
+                    yield Refused(news, needs)
             self._close_if_unused(gang)
 
-    def _find_pod_set(self, gang: Gang) -> PodSet | Refusal:
+    def _find_needs(self, gang: Gang) -> Needs | Refusal:
         if not gang.waiting:
-            return PodSet(())
+            return Needs(PodSet(()))
         try:
-            return gang.find_pod_set(self._ledger)
+            return gang.find_needs(self._ledger)
         except Exception as error:
             report(Source.DECISION, Subject(POD_GROUP, gang.key), error)
             return refusal(Reason.INTERNAL_ERROR, f"gang {gang.key}: {describe(error)}")
 
-    def _queue_as_one(self, gang: Gang, pod_set: PodSet) -> None:
-        self._unqueue_members(gang)
+    def _queue_as_one(self, gang: Gang, needs: Needs) -> None:
+        pod_set = needs.pod_set
+        if gang.pod_set is None:
+            self._unqueue(gang.waiting)
         if gang.pod_set != pod_set or not self._queue.get(gang.entry_id):
             self._drop_plan(gang.entry_id)
             gang.pod_set = pod_set
-            self._queue.add(gang.entry(pod_set, half_bound=bool(gang.running(self._ledger))), alone=True)
+            self._queue.add(
+                gang.entry(pod_set, half_bound=needs.is_short and bool(pod_set.running)), alone=True
+            )
 
-    def _queue_each(self, gang: Gang, pod_set: PodSet) -> None:
-        gang.told.clear()
-        label = pod_set.terms.required_topology
-        for member in gang.waiting.values():
-            request = in_domain(member.request, label, pod_set.domain) if label else member.request
+    def _queue_each(self, gang: Gang, needs: Needs) -> Iterator[Refused]:
+        pod_set = needs.pod_set
+        anchors = Anchors(pod_set.terms, pod_set.running)
+        for member in needs.alone:
+            gang.told.pop(member.id, None)
+            request = to_join(
+                member.request, pod_set.position(member).path, pod_set.terms, anchors, pod_set.running
+            )
             if (queued := self._queue.get(member.id)) is None or queued.request != request:
                 self._forget(member.id)
                 equivalence_class = self._queue.add(
@@ -160,10 +174,18 @@ class GangTracker:
                 )
                 self._queue.wake([equivalence_class])
 
-    def _unqueue_members(self, gang: Gang) -> None:
-        if gang.pod_set is not None:
-            return
-        for member_id in gang.waiting:
+        others = gang.waiting.keys() - {member.id for member in needs.alone}
+        self._unqueue(others)
+        why = refusal(
+            Reason.GANG_INCOMPLETE, f"its group in gang {gang.key} starts whole, and lacks members so far"
+        )
+        news = [gang.waiting[member] for member in sorted(others) if gang.told.get(member) != why.note]
+        gang.told |= {member.id: why.note for member in news}
+        if news:
+            yield Refused(news, why)
+
+    def _unqueue(self, member_ids: Iterable[str]) -> None:
+        for member_id in member_ids:
             if self._queue.get(member_id):
                 self._forget(member_id)
 
@@ -188,7 +210,9 @@ class GangTracker:
         return self._gangs[key]
 
     def _close_if_unused(self, gang: Gang) -> None:
-        if gang.terms is None and not (gang.waiting or gang.settled or gang.pod_set or gang in self._changed):
+        if gang.terms is None and not (
+            gang.waiting or gang.positions or gang.pod_set or gang in self._changed
+        ):
             del self._gangs[gang.key]
 
 
@@ -197,3 +221,7 @@ def _counts_towards(claim: Claim | None) -> str:
     if claim is None or not claim.running or claim.pod_info is None or claim.pod_info.terminating:
         return ""
     return claim.pod_info.gang
+
+
+def _gist(terms: GangTerms | Refusal | None) -> object:
+    return (terms.reason, terms.note) if isinstance(terms, Refusal) else terms

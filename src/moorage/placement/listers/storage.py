@@ -114,6 +114,12 @@ class Storage:
         choices = (choice for _, own in self.assumed.values() for choice in own)
         return {choice.volume.key: choice.claim.key for choice in choices if choice.volume}
 
+    def assume(self, pod_id: str, request: Request, host: Host) -> None:
+        """For a member of a plan, since two must not count on one volume."""
+        if request.pod_info and request.pod_info.volume_claims:
+            choices = self.choose(self.needs(request), host)
+            self.assumed[pod_id] = (host.name, [] if isinstance(choices, str) else choices)
+
     def choose(self, needs: VolumeNeeds, host: Host) -> list[VolumeChoice] | str:
         """A volume for each unbound claim on `host`, or why there is none."""
         choices: list[VolumeChoice] = []

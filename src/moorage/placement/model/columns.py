@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from moorage.api.k8s.selectors import NodeSelector, NodeSelectorTerm, Requirement, Selector
 from moorage.ledger.host_state import HostState
+from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Generations, LedgerView
+from moorage.placement.model.topology import Levels, domain_of
 
 Mask = NDArray[np.bool_]
 Counts = NDArray[np.int64]
@@ -58,10 +60,12 @@ class _Column:
 
 @dataclass(slots=True)
 class Domains:
-    """One node label. `codes` numbers its values by row, and 0 stands for a host without it."""
+    """A node label, or a path of them. `codes` numbers its values by row, with 0 for a host without it."""
 
     codes: Counts
-    numbers: dict[str | None, int] = field(default_factory=lambda: {None: 0})
+    numbers: dict[Any, int] = field(default_factory=lambda: {None: 0})
+    values: list[Any] = field(default_factory=lambda: [None])
+    """By number."""
 
     def totals(self, counts: NDArray[Any]) -> Scores:
         """For each host, the sum of `counts` over its domain; 0 for a host in none."""
@@ -111,8 +115,17 @@ class Columns:
 
     def domains(self, view: LedgerView, label: str | None) -> Domains:
         """The values of a label, or with None the hosts' names."""
+        return self._numbered(
+            view, label, lambda host: host.name if label is None else host.labels.get(label)
+        )
+
+    def paths(self, view: LedgerView, levels: Levels) -> Domains:
+        """The topology domains at the last of the levels."""
+        return self._numbered(view, levels, lambda host: domain_of(host.labels, levels))
+
+    def _numbered(self, view: LedgerView, key: Hashable, value_of: Callable[[Host], Hashable]) -> Domains:
         generations = view.host_generations
-        entry = self._labels.get(label)
+        entry = self._labels.get(key)
         # Values of hosts long gone pile up in `numbers`, so now and then it starts afresh.
         if (
             entry is None
@@ -120,13 +133,16 @@ class Columns:
             or len(entry[1].numbers) > 2 * len(generations)
         ):
             codes = np.zeros_like(generations)
-            entry = self._labels.put(label, (_Column(np.zeros_like(generations), codes), Domains(codes)))
+            entry = self._labels.put(key, (_Column(np.zeros_like(generations), codes), Domains(codes)))
         column, domains = entry
         numbers = domains.numbers
 
         def read(host_state: HostState) -> int:
-            value = host_state.host.name if label is None else host_state.host.labels.get(label)
-            return numbers.setdefault(value, len(numbers))
+            value = value_of(host_state.host)
+            if value not in numbers:
+                numbers[value] = len(numbers)
+                domains.values.append(value)
+            return numbers[value]
 
         _refresh(column, view, generations, read)
         return domains

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     NODE_CLOSED = "NodeClosed"
     UNTOLERATED_TAINT = "UntoleratedTaint"
     NODE_AFFINITY = "NodeAffinityMismatch"
+    OUTSIDE_DOMAIN = "OutsideTopologyDomain"
     HOST_PORT = "HostPortInUse"
     POD_AFFINITY = "PodAffinityMismatch"
     POD_ANTI_AFFINITY = "PodAntiAffinityConflict"
@@ -36,6 +37,9 @@ class Reason(StrEnum):
     GANG_INCOMPLETE = "GangIncomplete"
     GANG_TOO_LARGE = "GangTooLarge"
     GANG_NO_ROOM = "GangDoesNotFit"
+    GANG_SEARCH_LIMIT = "GangSearchLimitReached"
+    UNKNOWN_LEVEL = "UnknownTopologyLevel"
+    OWNER_UNREADABLE = "OwnerUnreadable"
     PIPELINE_FAILED = "PipelineFailed"
     INTERNAL_ERROR = "SchedulerError"
     FILTERED = "Filtered"
@@ -93,6 +97,8 @@ class Refusal:
     """The hosts that passed the pipeline's filter masks: on any other, more room alone is no help."""
     note: str = ""
     """Says it all, where the hosts' reasons do not."""
+    member: str = ""
+    """The name of the member of a gang that it is about."""
 
     @property
     def reason(self) -> Reason:

@@ -147,6 +147,8 @@ class Request(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     tolerations: tuple[Toleration, ...] = ()
     node_selector: Selector = ()
     node_affinity: NodeSelector | None = None
+    within: Selector = ()
+    """The topology domain that its gang keeps it in."""
     preferred_nodes: tuple[PreferredNodes, ...] = ()
     pod_info: PodInfo | None = None
     needs: tuple[PodTerm, ...] = ()

@@ -1,7 +1,14 @@
 """The filters and weighers of the pods that Moorage schedules. A new built-in one joins this list."""
 
 from moorage.placement.framework.pipeline import Pipeline
-from moorage.placement.plugins import host_fit, node_affinity, pod_affinity, recent_failures, volumes
+from moorage.placement.plugins import (
+    host_fit,
+    node_affinity,
+    pod_affinity,
+    recent_failures,
+    volumes,
+    whole_racks,
+)
 
 DEFAULT = Pipeline(
     "default",
@@ -22,5 +29,6 @@ DEFAULT = Pipeline(
         recent_failures.NO_RECENT_FAILURE,
         pod_affinity.PREFERRED_PODS,
         pod_affinity.PREFERRED_SPREAD,
+        whole_racks.WHOLE_RACKS,
     ),
 )

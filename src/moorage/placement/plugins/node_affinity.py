@@ -10,7 +10,7 @@ from moorage.ledger.host_state import HostState
 from moorage.ledger.hosts import Host
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.framework.steps import Filter, FilterMask, Weigher, filter_mask, normalised
-from moorage.placement.model.columns import Mask, Scores
+from moorage.placement.model.columns import Counts, Mask, Scores
 from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.model.requests import Request
 
@@ -32,6 +32,7 @@ def suits(host: Host, request: Request) -> bool:
     affinity = request.node_affinity
     return (
         matches(request.node_selector, host.labels)
+        and matches(request.within, host.labels)
         and (affinity is None or affinity.admits(host.name, host.labels))
         and not _untolerated(host, request, _HARD)
     )
@@ -45,6 +46,13 @@ def tolerated(cycle_state: CycleState) -> Mask:
 
 
 def selected(cycle_state: CycleState) -> Mask:
+    mask = selected_by_the_pod(cycle_state)
+    within = cycle_state.request.within
+    return mask & cycle_state.listers.columns.matching(cycle_state.view, within) if within else mask
+
+
+def selected_by_the_pod(cycle_state: CycleState) -> Mask:
+    """Whatever domain its gang keeps it in."""
     request, columns = cycle_state.request, cycle_state.listers.columns
     mask = columns.matching(cycle_state.view, request.node_selector)
     return mask & columns.selected(cycle_state.view, request.node_affinity) if request.node_affinity else mask
@@ -84,6 +92,14 @@ def _affinity(cycle_state: CycleState) -> Iterator[FilterMask]:
             "it matches no term of the required node affinity",
             "widen spec.affinity.nodeAffinity, or label the node",
         )
+    if request.within:
+        label = request.within[-1].key
+        yield filter_mask(
+            columns.matching(cycle_state.view, request.within),
+            Reason.OUTSIDE_DOMAIN,
+            f"it is not in the {label} of the pod's gang",
+            f"free room in that {label}, or make the level preferred",
+        )
 
 
 def _preferred_nodes(cycle_state: CycleState, allowed: Mask) -> Scores | None:
@@ -97,12 +113,23 @@ def _preferred_nodes(cycle_state: CycleState, allowed: Mask) -> Scores | None:
     return normalised(total, allowed)
 
 
-def _soft_taints(cycle_state: CycleState, allowed: Mask) -> Scores | None:
+def hosts_best_avoided(cycle_state: CycleState) -> Mask:
+    """Those that the weighers for soft taints and for maintenance keep a pod off, if there are others."""
+    not_avoided = _not_avoided_nodes(cycle_state, cycle_state.everywhere(True))
+    tainted = _soft_taint_counts(cycle_state) > 0
+    return tainted if not_avoided is None else tainted | (not_avoided == 0)
+
+
+def _soft_taint_counts(cycle_state: CycleState) -> Counts:
     request = cycle_state.request
-    counts = cycle_state.count_on_hosts(
+    return cycle_state.count_on_hosts(
         ("soft taints", request.tolerations),
         lambda a: len(_untolerated(a.host, request, ("PreferNoSchedule",))),
     )
+
+
+def _soft_taints(cycle_state: CycleState, allowed: Mask) -> Scores | None:
+    counts = _soft_taint_counts(cycle_state)
     return normalised(-counts, allowed) if np.count_nonzero(counts) else None
 
 

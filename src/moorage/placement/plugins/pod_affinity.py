@@ -15,7 +15,7 @@ from moorage.placement.framework.steps import Filter, FilterMask, Weigher, filte
 from moorage.placement.model.columns import Counts, Domains, Mask, Scores
 from moorage.placement.model.reasons import Reason
 from moorage.placement.model.requests import Request, Spread
-from moorage.placement.plugins.node_affinity import selected, tolerated
+from moorage.placement.plugins.node_affinity import selected_by_the_pod, tolerated
 
 
 def _selected_by(cycle_state: CycleState, terms: tuple[PodTerm, ...]) -> Counts:
@@ -173,7 +173,7 @@ def _crowds(cycle_state: CycleState, spreads: Sequence[Spread]) -> Iterator[_Cro
     for spread, domains in zip(spreads, all_domains, strict=True):
         eligible = labelled
         if spread.honor_affinity and (request.node_selector or request.node_affinity):
-            eligible = eligible & selected(cycle_state)
+            eligible = eligible & selected_by_the_pod(cycle_state)
         if spread.honor_taints:
             eligible = eligible & tolerated(cycle_state)
         pods = domains.sums(_spread_pods(cycle_state, spread.term) * eligible)

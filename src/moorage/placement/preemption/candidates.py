@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS, Amounts
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
@@ -11,6 +13,7 @@ from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.framework.pipeline import Pipeline
 from moorage.placement.framework.steps import Filter, FilterMask
+from moorage.placement.model.columns import Mask
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason
 from moorage.placement.model.requests import Request
@@ -83,6 +86,17 @@ def only(engine: Engine, host: str) -> Pipeline:
 
     usual = engine.pipeline
     return Pipeline(usual.name, (Filter("one-host", masks), *usual.filters), usual.weighers)
+
+
+def among(engine: Engine, hosts: Mask) -> Pipeline:
+    """The engine's pipeline, confined to some hosts. Any that have joined the fleet since are left out."""
+
+    def masks(cycle_state: CycleState) -> Iterable[FilterMask]:
+        newer = len(cycle_state.generations) - len(hosts)
+        return (FilterMask(np.pad(hosts, (0, newer)) if newer else hosts, Reason.FILTERED, lambda _: None),)
+
+    usual = engine.pipeline
+    return Pipeline(usual.name, (Filter("some-hosts", masks), *usual.filters), usual.weighers)
 
 
 def clear_for(host_state: HostState, hold: Claim, now: float) -> list[Claim]:

@@ -1,13 +1,14 @@
 """What every rule that evicts has in common. `priority` and `reclaim` say who may go, and at what cost.
 
-A pod that is going anyway costs nothing. A gang loses single members only while it has more than its minimum;
-after that it goes whole, or not at all. No plan asks for an eviction that a disruption budget would refuse.
+A pod that is going anyway costs nothing. A gang gives up the members above its minimum before their equals
+lose anything; after that it goes whole, or not at all.
+No plan asks for an eviction that a disruption budget would refuse.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ from moorage.placement.teams.borrowers import GangMinimum
 
 TIED_TO_NODE = 0.5
 """Added to the level of a pod that could run nowhere else, so that its equals go first."""
+_SPARE = 0.25
+"""Taken off the level of members that their gang can do without, so that they go before their equals."""
+
+GangSpares = Callable[[str, Iterable[str]], Mapping[str, list[str]] | None]
+"""As `Gang.spares`, by the gang's key."""
 
 
 class Grounds(Enum):
@@ -39,6 +45,7 @@ class EvictionContext(NamedTuple):
     doomed: Collection[str]
     """The pods that other plans evict."""
     minimum: GangMinimum
+    spares: GangSpares = lambda *_: None
 
 
 def inside_commitment(host_state: HostState, claim: Claim, now: float) -> bool:
@@ -78,6 +85,7 @@ class EvictionRule(ABC):
         self._ledger = context.ledger
         self._members: dict[str, list[Claim]] = {}
         self._whole: dict[str, tuple[float, int]] = {}
+        self._spares: dict[str, Mapping[str, list[str]] | None] = {}
         self._spent: Counter[str] | None = None
 
     @property
@@ -107,29 +115,33 @@ class EvictionRule(ABC):
     def widen(self, view: LedgerView, chosen: Sequence[PossibleVictim]) -> VictimSet | Claim:
         causes = {one.claim.id: one.claim for one in chosen if one.price}
         units: dict[str, list[Claim]] = {}
+        going_too: set[str] = set()
         lost = Counter(map(gang_of, causes.values()))
-        for claim in list(causes.values()):
-            gang = gang_of(claim)
-            if not gang or len(self._staying(view, gang)) - lost[gang] >= self._context.minimum(gang):
-                units[claim.id] = [claim]
-            elif gang not in units:
-                units[gang] = self._staying(view, gang)
-                if not all(self._may_go_with_gang(view, member) for member in units[gang]):
-                    return claim
-                causes = {member.id: claim for member in units[gang]} | causes
+        found = [(claim, *self._unit_of(view, claim, lost[gang_of(claim)])) for claim in causes.values()]
+        # Larger units first, since they take the smaller ones of their gang with them.
+        for claim, name, unit in sorted(found, key=lambda one: -len(one[2])):
+            if claim.id in going_too:
+                continue
+            if len(unit) > 1 and not all(self._may_go_with_gang(view, member) for member in unit):
+                return claim
+            units[name] = unit
+            going_too.update(member.id for member in unit)
+            causes = {member.id: claim for member in unit} | causes
         victims = [victim for unit in units.values() for victim in unit]
         refused = self._first_to_spare(view, list(units.values()))
         refused = refused or self._context.disruptions.refused(victims, self._budgets_spent().copy())
         if refused:
             return causes[refused.id]
         going = (one.claim for one in chosen if not one.price)
-        return VictimSet(*self.cost(victims), (*victims, *going))
+        level = max((self._cost_of(name, unit)[0] for name, unit in units.items()), default=-math.inf)
+        return VictimSet(level, sum(map(self._price, victims)), (*victims, *going))
 
     def count(self, victims: Iterable[Claim]) -> None:
         newly = (victim for victim in victims if not self._going(victim))
         self._context.disruptions.refused(newly, self._budgets_spent())
         self._members.clear()
         self._whole.clear()
+        self._spares.clear()
 
     def cost(self, victims: Collection[Claim]) -> tuple[float, int]:
         """The level and the price of evicting them all."""
@@ -164,13 +176,36 @@ class EvictionRule(ABC):
         return None
 
     def _possible(self, view: LedgerView, claim: Claim) -> PossibleVictim:
+        name, unit = self._unit_of(view, claim)
+        return PossibleVictim(claim, *self._cost_of(name, unit), name)
+
+    def _unit_of(self, view: LedgerView, claim: Claim, lost: int = 1) -> tuple[str, list[Claim]]:
+        """All that goes if the claim does, and a name for that. `lost` counts its gang's members that go."""
         gang = gang_of(claim)
         members = self._staying(view, gang) if gang else []
-        if len(members) > self._context.minimum(gang) or not members:
-            return PossibleVictim(claim, self._level(claim), self._price(claim), claim.id)
+        if not members:
+            return claim.id, [claim]
+        if len(members) - lost < self._context.minimum(gang):
+            return gang, members
+        if gang not in self._spares:
+            self._spares[gang] = self._context.spares(gang, (member.id for member in members))
+        spares = self._spares[gang]
+        if spares is None or spares.get(claim.id) == [claim.id]:
+            return claim.id, [claim]
+        if claim.id not in spares:
+            return gang, members
+        return f"{gang} from {spares[claim.id][0]}", list(filter(None, map(view.claim, spares[claim.id])))
+
+    def _cost_of(self, name: str, unit: list[Claim]) -> tuple[float, int]:
+        gang = gang_of(unit[0])
+        if not gang:
+            return self._level(unit[0]), self._price(unit[0])
+        if name != gang:
+            level, price = self.cost(unit)
+            return level - _SPARE, price
         if gang not in self._whole:
-            self._whole[gang] = self.cost(members)
-        return PossibleVictim(claim, *self._whole[gang], gang)
+            self._whole[gang] = self.cost(unit)
+        return self._whole[gang]
 
     def _budgets_spent(self) -> Counter[str]:
         if self._spent is None:

@@ -73,7 +73,9 @@ class Reclaim(EvictionRule):
         if self._right is None:
             return found
         return [
-            one for one in found if not one.price or not self._first_to_spare(view, [self._unit(view, one)])
+            one
+            for one in found
+            if not one.price or not self._first_to_spare(view, [self._unit_of(view, one.claim)[1]])
         ]
 
     def count(self, victims: Iterable[Claim]) -> None:
@@ -97,10 +99,6 @@ class Reclaim(EvictionRule):
                 return False
             chosen.append(self._possible(view, claim))
         return not isinstance(self.widen(view, chosen), Claim)
-
-    def _unit(self, view: LedgerView, possible: PossibleVictim) -> list[Claim]:
-        is_alone = possible.unit == possible.claim.id
-        return [possible.claim] if is_alone else self._staying(view, possible.unit)
 
     def _may_count_on(self, host_state: HostState, claim: Claim) -> bool:
         # Pods have been evicted for a nomination, so it keeps its room.

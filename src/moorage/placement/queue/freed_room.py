@@ -213,7 +213,7 @@ class FreedRoom:
             cycle_state, AbovePriority(int(unschedulable.preempts_below)) if preempting else None
         )
         if unschedulable.topology:
-            codes = self._engine.listers.columns.domains(self._ledger, unschedulable.topology).codes
+            codes = self._engine.listers.columns.paths(self._ledger, unschedulable.topology).codes
             copies = copies[codes == codes[host_state.row]]
         return int(copies.sum()) >= unschedulable.copies
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from moorage.placement.model.columns import Mask
 from moorage.placement.model.reasons import ABOUT_THE_TEAM, Reason, Refusal
 from moorage.placement.model.requests import Request
+from moorage.placement.model.topology import Levels
 from moorage.placement.packing.shapes import shape_of
 from moorage.placement.queue.numbers import Numbers
 from moorage.placement.queue.shares import Shares
@@ -78,8 +79,8 @@ class Unschedulable:
     """Whether it could run on others' slots while it is above its quota."""
     copies: int = 1
     """How many pods like the first of `requests` must fit at once. With 0, any freed room may help."""
-    topology: str = ""
-    """The node label that they must all have the same value of."""
+    topology: Levels = ()
+    """Down to the level of which they must all be in one domain."""
     host_generation: int = 0
     """The newest of any host's, when it was refused."""
     blocked_on_host: bool = False
@@ -257,7 +258,7 @@ def likeness_of(request: Request) -> Hashable:
 
 
 def _nodes_of(request: Request) -> Hashable:
-    return request.tolerations, request.node_selector, request.node_affinity
+    return request.tolerations, request.node_selector, request.node_affinity, request.within
 
 
 def _kinds(equivalence_class: EquivalenceClass, unschedulable: Unschedulable) -> dict[str, Hashable]:

@@ -29,13 +29,14 @@ class Waiting:
     nominated: str = ""
     """The host that an earlier leader was clearing for it."""
     controller: str = ""
-    role: str = ""
     half_bound: bool = False
     """Part of the gang runs already and is useless without the rest, so it goes before all else."""
     reclaims: bool = True
     """Whether it may evict for its team's quota or share."""
     members: tuple[Request, ...] = ()
     """For a gang, the requests of all that it needs at once."""
+    is_stand_in: bool = False
+    """It holds a place in a plan for a member that is yet to be made, and never starts."""
 
     @property
     def requests(self) -> tuple[Request, ...]:

@@ -20,6 +20,7 @@ from moorage.placement.framework.steps import Weigher
 from moorage.placement.model.columns import Mask, Scores
 from moorage.placement.model.pausable import Steps
 from moorage.placement.plugins import node_affinity
+from moorage.placement.reservations.domains import SlotDomains
 from moorage.placement.reservations.offers import HostOffer, SlotTerms, allocate_slot, offer
 from moorage.placement.reservations.settling import settle
 
@@ -65,8 +66,8 @@ def place_holds(
 ) -> Steps[Holds]:
     """Put as many of `units` as fit into the view, in few and large slots.
 
-    Hosts go in this order: those with the team's pods to adopt; those `near`; those that give the largest
-    slot; by the pipeline's score; those left with least to spare.
+    Hosts go in this order: those with the team's pods to adopt; those `near`; those in the fewest racks;
+    those that give the largest slot; by the pipeline's score; those left with least to spare.
     """
     cycle_state, namespaces = engine.cycle_state(view, terms.request()), view.teams.namespaces(terms.team)
     close = cycle_state.everywhere(False)
@@ -91,10 +92,12 @@ def place_holds(
         yield
     claims: list[Claim] = []
     claim_id, least = "", terms.per_node or 1
+    allowed, region = SlotDomains(engine, view, terms).choose(free, units, near)
+    free *= allowed
     decision = ranked.narrowed("room", free >= least).decision()
     while units >= least and (rows := (free >= least).nonzero()[0]).size:
         sizes = np.minimum(widest, terms.per_node or units)
-        for key in (own, close, sizes, ranked.total, -free):
+        for key in (own, close, region, sizes, ranked.total, -free):
             rows = rows[key[rows] == key[rows].max()]
         row = min(rows.tolist(), key=lambda row: view.at(row).host.name)
         # The ledger may have moved since the survey.
@@ -170,8 +173,10 @@ def earliest_start(engine: Engine, view: LedgerView, terms: SlotTerms, units: in
             if start <= since - length:
                 touched[since - length + 1e-3].append(index)
         yield
-    counts, stale = [0] * len(host_states), set(range(len(host_states)))
-    total = 0
+    counts = [0] * len(host_states)
+    stale = set(range(len(host_states)))
+    domains = SlotDomains(engine, view, terms).codes()
+    totals = np.zeros(domains.max(initial=0) + 1, np.int64)
     for instant in sorted(touched):
         stale.update(touched[instant])
         if instant not in ends:
@@ -179,9 +184,10 @@ def earliest_start(engine: Engine, view: LedgerView, terms: SlotTerms, units: in
         window = Window(instant, instant + length)
         for index in stale:
             count = offer(view, host_states[index], terms, window, namespaces).units
-            total, counts[index] = total + count - counts[index], count
+            totals[domains[host_states[index].row]] += count - counts[index]
+            counts[index] = count
             yield
         stale.clear()
-        if total >= units:
+        if totals[1:].max(initial=0) >= units:
             return instant
     return None

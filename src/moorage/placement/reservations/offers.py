@@ -13,6 +13,7 @@ from moorage.api.hami.vendors import NVIDIA
 from moorage.api.k8s.pods import Toleration
 from moorage.api.k8s.selectors import Selector
 from moorage.api.models import is_model
+from moorage.api.v1alpha1.topologies import WantedTopology
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS, CPU, MEMORY, NO_SHARE, PODS, Amounts, Share
 from moorage.ledger.claims import ALWAYS, Claim, Owner, Preemptibility, Window
 from moorage.ledger.host_state import HostState
@@ -44,6 +45,8 @@ class SlotTerms(msgspec.Struct, frozen=True, gc=False):
     """For each unit. CPU or memory that is not named is the host's share for that much of a card."""
     node_selector: Selector = ()
     tolerations: tuple[Toleration, ...] = ()
+    topology: WantedTopology = WantedTopology()
+    """For all the slots of its commitment together."""
     lent: bool = False
     notice: float = 0.0
     adopt: bool = True

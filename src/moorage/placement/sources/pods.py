@@ -34,6 +34,8 @@ NOMINATION = "Nomination"
 _MOST_SHARED = 1024
 # A kubelet takes a few seconds past the grace period to report that a pod is gone.
 _STUCK_AFTER_SECONDS = 30
+_KAI_SHARES = {"gpu-fraction": "nvidia.com/gpumem-percentage", "gpu-memory": "nvidia.com/gpumem"}
+_NO_DEFAULTS = GpuDefaults()
 _NO_AFFINITY = Affinity()
 _NO_TERMS = PodAffinity()
 _INLINE_DISKS = {
@@ -65,12 +67,17 @@ def pod_owner(pod: Pod) -> Owner:
     return Owner("Pod", pod.metadata.namespace, pod.metadata.name)
 
 
-def pod_request(pod: Pod, defaults: GpuDefaults = GpuDefaults()) -> Request:  # noqa: B008
-    """Raises InputError, naming the field, if the pod can be placed nowhere as it is written."""
+def pod_request(pod: Pod, defaults: GpuDefaults = _NO_DEFAULTS, *, from_owners: bool = False) -> Request:
+    """Raises InputError, naming the field, if the pod can be placed nowhere as it is written.
+
+    `from_owners` says whether its owner can make it a member of a gang.
+    """
     _refuse_unsupported(pod)
     spec, meta = pod.spec, pod.metadata
     affinity = spec.affinity or _NO_AFFINITY
     card_requests = read_card_requests(pod, defaults)
+    if not card_requests:
+        _refuse_kai_share(pod)
     return Request(
         resources=tuple(sorted(pod_resources(pod).items())),
         card_requests=card_requests,
@@ -82,14 +89,14 @@ def pod_request(pod: Pod, defaults: GpuDefaults = GpuDefaults()) -> Request:  # 
         node_selector=equal_to(spec.node_selector or {}),
         node_affinity=affinity.node_affinity.required if affinity.node_affinity else None,
         preferred_nodes=affinity.node_affinity.preferred if affinity.node_affinity else (),
-        pod_info=_pod_info(pod),
+        pod_info=_pod_info(pod, from_owners=from_owners),
         needs=tuple(_term(term, pod) for term in (affinity.pod_affinity or _NO_TERMS).required),
         spreads=tuple(_spread(constraint, pod) for constraint in spec.topology_spread_constraints),
         owned_claims=tuple((f"{pod.key}-{v.name}", meta.uid) for v in spec.volumes if v.ephemeral),
     )
 
 
-def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
+def pod_claim(pod: Pod, last: Claim | None = None, *, from_owners: bool = False) -> Claim:
     """What a bound pod holds, whoever bound it. `last` is its claim so far, if it has one."""
     block = None
     try:
@@ -122,7 +129,7 @@ def pod_claim(pod: Pod, last: Claim | None = None) -> Claim:
         parent=known or (slot_id(slot) if slot else None),
         priority=pod.spec.priority,
         block=block,
-        pod_info=_pod_info(pod),
+        pod_info=_pod_info(pod, from_owners=from_owners),
         needs_idle_cards=bool(amounts.card_count) and CardPolicy.MUTEX in policies,
         started=last.started if last else bound_at(pod),
         stuck_from=seconds(pod.metadata.deletion_timestamp) + _STUCK_AFTER_SECONDS,
@@ -181,7 +188,7 @@ def _window(pod: Pod) -> Window:
     return Window(end=min(end, int(due)) if due.isascii() and due.isdecimal() and len(due) < 13 else end)
 
 
-def _pod_info(pod: Pod) -> PodInfo:
+def _pod_info(pod: Pod, *, from_owners: bool = False) -> PodInfo:
     spec, namespace = pod.spec, pod.metadata.namespace
     affinity = spec.affinity or _NO_AFFINITY
     near, apart = affinity.pod_affinity or _NO_TERMS, affinity.pod_anti_affinity or _NO_TERMS
@@ -202,7 +209,7 @@ def _pod_info(pod: Pod) -> PodInfo:
             if (claim := volume.persistent_volume_claim) or volume.ephemeral
         ),
         terminating=pod.terminating,
-        gang=gang_key(pod),
+        gang=gang_key(pod, from_owners=from_owners),
         guaranteed=pod.metadata.labels.get(PREEMPTIBLE) == "false",
         tied_to_node=is_tied_to_node(pod),
     )
@@ -247,6 +254,14 @@ def _spread(constraint: SpreadConstraint, pod: Pod) -> Spread:
     )
 
 
+def _refuse_kai_share(pod: Pod) -> None:
+    """It would run with no card."""
+    for annotation, resource in _KAI_SHARES.items():
+        if annotation in pod.metadata.annotations:
+            fix = f"Give its container the limits {hami.GPU}: 1 and {resource}."
+            raise UnsupportedError(f"KAI's annotation {annotation} is not supported. {fix}")
+
+
 def _refuse_unsupported(pod: Pod) -> None:
     spec = pod.spec
     if spec.resource_claims:
@@ -254,11 +269,12 @@ def _refuse_unsupported(pod: Pod) -> None:
             "spec.resourceClaims (dynamic resource allocation) is not supported. "
             f"Ask for {hami.GPU} instead, or use another scheduler for this pod."
         )
-    for field, value in (("workloadRef", spec.workload_ref), ("schedulingGroup", spec.scheduling_group)):
-        if value is not None:
-            raise UnsupportedError(
-                f"spec.{field} is not supported. Name a PodGroup with the label {GROUP_LABEL}."
-            )
+    if spec.workload_ref is not None:
+        raise UnsupportedError(
+            f"spec.workloadRef is not supported. Name a PodGroup with the label {GROUP_LABEL}."
+        )
+    if spec.scheduling_group and not spec.scheduling_group.pod_group_name:
+        raise UnsupportedError("spec.schedulingGroup is supported only with a podGroupName.")
     for index, volume in enumerate(spec.volumes):
         for attribute, field in _INLINE_DISKS.items():
             if getattr(volume, attribute) is not None:

@@ -206,7 +206,9 @@ class NodeRepairController:
         keep_seconds = self._state.settings.keep_room_seconds
         note = repair_note_of(node)
         size_of = self._runtime.cycle.gangs.full_size
-        lost = with_evicted(note.lost_members, evicted, size_of, clock.now() + keep_seconds)
+        lost = with_evicted(
+            note.lost_members, evicted, self._runtime.gang_of, size_of, clock.now() + keep_seconds
+        )
         if not keep_seconds or lost == note.lost_members:
             return False
         patch = {"metadata": {"annotations": {REPAIR_NOTE: encode_note(replace(note, lost_members=lost))}}}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from moorage.api.k8s.pods import Pod
-from moorage.api.operators.gangs import ROLE, gang_key, said
+from moorage.api.operators.gangs import ROLE, said
 from moorage.api.v1alpha1.faults import MOST_LOST_MEMBERS, LostMember
 
 # A kubelet allows any grace period, and the room is idle all that time.
@@ -11,20 +11,24 @@ _LONGEST_GRACE_SECONDS = 600
 
 
 def with_evicted(
-    noted: Sequence[LostMember], evicted: Sequence[Pod], size_of: Callable[[str], int], until: float
+    noted: Sequence[LostMember],
+    evicted: Sequence[Pod],
+    gang_of: Callable[[Pod], str],
+    size_of: Callable[[str], int],
+    until: float,
 ) -> tuple[LostMember, ...]:
     """`until` is when a pod that ended at once would lose its room."""
     known = {member.uid for member in noted}
     new = (
         LostMember(
-            gang=gang_key(pod),
+            gang=gang_of(pod),
             uid=pod.metadata.uid,
-            size=size_of(gang_key(pod)),
+            size=size_of(gang_of(pod)),
             until=int(until) + min(pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS),
             role=said(pod, ROLE),
         )
         for pod in evicted
-        if gang_key(pod) and pod.metadata.uid not in known
+        if gang_of(pod) and pod.metadata.uid not in known
     )
     return (*noted, *new)[:MOST_LOST_MEMBERS]
 

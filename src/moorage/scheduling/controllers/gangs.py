@@ -4,13 +4,14 @@ from moorage import clock
 from moorage.api.fields import seconds
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import Condition, Kind, moment
-from moorage.api.operators.gangs import KAI_GROUPS, POD_GROUPS, VOLCANO_GROUPS, AnyGroup
+from moorage.api.operators.gangs import KUBERNETES_GROUPS, POD_GROUPS, VOLCANO_GROUPS, AnyGroup
 from moorage.kube.client import STRATEGIC
 from moorage.kube.errors import NotFoundError
 from moorage.kube.evictor import Cause
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.kube.together import each
-from moorage.placement.gangs.gang import ENTRY, GangTerms
+from moorage.placement.gangs.gang import ENTRY
+from moorage.placement.gangs.groups import GangTerms
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.decisions.gangs import (
     RECHECK_SECONDS,
@@ -22,7 +23,9 @@ from moorage.scheduling.decisions.gangs import (
     WaitUntil,
     count_members,
     group_status,
+    is_live,
     rollback_step,
+    scheduled_condition,
 )
 from moorage.scheduling.settings import SchedulingSettings
 from moorage.scheduling.state import SchedulingState
@@ -44,19 +47,25 @@ class GangController:
         await self._work.run()
 
     async def _reconcile(self, key: str) -> Requeue | None:
-        members = list(self._state.members.get(key, {}).values())
+        members = self._state.current_members(key)
         if not members:
             return await self._enqueue(key)
         gang = self._runtime.cycle.gangs.get(key)
         is_ours = all(pod.spec.scheduler_name in self._settings.scheduler_names for pod in members)
         if not is_ours or gang is None or not isinstance(gang.terms, GangTerms):
             return None
-        minimum = gang.terms.minimum
-        group = self._state.group(key)
-        convention = self._state.convention(key)
-        again = await self._roll_back_if_due(key, members, minimum, group)
-        if group and convention and convention.kind and convention.kind is not KAI_GROUPS:
-            await self._report(convention.kind, group, count_members(members), minimum)
+        counts = count_members(members)
+        kind, group = self._state.group(key) or (None, None)
+        minimum = self._runtime.cycle.gangs.size(key)
+        # A gang with groups can be short although it has enough members, and whole without its later stages.
+        lacking = gang.lacking(pod.metadata.uid for pod in members if is_live(pod))
+        present = counts.live + counts.succeeded
+        needed = present + lacking if lacking else min(present, minimum)
+        again = await self._roll_back_if_due(key, members, needed, group)
+        if group and kind in (POD_GROUPS, VOLCANO_GROUPS):
+            await self._report(kind, group, counts, minimum)
+        elif group and kind in KUBERNETES_GROUPS:
+            await self._report_condition(kind, group, is_scheduled=not lacking)
         return again
 
     async def _roll_back_if_due(
@@ -120,3 +129,9 @@ class GangController:
             except NotFoundError:
                 # Volcano's older definitions have no status subresource.
                 await self._runtime.client.patch(kind, group, {"status": status})
+
+    async def _report_condition(self, kind: Kind[AnyGroup], group: AnyGroup, *, is_scheduled: bool) -> None:
+        condition = scheduled_condition(kind, group, clock.now(), is_scheduled=is_scheduled)
+        if condition:
+            patch = {"status": {"conditions": [condition]}}
+            await self._runtime.client.patch(kind, group, patch, subresource="status", content_type=STRATEGIC)

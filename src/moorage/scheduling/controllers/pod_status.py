@@ -1,9 +1,11 @@
 """Tells a pod's owner what became of it, by Events and the PodScheduled condition."""
 
+import asyncio
 import re
 from enum import StrEnum
 
 from moorage import clock
+from moorage.api.fields import seconds
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import Condition, find_condition, with_condition
 from moorage.containment import Subject
@@ -29,9 +31,16 @@ class WaitReason(StrEnum):
     GANG_MISSING = "PodGroupMissing"
     GANG_INVALID = "PodGroupInvalid"
     GANG_INCOMPLETE = "GangIncomplete"
+    OWNER_UNREADABLE = "OwnerUnreadable"
+    UNKNOWN_LEVEL = "UnknownTopologyLevel"
     INVALID = "InvalidRequest"
     UNSUPPORTED = "UnsupportedField"
     ERROR = "SchedulerError"
+
+
+_USUAL_AT_FIRST = (WaitReason.GANG_INCOMPLETE, WaitReason.GANG_MISSING, WaitReason.OWNER_UNREADABLE)
+"""A gang's pods and its owner do not all come at once, and that is not worth a warning."""
+_QUIET_SECONDS = 10
 
 
 class PodStatusWriter:
@@ -73,8 +82,22 @@ class PodStatusWriter:
             except ConflictError:
                 pod = await runtime.client.get(PODS, pod.metadata.name, pod.metadata.namespace)
             else:
-                runtime.recorder.event(PODS, pod, "FailedScheduling", condition.message, warning=True)
+                self._warn(pod, report)
                 return
+
+    def _warn(self, pod: Pod, report: tuple[Condition, str]) -> None:
+        condition, _ = report
+        quiet_for = seconds(pod.metadata.creation_timestamp, 0) + _QUIET_SECONDS - clock.now()
+        if condition.reason in _USUAL_AT_FIRST and quiet_for > 0:
+            asyncio.get_running_loop().call_later(
+                min(quiet_for, _QUIET_SECONDS), self._warn_if_so, pod, report
+            )
+        else:
+            self._runtime.recorder.event(PODS, pod, "FailedScheduling", condition.message, warning=True)
+
+    def _warn_if_so(self, pod: Pod, report: tuple[Condition, str]) -> None:
+        if self._latest.get(pod.metadata.uid) == report:
+            self._runtime.recorder.event(PODS, pod, "FailedScheduling", report[0].message, warning=True)
 
 
 def _says(pod: Pod, wanted: Condition, nominated: str) -> bool:

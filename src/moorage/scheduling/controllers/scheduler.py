@@ -229,7 +229,7 @@ class Scheduler:
             return
         self._invalid.discard(meta.uid)
         queued = self._cycle.waiting(meta.uid)
-        if queued and (queued.request, queued.role) == (waiting.request, waiting.role):
+        if queued and queued.request == waiting.request:
             return
         self._untold.pop(meta.uid, None)
         if refusal := self._cycle.submit(waiting, arrival=arrival):

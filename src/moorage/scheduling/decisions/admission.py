@@ -16,6 +16,7 @@ from moorage.api.crd import Manifest
 from moorage.api.hami.vendors import BY_WORD, NVIDIA, VENDORS
 from moorage.api.k8s.pods import Affinity, Pod, PodSpec
 from moorage.api.meta import ObjectMeta
+from moorage.api.operators.gangs import gang_key
 from moorage.api.v1alpha1 import handover
 from moorage.api.v1alpha1.handover import HandoverChoice
 from moorage.api.v1alpha1.routing import cloud_at_once, opts_in
@@ -54,7 +55,10 @@ def admit(manifest: Manifest, settings: SchedulingSettings, engine: Engine, view
     try:
         # A pod that goes straight to a cloud gets none of the fleet's cards.
         if cloud_at_once(pod) or not read_card_requests(pod, settings.gpu_defaults):
-            return Admission(_taken_over(manifest, pod, settings) if opts_in(pod) else manifest)
+            comes_along = settings.gangs_from_owners and gang_key(pod, from_owners=True)
+            return Admission(
+                _taken_over(manifest, pod, settings) if opts_in(pod) or comes_along else manifest
+            )
         request = pod_request(pod, settings.gpu_defaults)
     except InputError as error:
         if not _needs_only_kube_scheduler(pod) or _may_land_on_shared_cards(pod, engine, view):

@@ -8,11 +8,14 @@ guesses at what became of members that are gone.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
 
+from moorage.api.fields import seconds
 from moorage.api.k8s.pods import Pod
-from moorage.api.meta import GROUP, find_condition
+from moorage.api.meta import GROUP, Condition, Kind, find_condition, moment
+from moorage.api.operators.gangs import AnyGroup
+from moorage.scheduling.decisions.intake import controller_of
 
 RECHECK_SECONDS = 2
 SHORT = f"{GROUP}/GangShort"
@@ -54,6 +57,31 @@ def count_members(members: Collection[Pod]) -> MemberCounts:
     return MemberCounts(**counts)
 
 
+def is_live(pod: Pod) -> bool:
+    return bool(pod.spec.node_name) and not (pod.ended or pod.terminating)
+
+
+def earlier_runs(members: Iterable[Pod], unfinished: Container[str], minimum: int) -> set[str]:
+    """The UIDs of the members that made up a whole gang, and whose controllers have all finished.
+
+    A PodGroup's name is used again by the next Job. A Job that has finished beside others that go on is too
+    small to be a whole run, and its members still count.
+    """
+    finished: dict[str, list[str]] = {}
+    for pod in sorted(members, key=lambda pod: seconds(pod.metadata.creation_timestamp, 0)):
+        controller = controller_of(pod)
+        if controller and controller not in unfinished:
+            finished.setdefault(controller, []).append(pod.metadata.uid)
+    earlier: set[str] = set()
+    run: list[str] = []
+    for uids in finished.values():
+        run += uids
+        if len(run) >= minimum:
+            earlier.update(run)
+            run = []
+    return earlier
+
+
 class Mark(NamedTuple):
     pods: list[Pod]
 
@@ -75,7 +103,7 @@ def rollback_step(
 ) -> Mark | Unmark | WaitUntil | RollBack | None:
     """`is_being_completed` says that room is held for members that wait."""
     counts = count_members(members)
-    live = [pod for pod in members if pod.spec.node_name and not (pod.ended or pod.terminating)]
+    live = list(filter(is_live, members))
     marked = [pod for pod in live if find_condition(pod.status.conditions, SHORT)]
     due = min(map(_marked_at, marked), default=now) + patience_seconds
     # A member that has been rolled back counts as leaving, which must not call the rest off.
@@ -112,3 +140,21 @@ def group_status(counts: MemberCounts, minimum: int, phase: str, *, volcano: boo
     else:
         phase = "Failed" if counts.failed and counts.was_whole(minimum) and not counts.waiting else "Pending"
     return {"phase": phase, "running": counts.running, "succeeded": counts.succeeded, "failed": counts.failed}
+
+
+def scheduled_condition(
+    kind: Kind[AnyGroup], group: AnyGroup, now: float, *, is_scheduled: bool
+) -> Condition | None:
+    """What to write on Kubernetes' own PodGroup, if anything. Once it is true, it stays so."""
+    name = "PodGroupScheduled" if kind.api_version.endswith("/v1alpha2") else "PodGroupInitiallyScheduled"
+    stored = (
+        one for one in group.status.conditions or () if isinstance(one, dict) and one.get("type") == name
+    )
+    status = next(stored, {}).get("status")
+    if status in ("True", str(is_scheduled)):
+        return None
+    if is_scheduled:
+        return Condition(name, "True", "Scheduled", "Its minimum of pods is bound.", moment(now))
+    return Condition(
+        name, "False", "Unschedulable", "Its pods' PodScheduled condition says why.", moment(now)
+    )

@@ -2,10 +2,11 @@
 
 from moorage.api.fields import seconds
 from moorage.api.k8s.pods import Pod
-from moorage.api.operators.gangs import ROLE, said
+from moorage.api.operators.gangs import gang_key, said
+from moorage.api.operators.owners import GANG
 from moorage.api.v1alpha1.routing import left_to_another_component
 from moorage.placement.queue.waiting import Waiting
-from moorage.placement.sources.pods import pod_owner, pod_request
+from moorage.placement.sources.pods import UnsupportedError, pod_owner, pod_request
 from moorage.scheduling.settings import SchedulingSettings
 
 
@@ -23,15 +24,21 @@ def controller_of(pod: Pod) -> str:
 
 def as_waiting(pod: Pod, settings: SchedulingSettings) -> Waiting:
     """Raises InputError if the pod can be placed nowhere as it is written."""
+    if said(pod, GANG) == "true" and not gang_key(pod, from_owners=settings.gangs_from_owners):
+        why = (
+            "its owner is not one that can be a gang"
+            if settings.gangs_from_owners
+            else "the setting scheduling.gangsFromOwners is off"
+        )
+        raise UnsupportedError(f"{GANG} cannot be honoured: {why}. Name a PodGroup instead.")
     return Waiting(
         pod.metadata.uid,
         pod_owner(pod),
-        pod_request(pod, settings.gpu_defaults),
+        pod_request(pod, settings.gpu_defaults, from_owners=settings.gangs_from_owners),
         pod.spec.priority,
         seconds(pod.metadata.creation_timestamp, 0),
         preempts=settings.preemption and pod.spec.preemption_policy != "Never",
         nominated=pod.status.nominated_node_name,
         controller=controller_of(pod),
-        role=said(pod, ROLE),
         reclaims=pod.spec.preemption_policy != "Never",
     )
