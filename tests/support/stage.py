@@ -28,7 +28,12 @@ class Stage(Floor):
 
     def store(self, manifest):
         """Through the cache of its kind, as the watch would."""
-        meta = {"uid": manifest["metadata"]["name"], "resourceVersion": "1", **manifest["metadata"]}
+        self._serial += 1
+        meta = {
+            "uid": manifest["metadata"]["name"],
+            "resourceVersion": str(self._serial),
+            **manifest["metadata"],
+        }
         for kind, informer in self.runtime.informers.items():
             if (kind.api_version, kind.name) == (manifest["apiVersion"], manifest["kind"]):
                 informer.store(msgspec.Raw(json.dumps(manifest | {"metadata": meta}).encode()))

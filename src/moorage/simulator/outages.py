@@ -144,7 +144,7 @@ class OutageReplay(Replay):
 
     def _start(self, placed: Placed, now: float) -> None:
         super()._start(placed, now)
-        position = int(placed.waiting.id)
+        position = self._position_of(placed.waiting.id)
         hit_at = self._hit_at.pop(self._job_of(position), None)
         if hit_at is not None and self._pods[position].gang:
             self.losses.restarts.append(now - hit_at)

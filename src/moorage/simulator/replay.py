@@ -147,6 +147,7 @@ class Replay:
         self._started_at: dict[int, float] = {}
         """The pods that run."""
         self._requeued_at: dict[int, float] = {}
+        self._restarts = Counter[int]()
         self._policy, self._tick = packer.policy, tick
         self._run, self._percent, self._allocated = Run(arrivals), 100 / capacity_milli(hosts), 0
 
@@ -156,7 +157,7 @@ class Replay:
         for position, pod in enumerate(self._run.arrivals):
             self._arrive(position)
             self._decide(0)
-            self._cycle.withdraw(str(position))
+            self._cycle.withdraw(self._id_of(position))
             arrived += pod.gpu_milli
             self._run.curve.append((arrived * self._percent, self._allocated * self._percent))
         return self._run
@@ -205,6 +206,13 @@ class Replay:
             teams.set_past_use(team, round(gpus * MICRO))
         self._sampled_at = now
 
+    def _id_of(self, position: int) -> str:
+        """A pod that is made again has a new id, as on a cluster. Plans may still name the one before."""
+        return str(position + self._restarts[position] * len(self._run.arrivals))
+
+    def _position_of(self, pod_id: str) -> int:
+        return int(pod_id) % len(self._run.arrivals)
+
     def _seconds_to_run(self, position: int) -> float:
         return self._run.arrivals[position].runs - self._saved.get(position, 0)
 
@@ -214,7 +222,7 @@ class Replay:
         while self._cycle.step():
             pass
         for position, pod in enumerate(self._run.arrivals):
-            entry = None if position in self._run.seats else self._cycle.entry_of(str(position))
+            entry = None if position in self._run.seats else self._cycle.entry_of(self._id_of(position))
             if entry and (refusal := self._cycle.queue.refusal(entry.id)):
                 return f"{quoted(pod.name)}: {refusal}"
         return ""
@@ -240,7 +248,7 @@ class Replay:
             if what == _ARRIVES:
                 self._arrive(position)
             elif not self._is_void(event):
-                self._cycle.withdraw(str(position))
+                self._cycle.withdraw(self._id_of(position))
                 self._stop(position, now)
                 self._end_wait(position, now)
         return found
@@ -257,12 +265,14 @@ class Replay:
         self._tick()
 
     def _submit(self, position: int, *, arrival: bool) -> None:
+        if not arrival:
+            self._restarts[position] += 1
         self._cycle.submit(self._waiting(position), arrival=arrival)
 
     def _waiting(self, position: int) -> Waiting:
         pod = self._run.arrivals[position]
         owner = Owner("Pod", pod.team or NO_TEAM, pod.name)
-        return Waiting(str(position), owner, self._request(pod), pod.priority, pod.arrives)
+        return Waiting(self._id_of(position), owner, self._request(pod), pod.priority, pod.arrives)
 
     def _request(self, pod: TracePod) -> Request:
         if self._policy is not NodePolicy.BINPACK:
@@ -285,7 +295,11 @@ class Replay:
 
     def _preempt(self, now: float) -> None:
         """Each victim ends at once, and goes back to its place in the queue."""
-        victims = {int(victim) for victim in self._cycle.nominations.doomed()} & self._started_at.keys()
+        victims = {
+            self._position_of(victim)
+            for victim in self._cycle.nominations.doomed()
+            if self._ledger.claim(victim)
+        }
         for position in sorted(victims):
             self._run.preempted += 1
             ran = now - self._started_at[position]
@@ -297,7 +311,7 @@ class Replay:
             self._submit(position, arrival=False)
 
     def _start(self, placed: Placed, now: float) -> None:
-        position = int(placed.waiting.id)
+        position = self._position_of(placed.waiting.id)
         pod = self._run.arrivals[position]
         earlier = self._run.seats.get(position)
         waited = now - self._requeued_at.pop(position, pod.arrives) + (earlier.waited if earlier else 0)
@@ -319,6 +333,6 @@ class Replay:
         if position not in self._started_at:
             return
         pod = self._run.arrivals[position]
-        self._ledger.release(str(position))
+        self._ledger.release(self._id_of(position))
         self._allocated -= pod.gpu_milli
         self._run.gpu_seconds[pod.team] += (now - self._started_at.pop(position)) * pod.gpu_milli / MILLI

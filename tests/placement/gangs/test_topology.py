@@ -4,6 +4,7 @@ import pytest
 
 from moorage.api.operators.closeness import KUEUE_UNCONSTRAINED, MIX_MODELS
 from moorage.api.v1alpha1.defrag import Goal
+from moorage.commitments.decisions.draft import RejectionError
 from moorage.placement.model.requests import Models
 from moorage.placement.preemption.defrag import Defrag
 from moorage.placement.sources.pods import pod_request
@@ -159,17 +160,16 @@ def test_a_booking_that_requires_a_rack_is_refused_by_it_and_its_slots_move_only
     laid_out(Floor(world), {"a.r1": 3, "b.r1": 2})
     one_rack = {"topology": {"required": "rack"}}
 
-    assert "3 of 4 GPU can be promised for that window in one rack" in world.book(
-        commitment("large", 4, **one_rack)
-    )
+    with pytest.raises(RejectionError, match="3 of 4 GPU can be promised for that window in one rack"):
+        world.book(commitment("large", 4, **one_rack))
     world.book(commitment("pair", 2, **one_rack))
     assert booked_racks(world, "pair") == {"b.r1": 2}
     world.add(failing(next(racks({"b.r1": 1})), 0))
     world.keep("pair")
-    assert world.short("pair") == 1
+    assert world.short("pair")[0] == 1
     world.add(*list(racks({"b.r1": 3}))[2:])
     world.keep("pair")
-    assert (world.short("pair"), booked_racks(world, "pair")) == (0, {"b.r1": 2})
+    assert (world.short("pair")[0], booked_racks(world, "pair")) == (0, {"b.r1": 2})
 
 
 def test_defrag_frees_the_cheapest_rack_and_spoils_no_idle_one(floor):

@@ -266,6 +266,25 @@ def test_urgent_work_displaces_its_team_s_own_at_the_limit_if_the_team_wants_tha
     assert ("urgent" in floor.started) == bool(victims)
 
 
+@pytest.mark.parametrize("how", ["a node joins", "a pod ends"])
+def test_urgent_work_at_the_limit_is_tried_again_when_it_has_somewhere_to_go(floor, how):
+    there = {"cards": 1, "priority": 1000, "nodeSelector": {"kubernetes.io/hostname": "b"}}
+    floor.add(node("a"))
+    floor.teams(team("red", "red", limit={"gpus": 1}, preemptWithinTeam=True))
+    floor.run(*pods_of("red", 1))
+    if how == "a pod ends":
+        floor.add(node("b"))
+        floor.run(pod("other", **there))
+    floor.run(pod("urgent", namespace="red", **there))
+    assert not floor.victims()
+
+    floor.add(node("b"))
+    floor.end("other")
+
+    assert settle(floor) == ["red0"]
+    assert floor.host("urgent") == "b"
+
+
 def test_at_the_limit_of_a_full_fleet_only_those_go_whose_room_is_needed(floor):
     floor.add(node("a", 2), node("b", 1))
     floor.teams(owed("red", 3, limit={"gpus": 3}))

@@ -163,6 +163,7 @@ class Backlog:
             and self.backfill.settings.most > 0,
             micro_gpus=self._least_to_reclaim(work),
             borrows_slots=self._could_borrow_slots(work),
+            could_free_its_limit=blocked.could_free_its_limit,
         )
         return Refused(self._mark_unschedulable(work, unschedulable), blocked.refusal)
 

@@ -36,6 +36,7 @@ class Blocked(NamedTuple):
     refusal: Refusal
     reservation: BackfillReservation | None = None
     """Only if one was asked for."""
+    could_free_its_limit: bool = False
 
 
 class Plan:
@@ -59,13 +60,14 @@ class Plan:
     ) -> Steps[Assignment | Blocked]:
         """`known` is why a pod does not fit as things are. A gang has not been tried yet."""
         if blocked := self._over_the_limit():
-            assignment = yield from self._past_the_limit(blocked.refusal, rules)
-            return assignment or (blocked if may_reserve else Blocked(blocked.refusal))
+            return (
+                yield from self._past_the_limit(blocked if may_reserve else Blocked(blocked.refusal), rules)
+            )
         outcome = known or (yield from self._first_that_fits())
         if isinstance(outcome, Assignment):
             return outcome
         if outcome and outcome.reason in NOT_ABOUT_ROOM:
-            return (yield from self._past_the_limit(outcome, rules)) or Blocked(outcome)
+            return (yield from self._past_the_limit(Blocked(outcome), rules))
         if may_borrow_slots and (assignment := (yield from self._on_others_slots())):
             return assignment
         self._assigner.scarce = False
@@ -80,10 +82,10 @@ class Plan:
         reservation = (yield from self._reserve()) if may_reserve else None
         return Blocked(known or self._refusals.no_room(outcome), reservation)
 
-    def _past_the_limit(self, why: Refusal, rules: VictimRules | None) -> Steps[Assignment | None]:
-        if why.reason is Reason.TEAM_LIMIT and rules and rules.could_free_a_limit:
-            return (yield from self._by_evicting(rules))
-        return None
+    def _past_the_limit(self, blocked: Blocked, rules: VictimRules | None) -> Steps[Assignment | Blocked]:
+        if blocked.refusal.reason is Reason.TEAM_LIMIT and rules and rules.could_free_a_limit:
+            return (yield from self._by_evicting(rules)) or blocked._replace(could_free_its_limit=True)
+        return blocked
 
     def _on_others_slots(self) -> Steps[Assignment | None]:
         self._assigner.borrows_slots = True

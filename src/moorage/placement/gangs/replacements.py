@@ -28,7 +28,7 @@ from moorage.placement.gangs.groups import ALONE, GangTerms, Path
 from moorage.placement.gangs.tracker import GangTracker
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reserved_room import BackfillReservation, ReservedRoom
-from moorage.placement.preemption.candidates import among
+from moorage.placement.preemption.candidates import among, only
 from moorage.placement.queue.backfill import BackfillReservations
 from moorage.placement.queue.waiting import POD_GROUP, Waiting
 from moorage.placement.reservations.owners import place_in_slots
@@ -171,7 +171,8 @@ class Replacements:
         in_slots = place_in_slots(engine, trial, request, reserved=reserved)
         if in_slots and not in_slots.victims:
             return in_slots.placement
-        outcome = place(engine, trial, request, reserved, earlier_host, list(self._regions(kept)))
+        regions = [only(engine, earlier_host)] if earlier_host else []
+        outcome = place(engine, trial, request, reserved, regions=[*regions, *self._regions(kept)])
         return outcome if isinstance(outcome, Placement) else None
 
     def _regions(self, kept: _Kept) -> Iterator[Pipeline]:

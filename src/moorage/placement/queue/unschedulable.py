@@ -77,6 +77,8 @@ class Unschedulable:
     """When the first minimum runtime ends that kept it from reclaiming."""
     borrows_slots: bool = False
     """Whether it could run on others' slots while it is above its quota."""
+    could_free_its_limit: bool = False
+    """Whether its team's limit holds it back, but it could evict its way under that if it had room."""
     copies: int = 1
     """How many pods like the first of `requests` must fit at once. With 0, any freed room may help."""
     topology: Levels = ()
@@ -98,7 +100,7 @@ class Unschedulable:
     def wants_room(self) -> bool:
         # An owner waits for its slot whatever else is free, and a nominated gang for its victims.
         waits_for_victims = self.refusal.reason is Reason.RECLAIMING or (self.gang and self.nominated)
-        return not (waits_for_victims or self.is_held_back)
+        return not waits_for_victims and (self.could_free_its_limit or not self.is_held_back)
 
 
 class UnschedulableTable:
