@@ -189,6 +189,7 @@ scheduling:
   memoryFactor: 1
   preemption: true
   gangTimeoutSeconds: 60
+  gangsFromOwners: false
   podGroupDefinition: false
   backfill:
     afterSeconds: 30

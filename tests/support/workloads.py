@@ -50,6 +50,29 @@ def job(name, size, annotations=None, *, labels=None, indexed=True, completions=
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
 
 
+def stateful_set(name, replicas, labels, annotations, first=0, **options):
+    """For the real StatefulSet controller, as a LeaderWorkerSet makes it."""
+    template = {
+        "metadata": {"labels": labels, "annotations": annotations},
+        "spec": pod("", cards=1, **options)["spec"],
+    }
+    spec = {"replicas": replicas, "podManagementPolicy": "Parallel", "ordinals": {"start": first}}
+    spec |= {"selector": {"matchLabels": labels}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": name}, "spec": spec}
+
+
+def definition_of(kind):
+    """Of another project's kind. It keeps whatever is stored."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    version = {"name": kind.api_version.partition("/")[2], "served": True, "storage": True, "schema": schema}
+    spec = {"group": kind.group, "names": {"kind": kind.name, "plural": kind.plural}, "scope": "Namespaced"}
+    head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    return head | {
+        "metadata": {"name": f"{kind.plural}.{kind.group}"},
+        "spec": spec | {"versions": [version]},
+    }
+
+
 def job_set(name, *roles, annotations=None, **spec):
     """Each role is a name, a number of Jobs, their parallelism, and perhaps more fields."""
     replicated = [

@@ -948,6 +948,20 @@ spec:
                         type: "string"
                     required: []
                   maxItems: 32
+                topology:
+                  type: "object"
+                  properties:
+                    required:
+                      description: "All on nodes with one value of this label."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                    preferred:
+                      description: "On as few values of this label as can be."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  required: []
                 splitFrom:
                   description: "Take the cards from this Commitment, which shrinks."
                   type: "string"
@@ -1000,6 +1014,8 @@ spec:
                   message: "amount needs flavorGroupName and resourceType"
                 - rule: "has(self.gpus) || !(has(self.splitFrom) || has(self.nodeSelector) || has(self.tolerations) || (has(self.lend) && self.lend))"
                   message: "splitFrom, nodeSelector, tolerations and lend need gpus"
+                - rule: "has(self.gpus) || !has(self.topology)"
+                  message: "topology needs gpus"
             status:
               type: "object"
               properties:
@@ -1110,6 +1126,20 @@ spec:
                             type: "string"
                         required: []
                       maxItems: 32
+                    topology:
+                      type: "object"
+                      properties:
+                        required:
+                          description: "All on nodes with one value of this label."
+                          type: "string"
+                          maxLength: 316
+                          pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                        preferred:
+                          description: "On as few values of this label as can be."
+                          type: "string"
+                          maxLength: 316
+                          pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                      required: []
                     splitFrom:
                       description: "Take the cards from this Commitment, which shrinks."
                       type: "string"
@@ -1339,6 +1369,20 @@ spec:
                         type: "string"
                     required: []
                   maxItems: 32
+                topology:
+                  type: "object"
+                  properties:
+                    required:
+                      description: "All on nodes with one value of this label."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                    preferred:
+                      description: "On as few values of this label as can be."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  required: []
                 targetHost:
                   type: "string"
                   maxLength: 253
@@ -1726,6 +1770,20 @@ spec:
                                   type: "string"
                               required: []
                             maxItems: 32
+                          topology:
+                            type: "object"
+                            properties:
+                              required:
+                                description: "All on nodes with one value of this label."
+                                type: "string"
+                                maxLength: 316
+                                pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                              preferred:
+                                description: "On as few values of this label as can be."
+                                type: "string"
+                                maxLength: 316
+                                pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                            required: []
                           splitFrom:
                             description: "Take the cards from this Commitment, which shrinks."
                             type: "string"
@@ -1870,6 +1928,20 @@ spec:
                                     type: "string"
                                 required: []
                               maxItems: 32
+                            topology:
+                              type: "object"
+                              properties:
+                                required:
+                                  description: "All on nodes with one value of this label."
+                                  type: "string"
+                                  maxLength: 316
+                                  pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                                preferred:
+                                  description: "On as few values of this label as can be."
+                                  type: "string"
+                                  maxLength: 316
+                                  pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                              required: []
                             targetHost:
                               type: "string"
                               maxLength: 253
@@ -4452,6 +4524,93 @@ spec:
         - name: "Phase"
           type: "string"
           jsonPath: ".status.phase"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "topologies.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "Topology"
+    plural: "topologies"
+    singular: "topology"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                levels:
+                  description: "Widest first."
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      nodeLabel:
+                        description: "The key of a node label."
+                        type: "string"
+                        maxLength: 316
+                        pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                    required: ["nodeLabel"]
+                  maxItems: 16
+                  minItems: 1
+              required: ["levels"]
+              x-kubernetes-validations:
+                - rule: "self.levels.all(a, self.levels.exists_one(b, a.nodeLabel == b.nodeLabel))"
+                  message: "a nodeLabel is listed twice"
+                - rule: "self.levels.all(a, a.nodeLabel != 'kubernetes.io/hostname' || a == self.levels[size(self.levels) - 1])"
+                  message: "kubernetes.io/hostname can only be the last level"
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Levels"
+          type: "string"
+          jsonPath: ".spec.levels[*].nodeLabel"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"

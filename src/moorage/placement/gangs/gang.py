@@ -10,13 +10,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from moorage.ledger.claims import Claim, Owner
 from moorage.ledger.hosts import Host
 from moorage.ledger.ledger import Ledger
 from moorage.ledger.tally import by_model
-from moorage.placement.gangs.groups import ALONE, GangTerms, Path, Position, size_of
+from moorage.placement.gangs.groups import ALONE, GangTerms, Group, Path, Position, size_of
 from moorage.placement.gangs.member_tree import MemberTree, Shortfall
 from moorage.placement.model.reasons import Reason, Refusal, refusal
+from moorage.placement.model.requests import Request
 from moorage.placement.packing.shapes import shape_of
 from moorage.placement.queue.waiting import POD_GROUP, Waiting
 
@@ -83,13 +86,9 @@ class Gang:
             del self.positions[stand_in]
         self.stand_ins = {}
         for group in terms.root.children if isinstance(terms, GangTerms) else ():
-            for index in range(group.minimum if group.stand_in else 0):
-                assert group.stand_in is not None
-                name = f"its {group.name} {index + 1}, which is yet to be made"
-                owner = Owner("Pod", self.key.partition("/")[0], name)
-                member = Waiting(f"stand-in/{self.key}/{index}", owner, group.stand_in, is_stand_in=True)
-                self.stand_ins[member.id] = member
-                self.positions[member.id] = Position((group.name,), (1, index))
+            if group.stand_in and group.stand_in.pod_info:
+                pod_info = replace(group.stand_in.pod_info, gang=self.key)
+                self._add_stand_ins(group, replace(group.stand_in, pod_info=pod_info))
 
     def running(self, ledger: Ledger) -> list[Claim]:
         claims = (ledger.claims[member] for member in sorted(ledger.tally.gangs.get(self.key, ())))
@@ -180,6 +179,13 @@ class Gang:
             reclaims=all(member.reclaims for member in members),
             members=tuple(member.request for member in pod_set.choices[-1]),
         )
+
+    def _add_stand_ins(self, group: Group, request: Request) -> None:
+        for index in range(group.minimum):
+            owner = Owner("Pod", self.key.partition("/")[0], f"({group.name} {index + 1}, yet to be made)")
+            member = Waiting(f"stand-in/{self.key}/{index}", owner, request, is_stand_in=True)
+            self.stand_ins[member.id] = member
+            self.positions[member.id] = Position((group.name,), (1, index))
 
     def _to_satisfy(self, *trees: MemberTree) -> list[list[str]] | Shortfall:
         """One choice from each tree, where they differ."""
