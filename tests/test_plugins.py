@@ -59,7 +59,7 @@ def test_the_example_weigher_wins_a_pod_for_the_labelled_node(acme, guide, fleet
 
     assert fleet.where(pod("after", mib=1000)) == "sunny"
     kept = {step.name: step.multiplier for step in pipeline.weighers[:-1]}
-    added_since = () if guide == page(ROOT, "plugins.md") else ("no-recent-failure",)
+    added_since = () if guide == page(ROOT, "plugins.md") else ("no-recent-failure", "whole-racks")
     assert kept == {step.name: step.multiplier for step in DEFAULT.weighers if step.name not in added_since}
 
 

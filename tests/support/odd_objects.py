@@ -182,6 +182,7 @@ def _own_kinds():
     yield custom(
         "Pipeline", "odd", schedulingDomain="slots", weighers=[{"name": "soft-taints", "multiplier": 1}]
     )
+    yield custom("Topology", "default", levels=[{"nodeLabel": "odd"}])
     yield custom("FlavorGroup", "odd", flavors=[{"name": "odd", "vcpus": 1, "memoryMB": 1}])
     yield custom("ProjectQuota", "odd", projectID="odd", quota={"odd": {"odd": 1}})
     yield pool("odd", budget=1, burstAfter="1s", failover={"blocklistTTL": "1m"})
