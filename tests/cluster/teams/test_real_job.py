@@ -1,4 +1,4 @@
-"""An indexed Job on real kubelets. Each member serves a page, and ends once it has fetched all the others'."""
+"""An indexed Job on real kubelets. Each member serves a page, and ends once it has fetched all of them."""
 
 import asyncio
 
