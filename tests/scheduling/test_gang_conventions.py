@@ -254,7 +254,9 @@ def test_a_rack_is_its_whole_path_in_another_system_s_topology_too(stage, api_ve
 
 
 def test_each_stage_of_a_job_set_starts_whole_and_takes_no_place_in_the_queue_from_the_one_before(stage):
-    train = job_set("js", ("fetch", 1, 1), ("node", 2, 2, {"dependsOn": [{"name": "fetch"}]}))
+    train = job_set(
+        "js", ("fetch", 1, 1), ("node", 2, 2, {"dependsOn": [{"name": "fetch", "status": "Complete"}]})
+    )
     assert stage.run(node("a", 4), train, *job_set_pods(train, "fetch", cards=None)) == ["js-fetch-0-0"]
     stage.run(pod("old", cards=1))
     workers = list(job_set_pods(train, "node"))
@@ -442,3 +444,61 @@ def test_the_room_goes_to_others_if_no_replacement_comes_or_the_member_has_succe
 def test_a_share_in_kai_s_words_is_refused_and_does_not_run_without_a_card(stage, annotation):
     with pytest.raises(InputError, match=f"{annotation} is not supported.*nvidia.com/gpumem"):
         stage.run(pod("p", annotations={annotation: "0.5"}))
+
+
+def test_job_sets_whose_first_stages_take_cards_do_not_take_each_other_s_room_for_the_second(stage):
+    template = {"template": {"spec": {"template": {"spec": pod("", cards=2)["spec"]}, "parallelism": 1}}}
+    order = {"startupPolicy": {"startupPolicyOrder": "InOrder"}}
+    x, y = (job_set(name, *((role, 1, 1, template) for role in "abc"), **order) for name in "xy")
+
+    assert stage.run(node("n", 8), x, y, *job_set_pods(x, "a", cards=2), *job_set_pods(y, "a", cards=2)) == [
+        "x-a-0-0"
+    ]
+    assert stage.run(*job_set_pods(x, "b", cards=2), pod("rival", cards=3)) == ["x-b-0-0"]
+    assert stage.run(*job_set_pods(x, "c", cards=2)) == ["x-c-0-0"]
+
+
+def test_an_owner_that_is_scaled_up_while_it_runs_is_not_short_and_grows_as_far_as_it_can(stage):
+    small, large = (ray_cluster("ray", {"groupName": "gpu", "replicas": size}) for size in (2, 5))
+    workers = [ray_pod(small, f"w{at}", "gpu") for at in range(5)]
+    stage.run(node("a", 3), small, ray_pod(small, "head"), *workers[:2])
+
+    assert stage.run(large, *workers[2:]) == ["w2"]
+    (gang,) = stage.cycle.gangs
+    assert gang.lacking(["head", "w0", "w1"]) == 0
+
+
+def test_a_replica_that_has_no_room_holds_up_no_member_that_can_join_alone(stage):
+    groups = ({"groupName": "big", "numOfHosts": 2}, {"groupName": "gpu"}, {"groupName": "cpu"})
+    ray = ray_cluster("ray", *groups, enableInTreeAutoscaling=True)
+    stage.run(node("a"), ray, ray_pod(ray, "head"))
+    replica = (ray_pod(ray, f"x{at}", "big", "x") for at in range(2))
+
+    assert stage.run(
+        *replica, ray_pod(ray, "large", "gpu", cards=2), ray_pod(ray, "light", "cpu", cards=None)
+    ) == ["light"]
+
+
+def test_the_last_index_of_a_job_does_not_wait_for_a_slice_that_will_never_be_whole(racked):
+    train = a_job(4, completions=5)
+    notes = {closeness.SLICE_SIZE: "2", closeness.SLICE_REQUIRED: "rack"}
+    racked.run(train, *indexed(train, 4, notes))
+    racked.finish("train-0")
+
+    assert racked.run(*indexed(train, 5, notes, 4)) == ["train-4"]
+
+
+def test_a_job_that_finished_beside_another_of_its_gang_still_counts_whatever_its_retries(stage):
+    def made_at(second, manifests):
+        return [
+            one | {"metadata": one["metadata"] | {"creationTimestamp": f"2026-01-01T00:00:{second}Z"}}
+            for one in manifests
+        ]
+
+    x, y = a_job(2, "x"), a_job(2, "y")
+    stage.run(node("a", 4), pod_group("job", 4), *made_at(10, [*indexed(x, 2, NAMED), *indexed(y, 2, NAMED)]))
+    stage.finish("x-0", "x-1", phase="Failed")
+    stage.finish(*stage.run(*made_at(20, indexed(x, 4, NAMED, 2))))
+    stage.finish("y-0", phase="Failed")
+
+    assert stage.run(*made_at(30, indexed(y, 3, NAMED, 2))) == ["y-2"]

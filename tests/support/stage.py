@@ -9,6 +9,7 @@ from moorage.api.k8s.pods import PODS
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
 from moorage.scheduling.component import SchedulingComponent
+from moorage.scheduling.decisions.binding import gang_annotations
 from moorage.scheduling.decisions.intake import as_waiting
 from moorage.scheduling.settings import SchedulingSettings
 from tests.support.gangs import Floor
@@ -51,6 +52,11 @@ class Stage(Floor):
 
     def run(self, *manifests, after=0):
         started = super().run(*manifests, after=after)
+        stored = {name: self.runtime.pods.items[str(self.ledger.claim(name).owner)] for name in started}
+        size_of = self.cycle.gangs.size
+        sizes = {
+            name: gang_annotations(one, size_of(self.runtime.gang_of(one))) for name, one in stored.items()
+        }
         for name in started:
             claim = self.ledger.claim(name)
             cards = "".join(
@@ -59,7 +65,7 @@ class Stage(Floor):
             )
             self.pods[name]["spec"]["nodeName"] = claim.host
             notes = self.pods[name]["metadata"]["annotations"]
-            self.pods[name]["metadata"]["annotations"] = notes | {hami.ALLOCATED: f"{cards};"}
+            self.pods[name]["metadata"]["annotations"] = notes | {hami.ALLOCATED: f"{cards};"} | sizes[name]
             self.store(self.pods[name])
         return sorted(started)
 

@@ -11,11 +11,22 @@ from moorage.api.fields import Quantity
 from moorage.api.k8s.pods import Pod
 from moorage.api.k8s.selectors import LabelSelector
 from moorage.api.meta import Kind, Object, Wire
-from moorage.api.operators.owners import derived_gang
+from moorage.api.operators.owners import JOB_SET, KUBEFLOW, LWS, RAY, derived_gang
 
 GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 ROLE = "volcano.sh/task-spec"
 KAI_SUBGROUP = "kai.scheduler/subgroup-name"
+LEADER = "leader"
+WORKER = "worker"
+"""With `LEADER`, the roles of owners that have no names of their own for them."""
+
+_ROLE_KEYS = (
+    ROLE,
+    f"{JOB_SET}replicatedjob-name",
+    f"{KUBEFLOW}replica-type",
+    f"{KUBEFLOW}job-role",
+    f"{RAY}group",
+)
 
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -203,3 +214,12 @@ def gang_key(pod: Pod, *, from_owners: bool = False) -> str:
         return f"{namespace}/{said(pod, convention.name_key)}"
     derived = derived_gang(pod) if from_owners else None
     return f"{namespace}/{derived.name}" if derived else ""
+
+
+def role_of(pod: Pod) -> str:
+    """Members of one role are made from one template."""
+    if worker_index := pod.metadata.labels.get(f"{LWS}worker-index"):
+        return LEADER if worker_index == "0" else WORKER
+    if pod.metadata.labels.get(f"{RAY}node-type") == "head":
+        return LEADER
+    return next(filter(None, (said(pod, key) for key in _ROLE_KEYS)), "")

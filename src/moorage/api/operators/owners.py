@@ -61,16 +61,30 @@ class TemplateMeta(Wire):
     annotations: dict[str, str] | None = None
 
 
+class PodTemplate(Wire):
+    metadata: TemplateMeta = field(default_factory=TemplateMeta)
+    spec: msgspec.Raw = msgspec.Raw(b"{}")
+    """Decoded only if room has to be kept for its pods."""
+
+
+class JobOfTemplate(JobSize):
+    template: PodTemplate = field(default_factory=PodTemplate)
+
+
 class JobTemplate(Wire):
     metadata: TemplateMeta = field(default_factory=TemplateMeta)
-    spec: JobSize = field(default_factory=JobSize)
+    spec: JobOfTemplate = field(default_factory=JobOfTemplate)
+
+
+class Dependency(Wire):
+    status: str = ""
 
 
 class ReplicatedJob(Wire):
     name: str
     replicas: int = 1
     template: JobTemplate = field(default_factory=JobTemplate)
-    depends_on: list[Any] | None = None
+    depends_on: tuple[Dependency, ...] | None = None
 
 
 class StartupPolicy(Wire):
@@ -84,12 +98,6 @@ class JobSetSpec(Wire):
 
 class JobSet(Object):
     spec: JobSetSpec = field(default_factory=JobSetSpec)
-
-
-class PodTemplate(Wire):
-    metadata: TemplateMeta = field(default_factory=TemplateMeta)
-    spec: msgspec.Raw = msgspec.Raw(b"{}")
-    """Decoded only if room has to be kept for its pods."""
 
 
 class LeaderWorkerTemplate(Wire):

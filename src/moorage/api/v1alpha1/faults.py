@@ -152,6 +152,8 @@ class FaultStatus(Wire):
     until_cleared: bool = False
     """It stays even if its signal goes."""
     attempts: tuple[RepairAttempt, ...] = ()
+    node_deleted: bool = False
+    """It was released only for that, so its signal counts again if the node comes back."""
 
 
 class Fault(Object):

@@ -4,7 +4,7 @@ It sets an annotation, by compare-and-swap. A Binding names the pod's version to
 one can land, and the pod never ends up in both hands.
 """
 
-from moorage.api.k8s.pods import BORROWER, EPOCH, LEAVE_BY, PLACEMENT, SLOT, Pod
+from moorage.api.k8s.pods import BORROWER, EPOCH, GANG_MINIMUM, LEAVE_BY, PLACEMENT, SLOT, Pod
 
 TAKEN_BY = "moorage.dev/taken-by"
 
@@ -26,7 +26,7 @@ NEBULA_POOL = f"{NEBULA}/nodepool"
 
 OPT_IN_LABELS = ("moorage.dev/schedule", BURST, NEBULA_ENABLED)
 """With one of these, unless its value is "false", the webhook takes over a pod that asks for no card."""
-SCHEDULERS_ALONE = (PLACEMENT, EPOCH, TAKEN_BY, SLOT, BORROWER, LEAVE_BY, ENDPOINT)
+SCHEDULERS_ALONE = (PLACEMENT, EPOCH, TAKEN_BY, SLOT, BORROWER, LEAVE_BY, ENDPOINT, GANG_MINIMUM)
 """Moorage's annotations that the guard lets nobody else write. Every one that a Binding sets belongs here."""
 
 

@@ -13,7 +13,7 @@ from moorage.placement.packing.table import AbovePriority, CapacityView
 from moorage.placement.preemption.evictions import EvictionContext, EvictionRule, Grounds
 from moorage.placement.preemption.nominations import Nomination
 from moorage.placement.preemption.priority import Preemption, has_lower_work
-from moorage.placement.preemption.reclaim import Lenders, QuotaReclaim, Reclaim, ShareReclaim
+from moorage.placement.preemption.reclaim import Debtors, QuotaReclaim, Reclaim, ShareReclaim
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.teams.charges import charges_by_model
 from moorage.placement.teams.fair_shares import FairShares
@@ -42,14 +42,14 @@ class VictimRules:
         self._work = work
         self._own_holds = nomination.holds if nomination else []
         self._team = self._ledger.teams.payer(work.owner.namespace)
-        self._lenders: list[Lenders] = []
+        self._debtors: list[Debtors] = []
 
     def __iter__(self) -> Iterator[RuleMaker]:
         for grounds in self._rights:
-            lenders = Lenders(self._ledger, self._right(grounds).lenders() - {self._team})
-            self._lenders.append(lenders)
-            if lenders.priorities:
-                yield self._reclaim_maker(grounds, lenders)
+            debtors = Debtors(self._ledger, self._right(grounds).debtors() - {self._team})
+            self._debtors.append(debtors)
+            if debtors.priorities:
+                yield self._reclaim_maker(grounds, debtors)
         if self._may_preempt():
             yield RuleMaker(self._preemption, AbovePriority(self._work.priority))
 
@@ -69,14 +69,14 @@ class VictimRules:
     @property
     def protected_until(self) -> float:
         """When the first minimum runtime ends that was in the way of a rule."""
-        return min((lenders.protected_until for lenders in self._lenders), default=math.inf)
+        return min((debtors.protected_until for debtors in self._debtors), default=math.inf)
 
     def still_allow(self, grounds: Grounds, victims: list[Claim]) -> bool:
         """For a plan that has paused, while what the teams hold may have changed."""
         if grounds is Grounds.PRIORITY:
             return True
-        lenders = Lenders(self._ledger, self._right(grounds).lenders())
-        return self._reclaim(grounds, lenders).allows(self._ledger, victims)
+        debtors = Debtors(self._ledger, self._right(grounds).debtors())
+        return self._reclaim(grounds, debtors).allows(self._ledger, victims)
 
     @cached_property
     def _charges(self) -> dict[str, int]:
@@ -97,11 +97,11 @@ class VictimRules:
             return QuotaRight(ledger, holdings, self._team, self._charges, self._context.minimum)
         return ShareRight(ledger, holdings, self._team, self._charges, self._shares)
 
-    def _reclaim(self, grounds: Grounds, lenders: Lenders) -> Reclaim:
-        return _RECLAIMS[grounds](self._context, lenders, self._right(grounds))
+    def _reclaim(self, grounds: Grounds, debtors: Debtors) -> Reclaim:
+        return _RECLAIMS[grounds](self._context, debtors, self._right(grounds))
 
-    def _reclaim_maker(self, grounds: Grounds, lenders: Lenders) -> RuleMaker:
-        return RuleMaker(lambda: self._reclaim(grounds, lenders), CapacityView.EMPTY)
+    def _reclaim_maker(self, grounds: Grounds, debtors: Debtors) -> RuleMaker:
+        return RuleMaker(lambda: self._reclaim(grounds, debtors), CapacityView.EMPTY)
 
     def _may_preempt(self) -> bool:
         ledger = self._ledger

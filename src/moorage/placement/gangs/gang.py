@@ -6,7 +6,7 @@ that it could grow by. Other members above the minimum wait as ordinary pods.
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -138,8 +138,6 @@ class Gang:
             choices = list(
                 itertools.islice((unit.members for unit in growth if unit.opens), _MOST_GROWTH_CHOICES)
             )
-            if choices and alone:
-                choices.append([alone[0].id])
 
         members = self.waiting | self.stand_ins
         pod_set = PodSet(
@@ -180,10 +178,21 @@ class Gang:
             members=tuple(member.request for member in pod_set.choices[-1]),
         )
 
+    def members_to_come(self, running: Iterable[Claim]) -> list[Waiting]:
+        """The stand-ins of the groups that have yet to start."""
+        started = {
+            self.positions.get(member, Position()).path[:1]
+            for member in (*(claim.id for claim in running), *self.succeeded)
+        }
+        return [one for one in self.stand_ins.values() if self.positions[one.id].path not in started]
+
+    def _stand_ins_of(self, groups: Container[str]) -> list[str]:
+        return [member for member in self.stand_ins if self.positions[member].path[0] in groups]
+
     def _add_stand_ins(self, group: Group, request: Request) -> None:
         for index in range(group.minimum):
             owner = Owner("Pod", self.key.partition("/")[0], f"({group.name} {index + 1}, yet to be made)")
-            member = Waiting(f"stand-in/{self.key}/{index}", owner, request, is_stand_in=True)
+            member = Waiting(f"stand-in/{self.key}/{group.name}/{index}", owner, request, is_stand_in=True)
             self.stand_ins[member.id] = member
             self.positions[member.id] = Position((group.name,), (1, index))
 
@@ -196,8 +205,9 @@ class Gang:
                 return picked
             if not picked:
                 return Shortfall((), size_of(tree.group))
-            if any(child.awaits_stand_ins for child in tree.children.values()):
-                picked += self.stand_ins
+            picked += self._stand_ins_of(
+                {name for name, child in tree.children.items() if child.awaits_stand_ins}
+            )
             choices.setdefault(frozenset(picked), picked)
         return list(choices.values())
 

@@ -4,7 +4,7 @@ A group with a required level gets a *domain*, which binds its members. Every gr
 also gets a *region*: as few racks as would hold it. A member that finds no room there goes elsewhere.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -80,36 +80,16 @@ class Layout:
         region: Mask | None = None,
         most: int | None = None,
     ) -> list[Domain]:
-        """Those of a level that might hold the part, best first.
-
-        Best is where it runs or is nominated; then in its team's slots; then in the region; then with free
-        room for all, filled most tightly; and last with the most free room.
-        """
+        """Those of a level that might hold the part, best first."""
         levels = down_to(self._levels, label)
         paths = self._columns.paths(self._room.view, levels)
-        batches = self._batches(part)
-        times_over = self._times_over(part, levels, within)
-        codes = np.flatnonzero(times_over + ROUNDING >= 1)
+        codes = np.flatnonzero(self._times_over(part, levels, within) + ROUNDING >= 1)
         if label == part.group.required and (anchor := self._anchors.domain(part.path)):
             codes = codes[codes == paths.numbers.get(anchor)]
-
-        lead = batches[0]
-        free = self._in_whole_slices(part, self._room.free(lead.request))
-        wanted = _in_members_of(lead, batches) - ROUNDING
-        sums = paths.sums(free)
-        fits_now = sums >= wanted
-        keys = [np.where(fits_now, sums, -sums), ~fits_now]
-        if label == part.group.required and len(codes) > 1:
-            keys.insert(1, self._is_broken_up(part, levels, free, wanted))
-        if (avoided := self._avoided(lead.request)) is not None:
-            keys.append(paths.sums(free * ~avoided) < wanted)
-        if region is not None:
-            keys.append(paths.sums(free * region) < wanted)
-        if self._room.has_slots(lead.request):
-            keys.append(-np.minimum(paths.sums(self._room.in_slots(lead.request)), wanted))
-        keys.append(paths.sums(self._near_hosts(part)) == 0)
-        order = codes[np.lexsort([key[codes] for key in keys])]
-        return [paths.values[code] for code in order[:most].tolist()]
+        if len(codes) > 1:
+            keys = [key[codes] for key in self._drawbacks(part, levels, region)]
+            codes = codes[np.lexsort(keys[::-1])]
+        return [paths.values[code] for code in codes[:most].tolist()]
 
     def is_running(self, part: Part) -> bool:
         return part.path in self._running_rows
@@ -154,6 +134,31 @@ class Layout:
             if found is not None:
                 return found
         return None
+
+    def _drawbacks(self, part: Part, levels: Levels, region: Mask | None) -> Iterator[Mask | Scores]:
+        """What domains are sorted by, the weightiest first. Each is by domain, and lower is better."""
+        paths = self._columns.paths(self._room.view, levels)
+        batches = self._batches(part)
+        request = batches[0].request
+        free = self._in_whole_slices(part, self._room.free(request))
+        wanted = _in_members_of(batches[0], batches) - ROUNDING
+
+        # It does not run there, and is not nominated there.
+        yield paths.sums(self._near_hosts(part)) == 0
+        # Less of it would be in its team's slots.
+        if self._room.has_slots(request):
+            yield -np.minimum(paths.sums(self._room.in_slots(request)), wanted)
+        # It would have to leave the region, or use hosts that are best avoided.
+        if region is not None:
+            yield paths.sums(free * region) < wanted
+        if (avoided := self._avoided(request)) is not None:
+            yield paths.sums(free * ~avoided) < wanted
+        # Room would have to be made, or it would span racks.
+        room = paths.sums(free)
+        yield room < wanted
+        yield self._is_broken_up(part, levels, free, wanted)
+        # It would leave more over; or, where room has to be made, there is less to begin with.
+        yield np.where(room >= wanted, room, -room)
 
     def _levels_to_pack(self, part: Part) -> Levels:
         levels = above_nodes(self._levels)

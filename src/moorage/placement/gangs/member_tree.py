@@ -66,10 +66,12 @@ class MemberTree:
 
     def lacking(self) -> int:
         """How many more members it needs at least."""
-        needed, optional, more = self._sort_children()
-        fewest = sorted(child.lacking() for child in optional)[:more]
-        unseen = (more - len(fewest)) * sum(size_of(one) for one in self.group.children if one.name == EACH)
-        in_children = sum(child.lacking() for child in needed) + sum(fewest) + unseen
+        needed, optional, count = self._wanted_children()
+        fewest = sorted(child.lacking() for child in optional)[:count]
+        in_groups_not_seen_yet = (count - len(fewest)) * sum(
+            size_of(one) for one in self.group.children if one.name == EACH
+        )
+        in_children = sum(child.lacking() for child in needed) + sum(fewest) + in_groups_not_seen_yet
         return max(self.group.minimum - len(self.present), in_children)
 
     @property
@@ -78,7 +80,7 @@ class MemberTree:
 
     def pick(self, *, with_stand_ins: bool = False) -> list[str] | Shortfall:
         """The waiting members that would satisfy it. `with_stand_ins` skips children that await some."""
-        needed, optional, more = self._sort_children()
+        needed, optional, count = self._wanted_children()
         picked: dict[str, None] = {}
         for child in needed:
             found = [] if with_stand_ins and child.awaits_stand_ins else child.pick()
@@ -86,10 +88,10 @@ class MemberTree:
                 return found
             picked |= dict.fromkeys(found)
         for child in optional:
-            if more and not isinstance(found := child.pick(), Shortfall):
+            if count and not isinstance(found := child.pick(), Shortfall):
                 picked |= dict.fromkeys(found)
-                more -= 1
-        if more:
+                count -= 1
+        if count:
             return Shortfall(self.path, size_of(self.group))
 
         wanted = self.group.minimum - len(self.present)
@@ -137,7 +139,7 @@ class MemberTree:
                 yield Growth(found, child)
                 yield from child._all_growth()
 
-    def _sort_children(self) -> tuple[list["MemberTree"], list["MemberTree"], int]:
+    def _wanted_children(self) -> tuple[list["MemberTree"], list["MemberTree"], int]:
         """Those that it needs; and those of which it needs some, with how many."""
         children = list(self.children.values())
         if self.group.least_children is not None:

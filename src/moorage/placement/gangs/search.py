@@ -6,6 +6,7 @@ tries one host for all that are the same. It evicts nobody, and gives up after s
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -63,24 +64,22 @@ def could_search_help(equivalence: Equivalence, pod_set: PodSet, members: Sequen
     """False if any member does as well on any host, so that no order of choices could fit more of them."""
     if len(members) < 2:
         return False
-    request = members[0].request
-    has_nested_levels = any(
-        group.required for child in pod_set.terms.root.children for group in all_groups(child)
-    )
-    shares_several_cards = any(
-        one.count > 1 and not one.whole and one.memory_mib for one in request.card_requests
-    )
-    if request.needs or len(hard_terms(request)) > 1 or shares_several_cards:
+    if len(alike(equivalence, members)) > 1:
         return True
-    paths = {pod_set.position(member).path for member in members}
-    are_groups_uneven = has_nested_levels and (
-        bool(pod_set.running) or len({path[:-1] for path in paths}) > 1
-    )
-    sizes = {
-        len(list(same))
-        for _, same in itertools.groupby(sorted(pod_set.position(one).path for one in members))
-    }
-    return are_groups_uneven or (has_nested_levels and len(sizes) > 1) or len(alike(equivalence, members)) > 1
+    request = members[0].request
+    # The first member's host decides where all the others can go.
+    has_binding_rules = bool(request.needs) or len(hard_terms(request)) > 1
+    shares_several_cards = any(one.count > 1 and one.memory_mib for one in request.card_requests)
+    return has_binding_rules or shares_several_cards or _has_uneven_groups(pod_set, members)
+
+
+def _has_uneven_groups(pod_set: PodSet, members: Sequence[Waiting]) -> bool:
+    """Whether groups that each need a domain could take each other's. Equal slices cannot."""
+    if not any(group.required for child in pod_set.terms.root.children for group in all_groups(child)):
+        return False
+    sizes = Counter(pod_set.position(member).path for member in members)
+    parents = {path[:-1] for path in sizes}
+    return bool(pod_set.running) or len(parents) > 1 or len(set(sizes.values())) > 1
 
 
 class Search:
@@ -108,12 +107,12 @@ class Search:
         self._left.sort(key=lambda same: np.count_nonzero(room.most(scope.requests[same[0].id])))
         self._order_matters = any(one.request.needs or one.request.spreads for one in members)
         self._placed: list[tuple[int, Waiting, Placement]] = []
-        self._sorts = np.zeros(0, np.int64)
+        self._host_classes = np.zeros(0, np.int64)
         """By row, a number that hosts share if no member could tell them apart."""
 
     def run(self) -> Steps[list[MemberFit] | None]:
         """If it finds a place for all, they are in the transaction."""
-        yield from self._sort_hosts()
+        yield from self._classify_hosts()
         # A large gang could spend all its tries behind one bad first choice, so that is varied first.
         for is_thorough in (False, True):
             if (yield from self._explore(is_thorough=is_thorough)):
@@ -184,10 +183,10 @@ class Search:
         in_slots = place_in_slots(engine, self._trial, request, reserved=self._room.reserved)
         if in_slots and not in_slots.victims:
             yield in_slots.placement
-        untried = np.ones(len(self._sorts), np.bool_)
+        untried = np.ones(len(self._host_classes), np.bool_)
         in_use = [self._row(placement) for _, _, placement in self._placed]
-        sorts = self._sorts.copy()
-        sorts[in_use] = -1 - np.array(in_use, np.int64)
+        classes = self._host_classes.copy()
+        classes[in_use] = -1 - np.array(in_use, np.int64)
         while untried.any():
             self._budget.used += 1
             placement = engine.place(self._trial, request, among(engine, untried), self._room.reserved)
@@ -195,7 +194,7 @@ class Search:
                 return
             yield placement
             yield from self._on_other_cards(placement)
-            untried &= sorts != sorts[self._row(placement)]
+            untried &= classes != classes[self._row(placement)]
 
     def _on_other_cards(self, first: Placement) -> Iterator[Placement]:
         request = first.request
@@ -225,10 +224,10 @@ class Search:
         along = groups_along(self._pod_set.terms.root, self._pod_set.position(member).path)
         return tuple(path for path, group in along if group.required)
 
-    def _sort_hosts(self) -> Steps[None]:
+    def _classify_hosts(self) -> Steps[None]:
         requests = [self._request(same[0]) for same in self._left]
         copies: list[Counts] = [self._room.most(request) for request in requests]
-        self._sorts = np.arange(len(copies[0]))
+        self._host_classes = np.arange(len(copies[0]))
         if any(request.pod_info and request.pod_info.volume_claims for request in requests):
             return
         labels = self._labels_that_matter(requests)
@@ -239,13 +238,13 @@ class Search:
             host_state = self._trial.at(row)
             host = host_state.host
             if not (host_state.has_holds or host.name in kept or (minds_pods and host_state.claims)):
-                sort = (
+                traits = (
                     tuple(int(one[row]) for one in copies),
                     tuple(host.labels.get(label) for label in labels),
                     str((host.resources, host_state.occupied(self._trial.now).resources, host.handover)),
                     tuple(sorted(_card_states(host_state, self._trial.now).values())),
                 )
-                self._sorts[row] = first_row.setdefault(sort, row)
+                self._host_classes[row] = first_row.setdefault(traits, row)
             if count % _HOSTS_IN_A_STEP == 0:
                 yield
 

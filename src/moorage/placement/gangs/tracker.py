@@ -63,7 +63,7 @@ class GangTracker:
     def entry_id(self, member_id: str) -> str:
         """The id under which a pod is in the queue, if it is."""
         gang = self._of_member.get(member_id)
-        return gang.entry_id if gang and gang.pod_set else member_id
+        return gang.entry_id if gang and gang.pod_set and not self._queue.get(member_id) else member_id
 
     def pod_set(self, entry_id: str) -> PodSet | None:
         """None unless the id is that of a gang's entry."""
@@ -117,7 +117,8 @@ class GangTracker:
         """The members to whom this is news."""
         gang = self._gangs[entry_id.removeprefix(ENTRY)]
         text = str(why)
-        news = [member for member in gang.waiting.values() if gang.told.get(member.id) != text]
+        members = (member for member in gang.waiting.values() if not self._queue.get(member.id))
+        news = [member for member in members if gang.told.get(member.id) != text]
         gang.told |= {member.id: text for member in news}
         return news
 
@@ -126,17 +127,22 @@ class GangTracker:
         while self._changed:
             gang, _ = self._changed.popitem()
             needs = self._find_needs(gang)
+            if isinstance(needs, Refusal):
+                self._unqueue(gang.waiting)
+                why = needs
+            else:
+                self._queue_each(gang, needs)
+                why = refusal(
+                    Reason.GANG_INCOMPLETE,
+                    f"its group in gang {gang.key} starts whole, and lacks members so far",
+                )
             if isinstance(needs, Needs) and needs.pod_set.choices:
                 self._queue_as_one(gang, needs)
                 continue
             self._forget(gang.entry_id)
             gang.pod_set = None
-            if isinstance(needs, Needs):
-                yield from self._queue_each(gang, needs)
-            else:
-                self._unqueue(gang.waiting)
-                if news := self.tell(gang.entry_id, needs):
-                    yield Refused(news, needs)
+            if news := self.tell(gang.entry_id, why):
+                yield Refused(news, why)
             self._close_if_unused(gang)
 
     def _find_needs(self, gang: Gang) -> Needs | Refusal:
@@ -150,8 +156,6 @@ class GangTracker:
 
     def _queue_as_one(self, gang: Gang, needs: Needs) -> None:
         pod_set = needs.pod_set
-        if gang.pod_set is None:
-            self._unqueue(gang.waiting)
         if gang.pod_set != pod_set or not self._queue.get(gang.entry_id):
             self._drop_plan(gang.entry_id)
             gang.pod_set = pod_set
@@ -159,8 +163,10 @@ class GangTracker:
                 gang.entry(pod_set, half_bound=needs.is_short and bool(pod_set.running)), alone=True
             )
 
-    def _queue_each(self, gang: Gang, needs: Needs) -> Iterator[Refused]:
+    def _queue_each(self, gang: Gang, needs: Needs) -> None:
+        """Queue those that can join alone, and no others."""
         pod_set = needs.pod_set
+        self._unqueue(sorted(gang.waiting.keys() - {member.id for member in needs.alone}))
         anchors = Anchors(pod_set.terms, pod_set.running)
         for member in needs.alone:
             gang.told.pop(member.id, None)
@@ -173,16 +179,6 @@ class GangTracker:
                     dataclasses.replace(member, request=request), alone=bool(member.nominated)
                 )
                 self._queue.wake([equivalence_class])
-
-        others = gang.waiting.keys() - {member.id for member in needs.alone}
-        self._unqueue(others)
-        why = refusal(
-            Reason.GANG_INCOMPLETE, f"its group in gang {gang.key} starts whole, and lacks members so far"
-        )
-        news = [gang.waiting[member] for member in sorted(others) if gang.told.get(member) != why.note]
-        gang.told |= {member.id: why.note for member in news}
-        if news:
-            yield Refused(news, why)
 
     def _unqueue(self, member_ids: Iterable[str]) -> None:
         for member_id in member_ids:

@@ -32,7 +32,7 @@ _NOT_PREEMPTIBLE = 1_000_000
 """Added to the level of a pod that is labelled so, and borrows all the same."""
 
 
-class Lenders:
+class Debtors:
     """The teams that a right could hold against, and what the prices of their pods depend on."""
 
     def __init__(self, ledger: Ledger, teams: Iterable[str]) -> None:
@@ -48,25 +48,25 @@ class Lenders:
 
 
 class Reclaim(EvictionRule):
-    """With no `right`, every pod of the lenders may go."""
+    """With no `right`, every pod of the debtors may go."""
 
     frees_limits = True
 
-    def __init__(self, context: EvictionContext, lenders: Lenders, right: Right | None) -> None:
+    def __init__(self, context: EvictionContext, debtors: Debtors, right: Right | None) -> None:
         super().__init__(context)
-        self._lenders = lenders
+        self._debtors = debtors
         self._right = right
 
     @property
     def key(self) -> Hashable:
-        return self._lenders
+        return self._debtors
 
     def widest(self) -> Self:
-        return type(self)(self._context, self._lenders, None)
+        return type(self)(self._context, self._debtors, None)
 
     def namespace_states(self) -> Mapping[str, Hashable]:
-        lenders = self._lenders
-        return {name: (lenders.priced_at, priorities) for name, priorities in lenders.priorities.items()}
+        debtors = self._debtors
+        return {name: (debtors.priced_at, priorities) for name, priorities in debtors.priorities.items()}
 
     def possible_victims(self, view: LedgerView, host_state: HostState) -> list[PossibleVictim]:
         found = super().possible_victims(view, host_state)
@@ -106,7 +106,7 @@ class Reclaim(EvictionRule):
 
     def _may_go(self, host_state: HostState, claim: Claim) -> bool:
         ledger = self._ledger
-        if claim.owner.namespace not in self._lenders.priorities or not claim.running:
+        if claim.owner.namespace not in self._debtors.priorities or not claim.running:
             return False
         if not claim.amounts.card_count or inside_commitment(host_state, claim, ledger.now):
             return False
@@ -135,7 +135,7 @@ class Reclaim(EvictionRule):
         for unit in units:
             until = self._protected_until(view, unit)
             if view.now < until:
-                self._lenders.protected_until = min(self._lenders.protected_until, until)
+                self._debtors.protected_until = min(self._debtors.protected_until, until)
                 return unit[0]
         return None
 
@@ -151,7 +151,7 @@ class Reclaim(EvictionRule):
     def _level(self, claim: Claim) -> float:
         if claim.pod_info is None:
             return 0
-        priorities = self._lenders.priorities.get(claim.owner.namespace, ())
+        priorities = self._debtors.priorities.get(claim.owner.namespace, ())
         lower = sum(priority < claim.priority for priority in priorities)
         return (
             lower + TIED_TO_NODE * claim.pod_info.tied_to_node + _NOT_PREEMPTIBLE * claim.pod_info.guaranteed
@@ -160,7 +160,7 @@ class Reclaim(EvictionRule):
     def _price(self, claim: Claim) -> int:
         """In hundredths of a GPU, times seconds."""
         hundredths = 100 * sum(gpus_of(self._ledger, claim).values()) / MICRO
-        return max(round(hundredths * (self._lenders.priced_at - claim.started)), 1)
+        return max(round(hundredths * (self._debtors.priced_at - claim.started)), 1)
 
 
 class QuotaReclaim(Reclaim):

@@ -66,7 +66,7 @@ class Right(ABC):
             for model, micro in self._charges.items()
         )
 
-    def lenders(self) -> set[str]:
+    def debtors(self) -> set[str]:
         """Every team that it could hold against."""
         holders = map(self._ledger.teams.find, self._ledger.tally.held.by_holder)
         return {team for team in holders if team and not self._tree.is_frozen(team) and self._has_spare(team)}
@@ -123,15 +123,20 @@ class QuotaRight(Right):
         return self.holdings.borrowed(team) > 0
 
     def _can_spare(self, team: str, losses: Sequence[Gpus]) -> bool:
-        """A pod or a gang that lies partly inside the quota can go, but not in place of one wholly inside."""
+        """A pod or a gang that lies partly inside the quota can go, but not in place of one wholly inside.
+
+        With a quota of 4 and pods of 3 and 2 cards, the pod of 2 can go, and the pod of 3 cannot.
+        """
         quota = self._tree.quota(team)
         held = left = self.holdings.of(team)
         for loss in sorted(losses, key=lambda gpus: sum(gpus.values())):
             borrowed = quota.borrowed(left)
             left = summed([left], less=[loss])
-            if quota.borrowed(left) == borrowed:
+            returns_nothing_borrowed = quota.borrowed(left) == borrowed
+            if returns_nothing_borrowed:
                 return False
-        return quota.covered(left) == quota.covered(held) or quota.covered(left) >= self._wholly_inside(team)
+        keeps_all_of_its_quota = quota.covered(left) == quota.covered(held)
+        return keeps_all_of_its_quota or quota.covered(left) >= self._wholly_inside(team)
 
     def _wholly_inside(self, team: str) -> int:
         if team not in self._inside:

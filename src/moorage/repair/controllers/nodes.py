@@ -101,7 +101,8 @@ class NodeRepairController:
         wake_at = math.inf
         for fault in self._state.faults_on(name):
             if fault.is_open:
-                await self._write(fault, released(fault, "the node is gone", clock.now()))
+                status = released(fault, "the node is gone", clock.now())
+                await self._write(fault, replace(status, node_deleted=True))
             else:
                 wake_at = min(wake_at, await self._expire(fault))
         return Requeue(wake_at)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from moorage.api.k8s.pods import Pod
-from moorage.api.operators.gangs import ROLE, said
+from moorage.api.operators.gangs import role_of
 from moorage.api.v1alpha1.faults import MOST_LOST_MEMBERS, LostMember
 
 # A kubelet allows any grace period, and the room is idle all that time.
@@ -25,7 +25,7 @@ def with_evicted(
             uid=pod.metadata.uid,
             size=size_of(gang_of(pod)),
             until=int(until) + min(pod.spec.termination_grace_period_seconds, _LONGEST_GRACE_SECONDS),
-            role=said(pod, ROLE),
+            role=role_of(pod),
         )
         for pod in evicted
         if gang_of(pod) and pod.metadata.uid not in known

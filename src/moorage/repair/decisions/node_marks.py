@@ -65,7 +65,8 @@ def repair_note(
     still_open = [fault for fault in faults if fault.is_open]
     closed = {device for fault in faults if closes_its_card(fault) for device in fault.spec.signal.devices}
     lost = (fault.spec.signal.message for fault in still_open if fault.spec.signal.cause == REGISTRATION_LOST)
-    done_with = cured_signals(faults) | {fault.spec.signal.id for fault in faults if not fault.is_open}
+    over = (fault for fault in faults if not (fault.is_open or fault.status.node_deleted))
+    done_with = cured_signals(faults) | {fault.spec.signal.id for fault in over}
     of_agent = {signal for signal, spec in signals.present.items() if spec.source is FaultSource.AGENT}
     resets = (reset_token(fault) for fault in faults if fault.status.phase is FaultPhase.RESETTING)
 

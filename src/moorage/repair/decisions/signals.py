@@ -176,7 +176,8 @@ def new_faults(signals: NodeSignals, faults: Sequence[Fault]) -> Iterator[Fault]
         earlier = [fault for fault in faults if fault.spec.signal.id == spec.signal.id]
         # Only the ids of these come again.
         may_recur = spec.source is FaultSource.REGISTRATION
-        if spec.signal.action is Action.NONE or any(fault.is_open or not may_recur for fault in earlier):
+        is_dealt_with = not may_recur and any(not fault.status.node_deleted for fault in earlier)
+        if spec.signal.action is Action.NONE or is_dealt_with or any(fault.is_open for fault in earlier):
             continue
         spec.occurrence = max((fault.spec.occurrence + 1 for fault in earlier), default=0)
         name = unique_name(

@@ -112,7 +112,8 @@ class Binder:
                 return
             if not unanswered:
                 self._check_node(attempt.placement)
-            body = binding(attempt.pod, attempt.placement, clock.now(), runtime.epoch)
+            gang_minimum = runtime.cycle.gangs.size(runtime.gang_of(attempt.pod))
+            body = binding(attempt.pod, attempt.placement, clock.now(), runtime.epoch, gang_minimum)
             attempt.may_land = True
             try:
                 await self._send(attempt.pod, body)

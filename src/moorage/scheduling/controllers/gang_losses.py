@@ -12,7 +12,7 @@ from moorage import clock
 from moorage.api.fields import seconds
 from moorage.api.k8s.nodes import Node
 from moorage.api.k8s.pods import Pod
-from moorage.api.operators.gangs import ROLE, said
+from moorage.api.operators.gangs import role_of
 from moorage.api.v1alpha1.faults import LostMember, repair_note_of
 from moorage.errors import InputError
 from moorage.placement.gangs.replacements import Loss
@@ -25,6 +25,13 @@ from moorage.scheduling.state import SchedulingState
 
 # A leader that serves a large model may take this long to become ready.
 _LEADER_SECONDS = 3600
+_LONGEST_GRACE_SECONDS = 600
+
+
+def _gone_at(pod: Pod) -> float:
+    """Some controllers make the replacement only then."""
+    now = clock.now()
+    return min(seconds(pod.metadata.deletion_timestamp, now), now + _LONGEST_GRACE_SECONDS)
 
 
 class GangLosses:
@@ -68,10 +75,7 @@ class GangLosses:
             and pod.spec.scheduler_name in self._settings.scheduler_names
             and not is_victim
         ):
-            gone_at = (
-                min(seconds(pod.metadata.deletion_timestamp, 0), clock.now() + _LEADER_SECONDS) or clock.now()
-            )
-            until = gone_at + self._settings.gang_timeout_seconds
+            until = _gone_at(pod) + self._settings.gang_timeout_seconds
             self._departed.setdefault(key, {})[pod.metadata.uid] = (pod, until)
             self._note(key)
 
@@ -117,7 +121,8 @@ class GangLosses:
             return None
         running = gang.running(self._runtime.ledger)
         until = max((claim.started for claim in running), default=math.inf) + _LEADER_SECONDS
-        return Loss(gangs.size(key), tuple(gang.stand_ins.values()), until, outlasts_members=False)
+        to_come = tuple(gang.members_to_come(running))
+        return Loss(gangs.size(key), to_come, until, outlasts_members=False) if to_come else None
 
     def _by_departure(self, key: str) -> Loss | None:
         now = self._runtime.ledger.now
@@ -153,7 +158,7 @@ class GangLosses:
                 return None
             with contextlib.suppress(InputError):
                 waiting = as_waiting(pod, self._settings)
-                if said(pod, ROLE) == lost.role:
+                if role_of(pod) == lost.role:
                     waiting.id = lost.uid
                     return waiting
         return None

@@ -24,6 +24,7 @@ from moorage.scheduling.decisions.gangs import (
     count_members,
     group_status,
     is_live,
+    members_needed,
     rollback_step,
     scheduled_condition,
 )
@@ -57,11 +58,8 @@ class GangController:
         counts = count_members(members)
         kind, group = self._state.group(key) or (None, None)
         minimum = self._runtime.cycle.gangs.size(key)
-        # A gang with groups can be short although it has enough members, and whole without its later stages.
         lacking = gang.lacking(pod.metadata.uid for pod in members if is_live(pod))
-        present = counts.live + counts.succeeded
-        needed = present + lacking if lacking else min(present, minimum)
-        again = await self._roll_back_if_due(key, members, needed, group)
+        again = await self._roll_back_if_due(key, members, members_needed(counts, minimum, lacking), group)
         if group and kind in (POD_GROUPS, VOLCANO_GROUPS):
             await self._report(kind, group, counts, minimum)
         elif group and kind in KUBERNETES_GROUPS:

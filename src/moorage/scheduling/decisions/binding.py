@@ -3,7 +3,8 @@
 from typing import Any
 
 from moorage.api.hami.vendors import BY_WORD
-from moorage.api.k8s.pods import EPOCH, PLACEMENT, Pod
+from moorage.api.k8s.pods import EPOCH, GANG_MINIMUM, PLACEMENT, Pod
+from moorage.api.operators.gangs import convention_of
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.requests import InjectionMode
 from moorage.placement.reservations.owners import slot_annotations
@@ -15,7 +16,7 @@ def needs_lock(placement: Placement) -> bool:
     return bool(placement.grants) and kind_of(placement.host).takes_node_lock(injected=injected)
 
 
-def binding(pod: Pod, placement: Placement, now: float, epoch: str) -> dict[str, Any]:
+def binding(pod: Pod, placement: Placement, now: float, epoch: str, gang_minimum: int = 0) -> dict[str, Any]:
     """With the UID and version in it, the Binding can land only on the pod exactly as it was placed."""
     meta = pod.metadata
     return {
@@ -26,10 +27,16 @@ def binding(pod: Pod, placement: Placement, now: float, epoch: str) -> dict[str,
             "uid": meta.uid,
             "resourceVersion": meta.resource_version,
             "annotations": {EPOCH: epoch, PLACEMENT: _why(placement), **_allocation(pod, placement, now)}
-            | slot_annotations(pod, placement),
+            | slot_annotations(pod, placement)
+            | gang_annotations(pod, gang_minimum),
         },
         "target": {"kind": "Node", "name": placement.host.name},
     }
+
+
+def gang_annotations(pod: Pod, minimum: int) -> dict[str, str]:
+    """An owner's size can be raised, and only this tells the new members from replacements."""
+    return {GANG_MINIMUM: str(minimum)} if minimum and not convention_of(pod) else {}
 
 
 def _allocation(pod: Pod, placement: Placement, now: float) -> dict[str, str]:

@@ -67,11 +67,19 @@ def earlier_runs(members: Iterable[Pod], unfinished: Container[str], minimum: in
     A PodGroup's name is used again by the next Job. A Job that has finished beside others that go on is too
     small to be a whole run, and its members still count.
     """
+    oldest_first = sorted(members, key=_created_at)
+    newest_run_began = min(
+        (_created_at(pod) for pod in oldest_first if controller_of(pod) in unfinished), default=0
+    )
     finished: dict[str, list[str]] = {}
-    for pod in sorted(members, key=lambda pod: seconds(pod.metadata.creation_timestamp, 0)):
-        controller = controller_of(pod)
-        if controller and controller not in unfinished:
-            finished.setdefault(controller, []).append(pod.metadata.uid)
+    for pod in oldest_first:
+        if controller_of(pod) not in unfinished:
+            finished.setdefault(controller_of(pod), []).append(pod.metadata.uid)
+    # A controller that made a pod since then ran beside the others.
+    beside = {controller_of(pod) for pod in oldest_first if _created_at(pod) > newest_run_began}
+    finished = {
+        controller: uids for controller, uids in finished.items() if controller and controller not in beside
+    }
     earlier: set[str] = set()
     run: list[str] = []
     for uids in finished.values():
@@ -80,6 +88,18 @@ def earlier_runs(members: Iterable[Pod], unfinished: Container[str], minimum: in
             earlier.update(run)
             run = []
     return earlier
+
+
+def _created_at(pod: Pod) -> float:
+    return seconds(pod.metadata.creation_timestamp, 0)
+
+
+def members_needed(counts: MemberCounts, minimum: int, lacking: int) -> int:
+    """A gang with groups can be short with its minimum of members, and whole without its later stages."""
+    present = counts.live + counts.succeeded
+    if lacking:
+        return present + lacking
+    return min(present, minimum)
 
 
 class Mark(NamedTuple):

@@ -1,12 +1,14 @@
 """Reads the meter, stores it, and writes each Team's status."""
 
 import asyncio
+from functools import partial
 
 import structlog
 
 from moorage import clock
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, NodeClaim
 from moorage.api.v1alpha1.teams import TEAMS, USAGE_RECORDS, Team
+from moorage.containment import Subject
 from moorage.kube.errors import KubeError
 from moorage.kube.reconciler import Reconciler, write_status
 from moorage.placement.model.pausable import Steps
@@ -58,6 +60,13 @@ class TeamController:
         for name in self._teams.items:
             self._work.queue.add(name)
 
+    def _refresh_figures(self) -> None:
+        """They only inform, and hundreds change together, so their writes wait behind binds."""
+        for name in self._teams.items:
+            self._runtime.recorder.submit(
+                (TEAMS.name, name), partial(self._reconcile, name), Subject(TEAMS.name, name)
+            )
+
     def _on_rental(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         if old and new is None:
             self._meter.rental_gone(old, clock.now())
@@ -65,7 +74,7 @@ class TeamController:
     async def _read_forever(self) -> None:
         runtime, usage = self._runtime, self._meter.usage
         beyond_before = beyond_the_fleet(runtime.ledger)
-        self._look_at_all()
+        self._refresh_figures()
         while True:
             await asyncio.sleep(_READ_SECONDS)
             runtime.advance_ledger()
@@ -98,13 +107,13 @@ class TeamController:
             # After a quiet time the first use is stored at once, so that no gap can reach back over it.
             await self._used.wait()
             self._used.clear()
-            self._look_at_all()
+            self._refresh_figures()
             try:
                 await records.save()
             except KubeError as error:
                 log.warning("usage cannot be stored yet", error=str(error))
             await asyncio.sleep(self._settings.save_usage_seconds)
-            self._look_at_all()
+            self._refresh_figures()
 
     async def _reconcile(self, name: str) -> None:
         runtime = self._runtime

@@ -4,7 +4,7 @@ Moorage's and KAI's levels are about the whole gang. Kueue's are about one role,
 Slices always cut a role, or else the whole gang, into runs of consecutive indexes.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,9 +13,25 @@ from moorage.api.k8s.pods import Pod
 from moorage.api.operators import closeness as keys
 from moorage.errors import InputError
 from moorage.placement.gangs.groups import EACH, Group, Position
-from moorage.scheduling.decisions.gang_readers.draft import Draft, MemberTerms, Notes, agreed, count_in
+from moorage.scheduling.decisions.gang_readers.draft import (
+    WHOLE_GANG,
+    Draft,
+    MemberTerms,
+    Notes,
+    agreed,
+    count_in,
+)
 
 _MOST_NESTED_SLICES = 3
+
+
+class _LevelKeys(NamedTuple):
+    required: tuple[str, ...]
+    preferred: tuple[str, ...]
+
+
+_GANG_LEVELS = _LevelKeys((keys.REQUIRED, keys.KAI_REQUIRED), (keys.PREFERRED, keys.KAI_PREFERRED))
+_ROLE_LEVELS = _LevelKeys((keys.KUEUE_REQUIRED,), (keys.KUEUE_PREFERRED,))
 
 
 class _NestedSlice(msgspec.Struct):
@@ -32,41 +48,17 @@ class _Slice(NamedTuple):
 def with_closeness(draft: Draft, shared: Notes, members: Collection[MemberTerms]) -> Draft:
     """`shared` are the annotations of the PodGroup or the owner."""
     notes = [shared, *(member.notes for member in members)]
-    root = _with_levels(
-        draft.terms.root, notes, (keys.REQUIRED, keys.KAI_REQUIRED), (keys.PREFERRED, keys.KAI_PREFERRED)
-    )
-    sizes = dict(draft.role_sizes) or {"": root.minimum}
-    slices: dict[str, list[_Slice]] = {}
-
-    def as_role(group: Group, own: Collection[MemberTerms], own_notes: Sequence[Notes]) -> Group:
-        group = _with_levels(group, own_notes, (keys.KUEUE_REQUIRED,), (keys.KUEUE_PREFERRED,))
-        slices[group.name] = _read_slices(own_notes)
-        return _sliced(group, slices[group.name], sizes[group.name], own)
-
-    if "" in sizes:
-        root = as_role(root, members, notes)
+    root = _with_levels(draft.terms.root, notes, _GANG_LEVELS)
+    if draft.role_sizes.keys() - {WHOLE_GANG}:
+        root, slices = _role_by_role(root, draft.role_sizes, shared, members)
     else:
-        root = _with_levels(root, [shared], (keys.KUEUE_REQUIRED,), (keys.KUEUE_PREFERRED,))
-        children = []
-        for child in root.children:
-            own = [member for member in members if member.role.lower() == child.name.lower()]
-            own_notes = [member.notes for member in own]
-            if agreed("group of roles", own_notes, keys.KUEUE_ROLES_TOGETHER):
-                root = _with_levels(root, own_notes, (keys.KUEUE_REQUIRED,), (keys.KUEUE_PREFERRED,))
-            if sizes.get(child.name, 0) > 1:
-                own_notes.append(tuple(note for note in shared if "slice" in note[0] or "segment" in note[0]))
-            children.append(as_role(child, own, own_notes) if child.name in sizes else child)
-        root = root._replace(children=tuple(children))
+        slices = {WHOLE_GANG: _read_slices(notes)}
+        size = draft.role_sizes.get(WHOLE_GANG, root.minimum)
+        root = _with_levels(root, notes, _ROLE_LEVELS)
+        root = _sliced(root, slices[WHOLE_GANG], size, members, start_whole=not draft.has_partial_slices)
 
     def locate(pod: Pod) -> Position:
-        position = draft.locate(pod)
-        role = "" if "" in sizes or not position.path else position.path[0]
-        if not slices.get(role):
-            return position
-        index = position.rank[-1]
-        assert isinstance(index, int)
-        numbers = (str(index // one.size) for one in slices[role])
-        return position._replace(path=(role, *numbers) if role else tuple(numbers))
+        return _in_its_slices(draft.locate(pod), slices)
 
     terms = draft.terms._replace(
         root=root,
@@ -77,9 +69,36 @@ def with_closeness(draft: Draft, shared: Notes, members: Collection[MemberTerms]
     return draft._replace(terms=terms, locate=locate)
 
 
-def _with_levels(
-    group: Group, notes: Sequence[Notes], required: tuple[str, ...], preferred: tuple[str, ...]
-) -> Group:
+def _role_by_role(
+    root: Group, sizes: Mapping[str, int], shared: Notes, members: Collection[MemberTerms]
+) -> tuple[Group, dict[str, list[_Slice]]]:
+    """Also returns each role's slices. The owner's own slices cut every role that has more than one pod."""
+    root = _with_levels(root, [shared], _ROLE_LEVELS)
+    roles = []
+    slices = {}
+    for role in root.children:
+        own = [member for member in members if member.role.lower() == role.name.lower()]
+        notes = [member.notes for member in own]
+        if agreed("group of roles", notes, keys.KUEUE_ROLES_TOGETHER):
+            root = _with_levels(root, notes, _ROLE_LEVELS)
+        size = sizes.get(role.name, 0)
+        slices[role.name] = _read_slices([*notes, shared] if size > 1 else notes) if size else []
+        roles.append(_sliced(_with_levels(role, notes, _ROLE_LEVELS), slices[role.name], size, own))
+    return root._replace(children=tuple(roles)), slices
+
+
+def _in_its_slices(position: Position, slices: Mapping[str, Sequence[_Slice]]) -> Position:
+    role = () if WHOLE_GANG in slices else position.path[:1]
+    own = slices.get(role[0] if role else WHOLE_GANG)
+    if not own:
+        return position
+    index = position.rank[-1]
+    assert isinstance(index, int)
+    return position._replace(path=(*role, *(str(index // one.size) for one in own)))
+
+
+def _with_levels(group: Group, notes: Sequence[Notes], level_keys: _LevelKeys) -> Group:
+    required, preferred = level_keys
     already = ((required[0], group.required), (preferred[0], group.preferred))
     return group._replace(
         required=agreed("required topology", [already, *notes], *required),
@@ -108,7 +127,14 @@ def _read_slices(notes: Sequence[Notes]) -> list[_Slice]:
     return [_Slice(count_in("the slice size", size), required, preferred)] if size else []
 
 
-def _sliced(group: Group, slices: Sequence[_Slice], size: int, members: Collection[MemberTerms]) -> Group:
+def _sliced(
+    group: Group,
+    slices: Sequence[_Slice],
+    size: int,
+    members: Collection[MemberTerms],
+    *,
+    start_whole: bool = True,
+) -> Group:
     if not slices:
         return group
     if group.children:
@@ -118,5 +144,5 @@ def _sliced(group: Group, slices: Sequence[_Slice], size: int, members: Collecti
     outer, *inner = slices
     if outer.size < 1 or size % outer.size:
         raise InputError(f"a slice of {outer.size} does not divide its {size} members")
-    each = _sliced(Group(EACH, outer.size, outer.required, outer.preferred), inner, outer.size, ())
-    return group._replace(children=(each,))
+    each = Group(EACH, outer.size if start_whole else 1, outer.required, outer.preferred)
+    return group._replace(children=(_sliced(each, inner, outer.size, (), start_whole=start_whole),))

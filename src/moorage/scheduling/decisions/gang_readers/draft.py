@@ -1,27 +1,22 @@
 """What the readers are given, and what they give."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from moorage.api.k8s.pods import Pod
-from moorage.api.operators import closeness, gangs, owners
-from moorage.api.operators.gangs import Convention, convention_of, said
+from moorage.api.k8s.pods import GANG_MINIMUM, Pod
+from moorage.api.operators import closeness, owners
+from moorage.api.operators.gangs import Convention, convention_of, role_of, said
 from moorage.api.operators.owners import DerivedGang, derived_gang
 from moorage.errors import InputError, quoted
 from moorage.placement.gangs.groups import MOST_MEMBERS, GangTerms, Position
+from moorage.scheduling.decisions.gangs import is_live
 
 Notes = tuple[tuple[str, str], ...]
 """Labels or annotations, in order."""
 
-LEADER, WORKER = "leader", "worker"
+WHOLE_GANG = ""
+"""The one role of a gang that has none."""
 
-_ROLE_KEYS = (
-    gangs.ROLE,
-    f"{owners.JOB_SET}replicatedjob-name",
-    f"{owners.KUBEFLOW}replica-type",
-    f"{owners.KUBEFLOW}job-role",
-    f"{owners.RAY}group",
-)
 _INDEX_KEYS = (
     f"{owners.LWS}worker-index",
     f"{owners.KUBEFLOW}replica-index",
@@ -51,8 +46,10 @@ class Draft(NamedTuple):
     terms: GangTerms
     locate: Callable[[Pod], Position]
     """Where a member is in the tree. The last number of its rank is its index in its role."""
-    role_sizes: tuple[tuple[str, int], ...] = ()
-    """How many pods each role has, where each is a child of the root that can have its own topology."""
+    role_sizes: Mapping[str, int] = {}
+    """How many pods each role has, by the name of its group below the root, or by `WHOLE_GANG`."""
+    has_partial_slices: bool = False
+    """Whether some indexes run at other times than their neighbours, so no slice can wait for all."""
 
 
 def member_terms_of(pod: Pod) -> MemberTerms:
@@ -62,17 +59,11 @@ def member_terms_of(pod: Pod) -> MemberTerms:
     written = pod.metadata.annotations | pod.metadata.labels
     keys = _GANG_KEYS | {source.minimum_key} if isinstance(source, Convention) else _GANG_KEYS
     notes = {key: written[key] for key in keys & written.keys()}
+    if GANG_MINIMUM in written and is_live(pod):
+        notes[GANG_MINIMUM] = written[GANG_MINIMUM]
     if closeness.PLACED_BY_KUEUE in written:
         notes = {key: text for key, text in notes.items() if not key.startswith(f"{closeness.KUEUE}podset-")}
     return MemberTerms(source, role_of(pod), index_of(pod) is not None, tuple(sorted(notes.items())))
-
-
-def role_of(pod: Pod) -> str:
-    if worker_index := pod.metadata.labels.get(f"{owners.LWS}worker-index"):
-        return LEADER if worker_index == "0" else WORKER
-    if pod.metadata.labels.get(f"{owners.RAY}node-type") == "head":
-        return LEADER
-    return next(filter(None, (said(pod, key) for key in _ROLE_KEYS)), "")
 
 
 def index_of(pod: Pod) -> int | None:

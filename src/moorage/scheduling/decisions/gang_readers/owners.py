@@ -1,7 +1,7 @@
 """Gangs that have no PodGroup, and get their size from the workload that owns them.
 
-Some owners make their pods in stages. A later stage is a `late` group, so nothing waits for pods that
-cannot exist yet.
+Some owners make their pods in stages. Nothing waits for pods that cannot exist yet: a later stage is a
+`late` group, or one with a stand-in if the first stage holds cards while it waits for it.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,27 +9,28 @@ from typing import Any
 
 import msgspec
 
-from moorage.api.k8s.pods import GPU_TOLERATION, Pod, PodSpec
+from moorage.api.k8s.pods import GANG_MINIMUM, GPU_TOLERATION, Pod, PodSpec
 from moorage.api.meta import Object, ObjectMeta
 from moorage.api.operators import owners
+from moorage.api.operators.gangs import LEADER, WORKER, role_of
 from moorage.api.operators.owners import (
     DerivedGang,
     GangJob,
     JobSet,
     KubeflowJob,
     LeaderWorkerSet,
+    PodTemplate,
     RayCluster,
     ReplicatedJob,
     WorkerGroup,
 )
 from moorage.errors import InputError
-from moorage.placement.gangs.groups import EACH, GangTerms, Group, Position
+from moorage.placement.gangs.groups import EACH, GangTerms, Group, Position, size_of
 from moorage.placement.model.requests import InjectionMode, Request
 from moorage.placement.sources.card_requests import GpuDefaults
 from moorage.placement.sources.pods import pod_request
 from moorage.scheduling.decisions.gang_readers.draft import (
-    LEADER,
-    WORKER,
+    WHOLE_GANG,
     Draft,
     MemberTerms,
     Notes,
@@ -38,7 +39,6 @@ from moorage.scheduling.decisions.gang_readers.draft import (
     count_in,
     index_of,
     number,
-    role_of,
 )
 
 _FOLLOWERS = "followers of "
@@ -50,12 +50,30 @@ def from_owner(
     gang: DerivedGang, owner: Object, members: Collection[MemberTerms], succeeded: int, defaults: GpuDefaults
 ) -> Draft:
     """`succeeded` counts the members that have, and that still exist."""
+    draft = _read(gang, owner, members, succeeded, defaults)
+    recorded = (number(dict(member.notes).get(GANG_MINIMUM, "")) for member in members)
+    started_with = max(filter(None, recorded), default=0)
+    root = draft.terms.root
+    if not 0 < started_with < size_of(root):
+        return draft
+    # It has been scaled up while it runs. The new members are growth, and what runs is not short of them.
+    roles = tuple(
+        role if role.name in (LEADER, *_FIRST_ROLES) else role._replace(minimum=0) for role in root.children
+    )
+    return draft._replace(
+        terms=draft.terms._replace(root=root._replace(minimum=started_with, children=roles))
+    )
+
+
+def _read(
+    gang: DerivedGang, owner: Object, members: Collection[MemberTerms], succeeded: int, defaults: GpuDefaults
+) -> Draft:
     notes = [tuple(owner.metadata.annotations.items()), *(member.notes for member in members)]
     match owner:
         case GangJob():
             return _job(owner, notes, succeeded)
         case JobSet():
-            return _job_set(owner)
+            return _job_set(owner, defaults)
         case LeaderWorkerSet():
             return _leader_worker_set(owner, [member.notes for member in members], defaults)
         case KubeflowJob():
@@ -75,7 +93,8 @@ def _job(job: GangJob, notes: Sequence[Notes], succeeded: int) -> Draft:
     return Draft(
         GangTerms(Group(minimum=max(size - gone, 1))),
         lambda pod: Position((), (index_of(pod) or 0,)),
-        (("", size),),
+        {WHOLE_GANG: size},
+        has_partial_slices=gone > 0 or job.spec.completions not in (None, job.spec.at_once),
     )
 
 
@@ -85,7 +104,7 @@ def _count_indexes(ranges: str) -> int:
     return sum((number(ends[-1]) or 0) - (number(ends[0]) or 0) + 1 for ends in bounds)
 
 
-def _job_set(job_set: JobSet) -> Draft:
+def _job_set(job_set: JobSet, defaults: GpuDefaults) -> Draft:
     roles = {role.name: role for role in job_set.spec.replicated_jobs}
     order = {name: position for position, name in enumerate(roles)}
     policy = job_set.spec.startup_policy
@@ -95,20 +114,37 @@ def _job_set(job_set: JobSet) -> Draft:
         notes = (job_set.metadata.annotations, role.template.metadata.annotations or {})
         return any(owners.JOB_SET_EXCLUSIVE in one for one in notes)
 
+    def is_late(role: ReplicatedJob) -> bool:
+        return bool(role.depends_on) or (is_in_order and order[role.name] > 0)
+
+    def request_of(role: ReplicatedJob) -> Request:
+        return _pod_to_come(job_set, role.template.spec.template, f"the template of {role.name}", defaults)
+
+    # First stages that hold cards while they wait could take them all, and leave none for a second.
+    all_run_together = all(
+        one.status != "Complete" for role in roles.values() for one in role.depends_on or ()
+    )
+    first_stage = [role for role in roles.values() if not is_late(role)]
+    has_stages = len(first_stage) < len(roles)
+    keeps_room = (
+        has_stages and all_run_together and any(request_of(role).card_requests for role in first_stage)
+    )
+
     groups = []
-    sizes = []
+    sizes = {}
     for role in roles.values():
         per_job = role.template.spec.at_once
         size = bounded(role.replicas * per_job, f"the size of {role.name}")
-        late = bool(role.depends_on) or (is_in_order and order[role.name] > 0)
+        late = is_late(role)
         if is_exclusive(role):
             # JobSet's webhook refuses a Job's other pods until its first is bound.
             groups.append(Group(role.name, min(role.replicas, size), late=late))
             followers = Group(EACH, per_job - 1, late=True)
             groups.append(Group(_FOLLOWERS + role.name, children=(followers,)))
         else:
-            groups.append(Group(role.name, size, late=late))
-            sizes.append((role.name, size))
+            stand_in = request_of(role) if late and keeps_room else None
+            groups.append(Group(role.name, size, late=late and not keeps_room, stand_in=stand_in))
+            sizes[role.name] = size
 
     def locate(pod: Pod) -> Position:
         role = roles.get(role_of(pod))
@@ -120,7 +156,7 @@ def _job_set(job_set: JobSet) -> Draft:
         is_follower = is_exclusive(role) and in_job > 0
         return Position((_FOLLOWERS + role.name, str(job_index)) if is_follower else (role.name,), rank)
 
-    return Draft(GangTerms(Group(children=tuple(groups))), locate, tuple(sizes))
+    return Draft(GangTerms(Group(children=tuple(groups))), locate, sizes)
 
 
 def _leader_worker_set(owner: LeaderWorkerSet, notes: Sequence[Notes], defaults: GpuDefaults) -> Draft:
@@ -128,7 +164,8 @@ def _leader_worker_set(owner: LeaderWorkerSet, notes: Sequence[Notes], defaults:
     workers = max(bounded(count_in(key, agreed("size", notes, key)), key) - 1, 0)
     exclusive = agreed("exclusive topology", notes, f"{owners.LWS}exclusive-topology")
     come_later = workers and (exclusive or owner.spec.startup_policy == "LeaderReady")
-    stand_in = _worker_to_come(owner, defaults) if come_later else None
+    template = owner.spec.leader_worker_template.worker_template
+    stand_in = _pod_to_come(owner, template, "its workerTemplate", defaults) if come_later else None
     groups = (Group(LEADER, 1), Group(WORKER, workers, stand_in=stand_in))
 
     def locate(pod: Pod) -> Position:
@@ -136,11 +173,10 @@ def _leader_worker_set(owner: LeaderWorkerSet, notes: Sequence[Notes], defaults:
         return Position((role_of(pod),), (index > 0, max(index - 1, 0)))
 
     terms = GangTerms(Group(required=exclusive, children=groups))
-    return Draft(terms, locate, ((LEADER, 1), (WORKER, workers)))
+    return Draft(terms, locate, {LEADER: 1, WORKER: workers})
 
 
-def _worker_to_come(owner: LeaderWorkerSet, defaults: GpuDefaults) -> Request:
-    template = owner.spec.leader_worker_template.worker_template
+def _pod_to_come(owner: Object, template: PodTemplate, field: str, defaults: GpuDefaults) -> Request:
     meta = ObjectMeta(
         namespace=owner.metadata.namespace,
         labels=template.metadata.labels or {},
@@ -149,7 +185,7 @@ def _worker_to_come(owner: LeaderWorkerSet, defaults: GpuDefaults) -> Request:
     try:
         request = pod_request(Pod(meta, _as_stored(template.spec)), defaults)
     except (InputError, msgspec.ValidationError) as error:
-        raise InputError(f"spec.leaderWorkerTemplate.workerTemplate: {error}") from error
+        raise InputError(f"{field}: {error}") from error
     # Admission has yet to prepare its containers, and to give it the toleration of a GPU pod.
     rules = msgspec.structs.replace(request.rules, injection_mode=InjectionMode.ANY)
     return msgspec.structs.replace(request, rules=rules, tolerations=(*request.tolerations, GPU_TOLERATION))
@@ -195,7 +231,7 @@ def _kubeflow_job(gang: DerivedGang, job: KubeflowJob) -> Draft:
         return Position((role,), (role not in _FIRST_ROLES, role, index_of(pod) or 0))
 
     root = Group(minimum=bounded(max(minimum, leaders), "its size"), children=groups)
-    return Draft(GangTerms(root), locate, tuple(sizes.items()))
+    return Draft(GangTerms(root), locate, sizes)
 
 
 def _ray_cluster(cluster: RayCluster) -> Draft:
@@ -218,4 +254,4 @@ def _ray_cluster(cluster: RayCluster) -> Draft:
         return Position((role, replica) if replica else (role,), rank)
 
     groups = (Group(LEADER, 1), *map(as_group, workers.values()))
-    return Draft(GangTerms(Group(children=groups)), locate, tuple((one.name, one.minimum) for one in groups))
+    return Draft(GangTerms(Group(children=groups)), locate, {one.name: one.minimum for one in groups})

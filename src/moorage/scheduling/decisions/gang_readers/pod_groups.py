@@ -12,6 +12,7 @@ from moorage.api.operators.gangs import (
     NetworkTopology,
     SubGroup,
     TopologyConstraint,
+    role_of,
     said,
 )
 from moorage.errors import InputError, quoted
@@ -23,7 +24,6 @@ from moorage.scheduling.decisions.gang_readers.draft import (
     bounded,
     count_in,
     index_of,
-    role_of,
 )
 from moorage.scheduling.decisions.gang_readers.levels import Topologies
 
