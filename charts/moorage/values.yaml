@@ -133,6 +133,12 @@ functions:
   queuedCalls: 10000
   storedCalls: 100000
   resultSeconds: 60
+  openCalls: 20000
+  idleSeconds: 75
+  stallSeconds: 30
+  accessLog: true
+  usageDays: 400
+  nodeCache: ''
   helm: helm
   chartSources: []
   region: local

@@ -20,7 +20,7 @@ from moorage.api.v1alpha1.instances import InstancePod, InstanceRequest, Request
 from moorage.api.v1alpha1.routing import BURST, ENDPOINT, NEBULA
 from moorage.burst.pod_spec import FullPod
 from moorage.burst.workload import Port, read_workload
-from moorage.functions.controllers.functions import new_deployment
+from moorage.functions.controllers.edits import new_deployment
 from moorage.functions.controllers.tasks import judge
 from moorage.functions.decisions.health import troubles
 from moorage.functions.decisions.pods import address, function_pod

@@ -20,7 +20,7 @@ from moorage.api.v1alpha1.functions import (
 from moorage.errors import InputError, MoorageError
 from moorage.functions.commands.listing import rows
 from moorage.functions.commands.lookup import Found, select
-from moorage.functions.controllers.functions import new_deployment
+from moorage.functions.controllers.edits import new_deployment
 from moorage.functions.decisions.pods import check_limits
 from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
 

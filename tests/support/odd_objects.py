@@ -194,6 +194,12 @@ def _own_kinds():
     yield rollout("odd", {"odd": package()}, maintenanceWindows=[window], interruptionBudget={"count": 1})
     yield function("odd", NAMESPACE, scale={"min": 0, "max": 1, "idleTimeout": "1m"})
     yield _in_namespace(custom("Task", "odd", work={"image": "odd", "maxRuntime": "1h"}))
+    yield _in_namespace(
+        custom("RegistryLogin", "odd", hostname="odd", artifactTypes=["MODEL"], secretName="odd")
+    )
+    yield custom(
+        "TokenRecord", "odd", day="2026-01-01", counts=[{"team": "odd", "key": "odd", "model": "odd"}]
+    )
 
 
 def _in_namespace(manifest):

@@ -22,7 +22,7 @@
 {{- include "moorage.fill" (list .Values `{"dashboard": {}}`) }}
 {{- include "moorage.fill" (list .Values.dashboard `{"enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"functions": {}}`) }}
-{{- include "moorage.fill" (list .Values.functions `{"gateways":2,"gatewayResources":{"requests":{"cpu":"250m","memory":"768Mi"}},"gatewayPort":9396,"gatewayPriorityClassName":"","leaseSeconds":10,"shutdownSeconds":300,"handoverSeconds":600,"drainSeconds":3600,"bodyMib":16,"resultMib":5,"queuedMib":256,"storedMib":256,"queuedCalls":10000,"storedCalls":100000,"resultSeconds":60,"helm":"helm","chartSources":[],"region":"local","enabled":true}`) }}
+{{- include "moorage.fill" (list .Values.functions `{"gateways":2,"gatewayResources":{"requests":{"cpu":"250m","memory":"768Mi"}},"gatewayPort":9396,"gatewayPriorityClassName":"","leaseSeconds":10,"shutdownSeconds":300,"handoverSeconds":600,"drainSeconds":3600,"bodyMib":16,"resultMib":5,"queuedMib":256,"storedMib":256,"queuedCalls":10000,"storedCalls":100000,"resultSeconds":60,"openCalls":20000,"idleSeconds":75,"stallSeconds":30,"accessLog":true,"usageDays":400,"nodeCache":"","helm":"helm","chartSources":[],"region":"local","enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"maintenance": {}}`) }}
 {{- include "moorage.fill" (list .Values.maintenance `{"maxNodes":0,"maxGpus":0,"turnSeconds":7200,"agentImage":"","copyDirRoot":"/var/lib/skyhook","logDirRoot":"/var/log/skyhook","backoffLimit":3,"rebootGraceSeconds":180,"reapplyOnReboot":false,"requiredTaint":"skyhook.nvidia.com=runtime-required:NoSchedule","enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"scheduling": {}}`) }}

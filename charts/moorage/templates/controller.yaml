@@ -241,6 +241,11 @@ rules:
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
+    resources: ["registrylogins"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
     resources: ["functionversions"]
     verbs: ["create", "update", "patch", "delete"]
   {{- end }}
@@ -263,6 +268,11 @@ rules:
   - apiGroups: [""]
     resources: ["pods"]
     verbs: ["create", "delete"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/log"]
+    verbs: ["get"]
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]

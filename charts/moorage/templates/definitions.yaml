@@ -2503,6 +2503,92 @@ spec:
                   type: "string"
                   maxLength: 253
                   pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                template:
+                  description: "Merged into the pod as a strategic merge patch. The container is called main."
+                  type: "object"
+                  properties:
+                    metadata:
+                      type: "object"
+                      properties:
+                        labels:
+                          type: "object"
+                          additionalProperties:
+                            type: "string"
+                          maxProperties: 64
+                        annotations:
+                          type: "object"
+                          additionalProperties:
+                            type: "string"
+                          maxProperties: 64
+                      required: []
+                    spec:
+                      type: "object"
+                      x-kubernetes-preserve-unknown-fields: true
+                  required: []
+                downloads:
+                  type: "object"
+                  properties:
+                    models:
+                      description: "At /config/models/NAME."
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            type: "string"
+                            maxLength: 128
+                            pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                          uri:
+                            description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                            type: "string"
+                            maxLength: 2048
+                            pattern: "^(hf|https)://[!-~]+$"
+                          version:
+                            description: "A revision on Hugging Face. Another one is downloaded anew."
+                            type: "string"
+                            maxLength: 128
+                          sha256:
+                            type: "string"
+                            maxLength: 64
+                            pattern: "^[0-9a-f]{64}$"
+                        required: ["name", "uri"]
+                      maxItems: 32
+                    resources:
+                      description: "At /config/resources/NAME."
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            type: "string"
+                            maxLength: 128
+                            pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                          uri:
+                            description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                            type: "string"
+                            maxLength: 2048
+                            pattern: "^(hf|https)://[!-~]+$"
+                          version:
+                            description: "A revision on Hugging Face. Another one is downloaded anew."
+                            type: "string"
+                            maxLength: 128
+                          sha256:
+                            type: "string"
+                            maxLength: 64
+                            pattern: "^[0-9a-f]{64}$"
+                        required: ["name", "uri"]
+                      maxItems: 32
+                    secretName:
+                      description: "The download's env, such as HF_TOKEN."
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    claimName:
+                      description: "A PersistentVolumeClaim to cache them in."
+                      type: "string"
+                      maxLength: 253
+                      pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                  required: []
                 inference:
                   type: "object"
                   properties:
@@ -2538,6 +2624,9 @@ spec:
                       type: "integer"
                       minimum: 200
                       maximum: 399
+                    grpc:
+                      description: "Ask gRPC's health service, and not the path."
+                      type: "boolean"
                   required: ["path"]
                 chart:
                   type: "object"
@@ -2581,10 +2670,10 @@ spec:
                       maximum: 1000
                       default: 1
                     concurrency:
+                      description: "Default: 1, or 32 with llm."
                       type: "integer"
                       minimum: 1
                       maximum: 16384
-                      default: 1
                     idleTimeout:
                       type: "string"
                       maxLength: 64
@@ -2603,11 +2692,16 @@ spec:
                     instanceType:
                       type: "string"
                       maxLength: 128
-                      pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                      pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
                     values:
                       description: "Helm values, over the chart's."
                       type: "object"
                       x-kubernetes-preserve-unknown-fields: true
+                    windowSeconds:
+                      description: "How long a call waits for its reply to begin."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 3600
                   required: []
                   x-kubernetes-validations:
                     - rule: "!has(self.min) || self.min <= self.max"
@@ -2654,6 +2748,91 @@ spec:
                         maximum: 1000000
                     required: ["version", "weight"]
                   maxItems: 32
+                llm:
+                  type: "object"
+                  properties:
+                    models:
+                      description: "As the engine names them."
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 256
+                        pattern: "^[!-~]+$"
+                      maxItems: 256
+                      minItems: 1
+                    adapters:
+                      description: "LoRA adapters, each loaded at its first call."
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            type: "string"
+                            maxLength: 256
+                            pattern: "^[!-~]+$"
+                          path:
+                            description: "As the engine sees it."
+                            type: "string"
+                            maxLength: 1024
+                            minLength: 1
+                        required: ["name", "path"]
+                      maxItems: 256
+                    paths:
+                      description: "Default: all."
+                      type: "array"
+                      items:
+                        enum: ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+                        type: "string"
+                      maxItems: 4
+                    balancing:
+                      enum: ["LeastBusy", "PowerOfTwo", "Prefix", "Random", "RoundRobin"]
+                      default: "Prefix"
+                      type: "string"
+                    tokenRateLimit:
+                      description: "For the team, such as 100000-M."
+                      type: "string"
+                      maxLength: 80
+                      pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                    perKeyTokenRate:
+                      type: "string"
+                      maxLength: 80
+                      pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                    metrics:
+                      description: "By default, the names of vLLM, SGLang, llama.cpp and TensorRT-LLM are known."
+                      type: "object"
+                      properties:
+                        path:
+                          type: "string"
+                          maxLength: 1024
+                          pattern: "^/[!-~]*$"
+                          default: "/metrics"
+                        waiting:
+                          description: "A gauge of the calls that wait in it."
+                          type: "string"
+                          maxLength: 256
+                          pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
+                        cacheUse:
+                          description: "A gauge of its KV cache, from 0 to 1."
+                          type: "string"
+                          maxLength: 256
+                          pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
+                      required: []
+                  required: ["models"]
+                update:
+                  type: "object"
+                  properties:
+                    strategy:
+                      enum: ["Recreate", "Surge"]
+                      description: "Recreate stops the old version first, so it needs no spare card."
+                      default: "Surge"
+                      type: "string"
+                    deadline:
+                      description: "For a placed instance to become ready."
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                      default: "30m"
+                  required: []
               required: []
               x-kubernetes-validations:
                 - rule: "!has(self.chart) || !(has(self.image) || has(self.command) || has(self.args) || has(self.env) || has(self.resources) || has(self.runAsUser) || has(self.secretName))"
@@ -2662,6 +2841,12 @@ spec:
                   message: "a function that bursts can have no secrets and no chart"
                 - rule: "!has(self.burst) || (has(self.health) && !has(self.health.port))"
                   message: "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready"
+                - rule: "!has(self.chart) || !(has(self.template) || has(self.downloads))"
+                  message: "chart excludes template and downloads"
+                - rule: "!has(self.burst) || !has(self.downloads)"
+                  message: "a function that bursts can have no downloads"
+                - rule: "!has(self.health) || !has(self.health.grpc) || !self.health.grpc || !(has(self.burst) || has(self.chart) || has(self.health.expectedStatus))"
+                  message: "health.grpc excludes burst, chart and expectedStatus"
             status:
               type: "object"
               properties:
@@ -2823,6 +3008,92 @@ spec:
                       type: "string"
                       maxLength: 253
                       pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    template:
+                      description: "Merged into the pod as a strategic merge patch. The container is called main."
+                      type: "object"
+                      properties:
+                        metadata:
+                          type: "object"
+                          properties:
+                            labels:
+                              type: "object"
+                              additionalProperties:
+                                type: "string"
+                              maxProperties: 64
+                            annotations:
+                              type: "object"
+                              additionalProperties:
+                                type: "string"
+                              maxProperties: 64
+                          required: []
+                        spec:
+                          type: "object"
+                          x-kubernetes-preserve-unknown-fields: true
+                      required: []
+                    downloads:
+                      type: "object"
+                      properties:
+                        models:
+                          description: "At /config/models/NAME."
+                          type: "array"
+                          items:
+                            type: "object"
+                            properties:
+                              name:
+                                type: "string"
+                                maxLength: 128
+                                pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                              uri:
+                                description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                                type: "string"
+                                maxLength: 2048
+                                pattern: "^(hf|https)://[!-~]+$"
+                              version:
+                                description: "A revision on Hugging Face. Another one is downloaded anew."
+                                type: "string"
+                                maxLength: 128
+                              sha256:
+                                type: "string"
+                                maxLength: 64
+                                pattern: "^[0-9a-f]{64}$"
+                            required: ["name", "uri"]
+                          maxItems: 32
+                        resources:
+                          description: "At /config/resources/NAME."
+                          type: "array"
+                          items:
+                            type: "object"
+                            properties:
+                              name:
+                                type: "string"
+                                maxLength: 128
+                                pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                              uri:
+                                description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                                type: "string"
+                                maxLength: 2048
+                                pattern: "^(hf|https)://[!-~]+$"
+                              version:
+                                description: "A revision on Hugging Face. Another one is downloaded anew."
+                                type: "string"
+                                maxLength: 128
+                              sha256:
+                                type: "string"
+                                maxLength: 64
+                                pattern: "^[0-9a-f]{64}$"
+                            required: ["name", "uri"]
+                          maxItems: 32
+                        secretName:
+                          description: "The download's env, such as HF_TOKEN."
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                        claimName:
+                          description: "A PersistentVolumeClaim to cache them in."
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      required: []
                     inference:
                       type: "object"
                       properties:
@@ -2858,6 +3129,9 @@ spec:
                           type: "integer"
                           minimum: 200
                           maximum: 399
+                        grpc:
+                          description: "Ask gRPC's health service, and not the path."
+                          type: "boolean"
                       required: ["path"]
                     chart:
                       type: "object"
@@ -2900,6 +3174,12 @@ spec:
                       message: "a function that bursts can have no secrets and no chart"
                     - rule: "!has(self.burst) || (has(self.health) && !has(self.health.port))"
                       message: "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready"
+                    - rule: "!has(self.chart) || !(has(self.template) || has(self.downloads))"
+                      message: "chart excludes template and downloads"
+                    - rule: "!has(self.burst) || !has(self.downloads)"
+                      message: "a function that bursts can have no downloads"
+                    - rule: "!has(self.health) || !has(self.health.grpc) || !self.health.grpc || !(has(self.burst) || has(self.chart) || has(self.health.expectedStatus))"
+                      message: "health.grpc excludes burst, chart and expectedStatus"
                 description:
                   type: "string"
                   maxLength: 256
@@ -2988,11 +3268,16 @@ spec:
                           instanceType:
                             type: "string"
                             maxLength: 128
-                            pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                            pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
                           values:
                             description: "Helm values, over the chart's."
                             type: "object"
                             x-kubernetes-preserve-unknown-fields: true
+                          windowSeconds:
+                            description: "How long a call waits for its reply to begin."
+                            type: "integer"
+                            minimum: 1
+                            maximum: 3600
                         required: []
                         x-kubernetes-validations:
                           - rule: "!has(self.min) || self.min <= self.max"
@@ -3006,6 +3291,10 @@ spec:
                     ending:
                       description: "It takes no new call, and goes when its calls end."
                       type: "boolean"
+                    stage:
+                      description: "Its part in an update that has not ended."
+                      enum: ["Failed", "Probation", "Standby", "Trial"]
+                      type: "string"
                   required: ["id", "scales", "createdAt", "updatedAt"]
                 killed:
                   type: "object"
@@ -3016,6 +3305,76 @@ spec:
                       type: "string"
                       maxLength: 1024
                   required: ["at"]
+                llm:
+                  type: "object"
+                  properties:
+                    models:
+                      description: "As the engine names them."
+                      type: "array"
+                      items:
+                        type: "string"
+                        maxLength: 256
+                        pattern: "^[!-~]+$"
+                      maxItems: 256
+                      minItems: 1
+                    adapters:
+                      description: "LoRA adapters, each loaded at its first call."
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          name:
+                            type: "string"
+                            maxLength: 256
+                            pattern: "^[!-~]+$"
+                          path:
+                            description: "As the engine sees it."
+                            type: "string"
+                            maxLength: 1024
+                            minLength: 1
+                        required: ["name", "path"]
+                      maxItems: 256
+                    paths:
+                      description: "Default: all."
+                      type: "array"
+                      items:
+                        enum: ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+                        type: "string"
+                      maxItems: 4
+                    balancing:
+                      enum: ["LeastBusy", "PowerOfTwo", "Prefix", "Random", "RoundRobin"]
+                      default: "Prefix"
+                      type: "string"
+                    tokenRateLimit:
+                      description: "For the team, such as 100000-M."
+                      type: "string"
+                      maxLength: 80
+                      pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                    perKeyTokenRate:
+                      type: "string"
+                      maxLength: 80
+                      pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                    metrics:
+                      description: "By default, the names of vLLM, SGLang, llama.cpp and TensorRT-LLM are known."
+                      type: "object"
+                      properties:
+                        path:
+                          type: "string"
+                          maxLength: 1024
+                          pattern: "^/[!-~]*$"
+                          default: "/metrics"
+                        waiting:
+                          description: "A gauge of the calls that wait in it."
+                          type: "string"
+                          maxLength: 256
+                          pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
+                        cacheUse:
+                          description: "A gauge of its KV cache, from 0 to 1."
+                          type: "string"
+                          maxLength: 256
+                          pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
+                      required: []
+                  required: ["models"]
               required: ["functionId", "name", "template"]
             status:
               type: "object"
@@ -3064,6 +3423,14 @@ spec:
                   required: ["at", "requestId", "message"]
                 versionId:
                   type: "string"
+                hasRun:
+                  description: "An instance of it has been ready."
+                  type: "boolean"
+                cachedOn:
+                  description: "The last nodes that made its downloads."
+                  type: "array"
+                  items:
+                    type: "string"
               required: []
             apiVersion:
               type: "string"
@@ -3127,7 +3494,7 @@ spec:
                 scopes:
                   type: "array"
                   items:
-                    enum: ["cancel_task", "delete_function", "delete_task", "deploy_function", "invoke_function", "launch_task", "list_events", "list_functions", "list_functions_details", "list_results", "list_tasks", "queue_details", "register_function", "task_details", "update_function", "update_secrets"]
+                    enum: ["cancel_task", "delete_function", "delete_task", "deploy_function", "invoke_function", "launch_task", "list_events", "list_functions", "list_functions_details", "list_results", "list_tasks", "manage_registry_credentials", "queue_details", "register_function", "task_details", "update_function", "update_secrets"]
                     type: "string"
                   maxItems: 32
                   minItems: 1
@@ -3261,6 +3628,92 @@ spec:
                       type: "string"
                       maxLength: 253
                       pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                    template:
+                      description: "Merged into the pod as a strategic merge patch. The container is called main."
+                      type: "object"
+                      properties:
+                        metadata:
+                          type: "object"
+                          properties:
+                            labels:
+                              type: "object"
+                              additionalProperties:
+                                type: "string"
+                              maxProperties: 64
+                            annotations:
+                              type: "object"
+                              additionalProperties:
+                                type: "string"
+                              maxProperties: 64
+                          required: []
+                        spec:
+                          type: "object"
+                          x-kubernetes-preserve-unknown-fields: true
+                      required: []
+                    downloads:
+                      type: "object"
+                      properties:
+                        models:
+                          description: "At /config/models/NAME."
+                          type: "array"
+                          items:
+                            type: "object"
+                            properties:
+                              name:
+                                type: "string"
+                                maxLength: 128
+                                pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                              uri:
+                                description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                                type: "string"
+                                maxLength: 2048
+                                pattern: "^(hf|https)://[!-~]+$"
+                              version:
+                                description: "A revision on Hugging Face. Another one is downloaded anew."
+                                type: "string"
+                                maxLength: 128
+                              sha256:
+                                type: "string"
+                                maxLength: 64
+                                pattern: "^[0-9a-f]{64}$"
+                            required: ["name", "uri"]
+                          maxItems: 32
+                        resources:
+                          description: "At /config/resources/NAME."
+                          type: "array"
+                          items:
+                            type: "object"
+                            properties:
+                              name:
+                                type: "string"
+                                maxLength: 128
+                                pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                              uri:
+                                description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
+                                type: "string"
+                                maxLength: 2048
+                                pattern: "^(hf|https)://[!-~]+$"
+                              version:
+                                description: "A revision on Hugging Face. Another one is downloaded anew."
+                                type: "string"
+                                maxLength: 128
+                              sha256:
+                                type: "string"
+                                maxLength: 64
+                                pattern: "^[0-9a-f]{64}$"
+                            required: ["name", "uri"]
+                          maxItems: 32
+                        secretName:
+                          description: "The download's env, such as HF_TOKEN."
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                        claimName:
+                          description: "A PersistentVolumeClaim to cache them in."
+                          type: "string"
+                          maxLength: 253
+                          pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      required: []
                     name:
                       type: "string"
                       maxLength: 128
@@ -3272,7 +3725,7 @@ spec:
                     instanceType:
                       type: "string"
                       maxLength: 128
-                      pattern: "^[-A-Za-z0-9]+\\.GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                      pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
                     maxRuntime:
                       type: "string"
                       maxLength: 64
@@ -3295,6 +3748,16 @@ spec:
                       message: "give an image"
                 canceled:
                   type: "boolean"
+                description:
+                  type: "string"
+                  maxLength: 256
+                tags:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 128
+                    pattern: "^[-A-Za-z0-9_:=]+$"
+                  maxItems: 64
               required: ["work"]
             status:
               type: "object"
@@ -3336,6 +3799,22 @@ spec:
                       message:
                         type: "string"
                     required: ["at", "message"]
+                percentComplete:
+                  type: "integer"
+                results:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      name:
+                        type: "string"
+                      metadata:
+                        type: "object"
+                        x-kubernetes-preserve-unknown-fields: true
+                    required: ["name"]
+                lacksShell:
+                  description: "Its image has no sh, so its progress is not live."
+                  type: "boolean"
               required: []
             apiVersion:
               type: "string"
@@ -3351,6 +3830,9 @@ spec:
         - name: "Exit"
           type: "integer"
           jsonPath: ".status.exitCode"
+        - name: "Percent"
+          type: "integer"
+          jsonPath: ".status.percentComplete"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"
@@ -3522,6 +4004,202 @@ spec:
         - name: "Chart"
           type: "string"
           jsonPath: ".spec.chart"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "tokenrecords.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Cluster"
+  names:
+    kind: "TokenRecord"
+    plural: "tokenrecords"
+    singular: "tokenrecord"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: "Part of one gateway's totals for one day. Only that gateway writes it."
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                day:
+                  type: "string"
+                  format: "date"
+                counts:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      team:
+                        type: "string"
+                      key:
+                        type: "string"
+                      model:
+                        type: "string"
+                      calls:
+                        type: "integer"
+                      inputTokens:
+                        type: "integer"
+                      cachedTokens:
+                        description: "The part of the input that the engine had cached."
+                        type: "integer"
+                      outputTokens:
+                        type: "integer"
+                      estimatedCalls:
+                        description: "Those that ended without the engine's count."
+                        type: "integer"
+                    required: ["team", "key", "model"]
+              required: ["day"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Day"
+          type: "string"
+          jsonPath: ".spec.day"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "registrylogins.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "RegistryLogin"
+    plural: "registrylogins"
+    singular: "registrylogin"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                hostname:
+                  type: "string"
+                  maxLength: 260
+                  pattern: "^[a-z0-9][-a-z0-9.]*(:[0-9]{1,5})?$"
+                artifactTypes:
+                  type: "array"
+                  items:
+                    enum: ["CONTAINER", "MODEL", "RESOURCE"]
+                    type: "string"
+                  maxItems: 3
+                  minItems: 1
+                secretName:
+                  description: "A pull Secret. For downloads, its key `token` is sent as a bearer token."
+                  type: "string"
+                  maxLength: 253
+                  pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                name:
+                  type: "string"
+                  maxLength: 128
+                description:
+                  type: "string"
+                  maxLength: 256
+                tags:
+                  type: "array"
+                  items:
+                    type: "string"
+                    maxLength: 128
+                    pattern: "^[-A-Za-z0-9_:=]+$"
+                  maxItems: 64
+              required: ["hostname", "artifactTypes", "secretName"]
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  type: "integer"
+                conditions:
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Hostname"
+          type: "string"
+          jsonPath: ".spec.hostname"
+        - name: "For"
+          type: "string"
+          jsonPath: ".spec.artifactTypes"
         - name: "Age"
           type: "date"
           jsonPath: ".metadata.creationTimestamp"

@@ -49,10 +49,11 @@ def _ask(question: str) -> str:
     return sys.stdin.readline().strip()
 
 
-def _agreed(question: str) -> bool:
-    if not (agreed := _ask(f"{question} [y/N]").lower() in ("y", "yes")):
+def agreed(question: str) -> bool:
+    is_yes = _ask(f"{question} [y/N]").lower() in ("y", "yes")
+    if not is_yes:
         tell("Cancelled. Nothing was changed.")
-    return agreed
+    return is_yes
 
 
 def _line(outcome: "KillOutcome") -> str:
@@ -104,7 +105,7 @@ def _kill(
         if everything and not yes and _ask(f"Type {label} to kill these {len(shown)}:") != label:
             tell("Cancelled. Nothing was changed.")
             return
-        if not everything and not yes and not _agreed(f"Kill these {len(shown)}?"):
+        if not everything and not yes and not agreed(f"Kill these {len(shown)}?"):
             return
     outcomes = with_cluster(
         kubeconfig,
@@ -201,7 +202,7 @@ def undeploy(
             await operations.undeploy(client, one)
 
     if not dry_run:
-        if not (yes or _agreed(f"Undeploy {', '.join(keys)}?")):
+        if not (yes or agreed(f"Undeploy {', '.join(keys)}?")):
             return
         with_cluster(kubeconfig, context, run)
     if json or output is Format.JSON:
@@ -261,7 +262,7 @@ def drain_or_undrain(
     mode = Mode.DRAINING if draining else Mode.SERVING
     cluster = with_cluster(kubeconfig, context, lambda client: cluster_identity(client, expected))
     action = "Drain all functions" if draining else "Serve functions again"
-    if dry_run or yes or _agreed(f"{action} on the cluster {cluster.name or cluster.id}?"):
+    if dry_run or yes or agreed(f"{action} on the cluster {cluster.name or cluster.id}?"):
         done = with_cluster(
             kubeconfig, context, lambda client: set_mode(client, mode, dry_run=dry_run, wait_seconds=wait)
         )

@@ -65,6 +65,9 @@ def explain_pod(runtime: Runtime, components: list[Component], pod: Pod) -> Expl
         ):
             explanation.notes.append(unhelpful)
     explanation.notes += notes
+    for obstacle in (obstacle for group in explanation.refused for obstacle in group.obstacles):
+        for component in components:
+            obstacle.fix = component.reword_fix(pod, obstacle.fix)
     return explanation
 
 

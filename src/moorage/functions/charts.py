@@ -17,18 +17,24 @@ from moorage.api.crd import Manifest
 from moorage.api.k8s.pods import SCHEDULER_NAME
 from moorage.api.meta import Kind, Object, owned_by
 from moorage.api.v1alpha1.functions import Chart
-from moorage.api.v1alpha1.instances import INSTANCE, MINI_SERVICES, SERVES_ON, UNJUDGED, MiniService
+from moorage.api.v1alpha1.instances import (
+    INSTANCE,
+    MINI_SERVICES,
+    SERVES_IF,
+    SERVES_ON,
+    UNJUDGED,
+    MiniService,
+)
 from moorage.api.v1alpha1.routing import BURST, NEBULA_ENABLED
 from moorage.documents import parse_document, parse_documents
 from moorage.errors import InputError, MoorageError, quoted
+from moorage.functions import tenant
 from moorage.functions.decisions.pods import SECRETS_MOUNT, PodAdditions
 from moorage.functions.settings import FunctionSettings
+from moorage.functions.tenant import RBAC
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, ForbiddenError
+from moorage.kube.errors import ConflictError
 
-INSTALLER = "moorage:chart-installer"
-INSTALLER_ROLE = "moorage-chart-installer"
-RBAC = "rbac.authorization.k8s.io"
 READABLE = ("configmaps", "pods", "services")
 """All that a chart's own Roles may grant, and only to read."""
 ALLOWED = {
@@ -47,6 +53,11 @@ ALLOWED = {
 _MOST_OBJECTS, _MOST_BYTES, _RENDER_SECONDS = 300, 4 * 2**20, 60
 _VOLUMES = {"name", "configMap", "secret", "projected", "persistentVolumeClaim", "emptyDir"}
 _WORKLOAD_CONFIG = ("ConfigMap", "nvcf-workload-config")
+_LABELS_BY_KIND = {
+    "StatefulSet": ("apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"),
+    "Job": ("batch.kubernetes.io/job-completion-index", "batch.kubernetes.io/job-name", "job-name"),
+}
+"""What Kubernetes adds to each pod, so that a Service may select by it although no template has it."""
 _HOST_FIELDS = ("hostNetwork", "hostPID", "hostIPC", "nodeName", "priorityClassName")
 
 
@@ -216,13 +227,22 @@ def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, *
     if not ports or not services[0].get("selector"):
         raise InputError(f"the chart has no Service {chart.service_name} with a selector and the port {port}")
     target, serving = ports[0].get("targetPort") or port, False
-    for pod in filter(None, map(_pod_of, objects)):
+    for item in objects:
+        pod = _pod_of(item)
+        if not pod:
+            continue
         meta = pod["metadata"] = pod.get("metadata") or {}
         meta["labels"] = (meta.get("labels") or {}) | {INSTANCE: release}
         written = meta.get("annotations") or {}
-        notes = meta["annotations"] = {k: v for k, v in written.items() if k not in (SERVES_ON, UNJUDGED)}
+        notes = meta["annotations"] = {
+            k: v for k, v in written.items() if k not in (SERVES_ON, SERVES_IF, UNJUDGED)
+        }
         pod["spec"]["schedulerName"] = SCHEDULER_NAME
-        if services[0]["selector"].items() <= meta["labels"].items():
+        selector = dict(services[0]["selector"])
+        later = [f"{n}={selector.pop(n)}" for n in _LABELS_BY_KIND.get(item["kind"], ()) if n in selector]
+        if selector.items() <= meta["labels"].items():
+            if later:
+                notes[SERVES_IF] = " ".join(later)
             listed = [
                 entry for container in pod["spec"]["containers"] for entry in container.get("ports") or ()
             ]
@@ -237,33 +257,17 @@ def _mark_pods(objects: list[Manifest], chart: Chart, port: int, release: str, *
 async def install(client: Client, owner: MiniService, objects: list[Manifest]) -> None:
     """Can be run again after a crash: what this instance already owns is left as it is."""
     namespace = owner.metadata.namespace
-    binding = {
-        "metadata": {"name": INSTALLER_ROLE, "namespace": namespace},
-        "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": INSTALLER_ROLE},
-        "subjects": [{"apiGroup": RBAC, "kind": "User", "name": INSTALLER}],
-    }
-    with contextlib.suppress(ConflictError):
-        await client.create(ALLOWED["RoleBinding"], binding)
+    await tenant.bind(client, namespace)
     reference = msgspec.to_builtins(owned_by(MINI_SERVICES, owner)) | {"blockOwnerDeletion": True}
     for item in objects:
         kind, meta = ALLOWED[item["kind"]], item["metadata"]
         meta |= {"namespace": namespace, "ownerReferences": [reference], "finalizers": []}
         try:
-            await _as_installer(client, "POST", kind.path(namespace), item)
+            await tenant.call(client, "POST", kind.path(namespace), item)
         except ConflictError:
-            stored = await _as_installer(client, "GET", kind.path(namespace, meta["name"]))
+            stored = await tenant.call(client, "GET", kind.path(namespace, meta["name"]))
             owners = msgspec.json.decode(stored, type=Object).metadata.owner_references
             if all(other.uid != owner.metadata.uid for other in owners):
                 raise InputError(
                     f"{kind.name} {quoted(meta['name'])} exists already. Use .Release.Name in its name."
                 ) from None
-
-
-async def _as_installer(client: Client, method: str, path: str, body: object = None) -> bytes:
-    # A new RoleBinding takes a moment to count.
-    for pause in (0.1, 0.4, 1.5):
-        try:
-            return await client.call(method, path, body, as_user=INSTALLER)
-        except ForbiddenError:
-            await asyncio.sleep(pause)
-    return await client.call(method, path, body, as_user=INSTALLER)

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Sequence
 
 from moorage.api.crd import Manifest
 from moorage.api.k8s.config_data import CONFIG_MAPS
+from moorage.api.k8s.pods import Pod
 from moorage.api.meta import GROUP
-from moorage.api.v1alpha1 import functions, instances
+from moorage.api.v1alpha1 import functions, instances, language_models, registry_logins
 from moorage.api.v1alpha1.functions import API_KEYS, FUNCTIONS, TASKS, VERSIONS
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS
+from moorage.api.v1alpha1.language_models import TOKEN_RECORDS
+from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS
 from moorage.api.v1alpha1.teams import TEAMS
-from moorage.functions import charts
+from moorage.functions import charts, tenant
 from moorage.functions.controllers.functions import FunctionController
 from moorage.functions.controllers.ids import id_keeper
 from moorage.functions.controllers.instances import InstanceController
 from moorage.functions.controllers.tasks import TaskController
 from moorage.functions.controllers.versions import VersionController
+from moorage.functions.decisions.advice import in_own_fields
 from moorage.functions.mode import ADOPTED, MODE_MAP, mode_of
 from moorage.functions.reports import FunctionCollector, serving
 from moorage.functions.settings import FunctionSettings
@@ -25,6 +29,7 @@ from moorage.kube.reconciler import Reconciler
 from moorage.runtime.component import Component, Rule, reading
 from moorage.runtime.dashboard_rows import DashboardRow
 from moorage.runtime.manifest_builders import (
+    InstallSettings,
     account,
     from_field,
     lease_flow_schema,
@@ -41,7 +46,7 @@ _PORTS = {"http": 9396}
 _READ = ("get", "list", "watch")
 _LEASES = ("coordination.k8s.io", ("leases",))
 _STATE = (
-    *reading(FUNCTIONS, VERSIONS, RECORDS, TASKS, INSTANCE_PODS),
+    *reading(FUNCTIONS, VERSIONS, RECORDS, TASKS, INSTANCE_PODS, REGISTRY_LOGINS),
     Rule(*_LEASES, _READ, own_namespace=True),
     Rule("", ("configmaps",), _READ, (MODE_MAP,), own_namespace=True),
 )
@@ -51,6 +56,8 @@ _GATEWAY = (
     *(Rule(group, (resource,), ("create",)) for group, resource in REVIEWS),
     Rule(*_LEASES, ("create", "update", "delete"), own_namespace=True),
     Rule(GROUP, ("functions", "functionversions", "tasks"), ("create", "update", "patch", "delete")),
+    Rule(GROUP, (REGISTRY_LOGINS.plural,), ("create", "patch", "delete")),
+    Rule(GROUP, (TOKEN_RECORDS.plural,), ("list", "create", "patch", "delete")),
     # Neither verb shows what a Secret held.
     Rule("", ("secrets",), ("create", "update")),
 )
@@ -61,7 +68,12 @@ class FunctionsComponent(Component):
 
     name = "functions"
     section = FunctionSettings
-    kinds = (*functions.DEFINITIONS, *instances.DEFINITIONS)
+    kinds = (
+        *functions.DEFINITIONS,
+        *instances.DEFINITIONS,
+        language_models.DEFINITION,
+        registry_logins.DEFINITION,
+    )
     writes = (
         *_STATE,
         Rule(GROUP, ("functionversions",), ("create", "update", "patch", "delete")),
@@ -73,10 +85,11 @@ class FunctionsComponent(Component):
             ("update", "patch"),
         ),
         Rule("", ("pods",), ("create", "delete")),
+        Rule("", ("pods/log",), ("get",)),
         Rule("", ("configmaps",), ("patch",), (MODE_MAP,), own_namespace=True),
-        Rule("", ("users",), ("impersonate",), (charts.INSTALLER,)),
-        Rule(charts.RBAC, ("rolebindings",), ("create",)),
-        Rule(charts.RBAC, ("clusterroles",), ("bind",), (charts.INSTALLER_ROLE,)),
+        Rule("", ("users",), ("impersonate",), (tenant.USER,)),
+        Rule(tenant.RBAC, ("rolebindings",), ("create",)),
+        Rule(tenant.RBAC, ("clusterroles",), ("bind",), (tenant.ROLE,)),
     )
 
     def __init__(self, runtime: Runtime) -> None:
@@ -96,6 +109,9 @@ class FunctionsComponent(Component):
             *service(ACCOUNT, _PORTS),
         ]
 
+    def reword_fix(self, pod: Pod, fix: str) -> str:
+        return in_own_fields(pod, fix)
+
     def dashboard_rows(self) -> Iterable[DashboardRow]:
         return serving(self._state) if self._state else ()
 
@@ -112,6 +128,8 @@ class FunctionsComponent(Component):
 
         modes = Reconciler("functions mode", adopt_mode, workers=1)
         modes.follow(state.modes)
+        own_image = self.runtime.settings.section("install", InstallSettings).image
+        tasks = TaskController(client, state, teams)
         reconcilers = (
             modes,
             id_keeper(client, FUNCTIONS, state.functions),
@@ -119,8 +137,9 @@ class FunctionsComponent(Component):
             id_keeper(client, TASKS, state.tasks),
             FunctionController(client, state).work,
             VersionController(client, state, self.runtime.ledger, settings).work,
-            InstanceController(client, state, settings).work,
-            TaskController(client, state, teams).work,
+            InstanceController(client, state, settings, own_image).work,
+            tasks.work,
+            tasks.progress,
         )
         async with asyncio.TaskGroup() as group:
             loaded = [group.create_task(informer.catch_up()) for informer in state.informers]
@@ -134,14 +153,14 @@ class FunctionsComponent(Component):
 
 
 def _installer_role() -> Manifest:
-    """Bound only in the namespaces that have a chart."""
+    """Bound only in the namespaces that have a chart, a template or downloads."""
     rules = [
         {"apiGroups": [kind.group], "resources": [kind.plural], "verbs": ["create", "get"]}
         for kind in charts.ALLOWED.values()
     ]
     rules.append({"apiGroups": [""], "resources": list(charts.READABLE), "verbs": list(_READ)})
     rules.append({"apiGroups": [GROUP], "resources": ["miniservices/finalizers"], "verbs": ["update"]})
-    return manifest(f"{charts.RBAC}/v1", "ClusterRole", charts.INSTALLER_ROLE, local=False, rules=rules)
+    return manifest(f"{tenant.RBAC}/v1", "ClusterRole", tenant.ROLE, local=False, rules=rules)
 
 
 def _deployment() -> Manifest:

@@ -28,6 +28,13 @@ class FunctionSettings(ComponentSection):
     queued_calls: Positive = 10_000
     stored_calls: Positive = 100_000
     result_seconds: Positive = 60
+    open_calls: Positive = 20_000
+    idle_seconds: Positive = 75
+    stall_seconds: Positive = 30
+    access_log: bool = True
+    usage_days: Positive = 400
+    node_cache: Annotated[str, Meta(pattern="^(/[-A-Za-z0-9_.]+)*$")] = ""
+    """A folder on every node, in which downloads are kept."""
     helm: str = "helm"
     chart_sources: list[str] = []
     """A chart's URL must begin with one of these, since the controller fetches it."""

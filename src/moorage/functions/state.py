@@ -14,6 +14,7 @@ from moorage.api.k8s.config_data import CONFIG_MAPS
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Object
 from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, Function, FunctionVersion
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS, InstancePod, InstanceRequest
+from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS
 from moorage.functions.decisions.scaling import Load
 from moorage.functions.mode import MODE_MAP, Mode, mode_of
 from moorage.kube.cache import Cache
@@ -75,7 +76,8 @@ class FunctionsState:
         named = {"fieldSelector": f"metadata.name={MODE_MAP}"}
         self.modes = Informer(client, CONFIG_MAPS, namespace=SYSTEM_NAMESPACE, params=named)
         self.informers: list[Informer[Any]] = [self.functions, self.versions, self.tasks, self.records]
-        self.informers += [self.leases, self.modes]
+        self.logins = Informer(client, REGISTRY_LOGINS)
+        self.informers += [self.leases, self.modes, self.logins]
         if pods is None:
             self.informers.append(pods := Informer(client, INSTANCE_PODS, params={"labelSelector": INSTANCE}))
         self.pods = pods
@@ -85,6 +87,8 @@ class FunctionsState:
         self.functions_by_id = Index(self.functions, lambda item: item.id)
         self.tasks_by_id = Index(self.tasks, lambda item: item.id)
         self.pods_of = Index(self.pods, lambda pod: pod.instance_key)
+        self.logins_in = Index(self.logins, lambda item: item.metadata.namespace)
+        self.versions_in = Index(self.versions, lambda item: item.metadata.namespace)
         self._versions_of = Index(self.versions, lambda item: item.spec.function_id)
         self._records_of = Index(self.records, lambda item: item.spec.function_version_id)
         self.replicas: dict[str, GatewayReplica] = {}

@@ -7,7 +7,7 @@ import asyncio
 import functools
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -21,17 +21,47 @@ R = TypeVar("R")
 
 # Shorter than servers keep an idle connection, so that none closes one just as it is used again.
 _IDLE_SECONDS = 1
-_CONNECT_SECONDS = 5
+CONNECT_SECONDS = 5
 
 
 class NotSentError(Exception):
     """No connection could be made, so nobody has seen the request."""
 
 
+class Content(Protocol):
+    """What is used of aiohttp's StreamReader."""
+
+    def is_eof(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+    def read_nowait(self) -> bytes: ...
+    async def readany(self) -> bytes: ...
+    async def read(self) -> bytes: ...
+
+
 class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
-    content: aiohttp.StreamReader
+    content: Content
+    reason: str = ""
+    connection: ResponseHandler | None = None
+    """After a 101, it carries the other protocol."""
+
+
+class _StrictHandler(ResponseHandler):
+    """aiohttp's takes a reset for the end of a reply with no length, and hides a bad chunk."""
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if exc is not None:
+            self._break_reply(exc)
+        super().connection_lost(exc)
+
+    def set_exception(self, exc: Any, *cause: Any) -> None:
+        self._break_reply(exc)
+        super().set_exception(exc, *cause)
+
+    def _break_reply(self, cause: BaseException) -> None:
+        if self._payload is not None and not self._payload.is_eof() and not self._upgraded:
+            self._payload.set_exception(aiohttp.ClientPayloadError(str(cause)))
 
 
 Reader = Callable[[Reply], Awaitable[R]]
@@ -65,9 +95,9 @@ class ConnectionPool:
             )
             transport.writelines((head, body))
             message, content = await link.read()
-            while message.code < 200:
+            while message.code < 200 and message.code != 101:
                 message, content = await link.read()
-            result = await read(Reply(message.code, message.headers, content))
+            result = await read(Reply(message.code, message.headers, content, message.reason, link))
             reusable = content.at_eof() and not link.should_close and not transport.get_write_buffer_size()
             return result
         except (HttpProcessingError, aiohttp.EofStream, ConnectionError) as error:
@@ -91,9 +121,9 @@ class ConnectionPool:
         try:
             url = URL(base)
             secure = url.scheme == "https"
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with asyncio.timeout(CONNECT_SECONDS):
                 _, link = await loop.create_connection(
-                    lambda: ResponseHandler(loop),
+                    lambda: _StrictHandler(loop),
                     url.raw_host or "",
                     url.port or 0,
                     ssl=(self._tls or _trust()) if secure else None,

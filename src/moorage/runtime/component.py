@@ -92,6 +92,10 @@ class Component:
         """Sentences for `moorage explain`, from the caches alone."""
         return []
 
+    def reword_fix(self, pod: Pod, fix: str) -> str:
+        """For a pod that this component made: `explain`'s advice, in the fields that its author wrote."""
+        return fix
+
     def dashboard_rows(self) -> Iterable[DashboardRow]:
         """Rows for the dashboard, from the caches alone. Other work may run between two rows."""
         return ()

@@ -30,6 +30,7 @@ from moorage.sandbox.echo import EchoServers, pod_address
 RUN_SECONDS = "moorage.dev/simulate-run-seconds"
 EXIT_CODE = "moorage.dev/simulate-exit-code"
 SHUTDOWN_SECONDS = "moorage.dev/simulate-shutdown-seconds"
+WAITING = "moorage.dev/simulate-waiting"
 
 _UNSTATED = {"cpu": "64", "memory": "512Gi", "pods": "110"}
 
@@ -84,6 +85,9 @@ class SimulatedKubelet:
             if not pod.ended and pod.metadata.finalizers:
                 await self._report(pod, pod_status(pod, now, exit_code=143))
             await self._client.delete(PODS, pod, grace_seconds=0)
+        elif reason := pod.metadata.annotations.get(WAITING):
+            if not pod.status.start_time:
+                await self._report(pod, waiting_status(pod, now, reason))
         elif pod.status.phase == "Pending":
             await self._report(pod, pod_status(pod, now))
         elif not pod.ended and pod.status.start_time:
@@ -166,6 +170,13 @@ def pod_status(pod: Pod, now: float, exit_code: int | None = None) -> dict[str, 
         ],
         "containerStatuses": [container(c.name, c.image, exit_code) for c in pod.spec.containers],
     }
+
+
+def waiting_status(pod: Pod, now: float, reason: str) -> dict[str, Any]:
+    """For a pod whose containers never start, as with the reason ImagePullBackOff."""
+    common = {"imageID": "", "restartCount": 0, "ready": False, "state": {"waiting": {"reason": reason}}}
+    containers = [{"name": c.name, "image": c.image, **common} for c in pod.spec.containers]
+    return {"startTime": moment(now), "containerStatuses": containers}
 
 
 def _number(pod: Pod, annotation: str, default: float) -> float:

@@ -79,8 +79,10 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
         return "answers 200, not 204" in str(await cluster.client.list(RECORDS))
 
     await eventually(wrong_status)
-    assert (await serving.call(fn)).status == 404
+    early = asyncio.create_task(serving.call(fn))
+    await eventually(lambda: serving.gateways[0].metric("moorage_gateway_queued_calls"))
     serving.containers.health = 204
+    assert (await early).status == 200
     await serving.until_status(fn, ["ACTIVE"])
     assert len((await ask("GET", at, schema="FunctionResponse"))["function"]["activeInstances"]) == 1
     await ask("GET", f"deployments/{deployment['deploymentId']}", schema="DeploymentResponse")
@@ -93,7 +95,7 @@ async def test_a_function_lives_its_whole_life_through_the_routes(serving):
     ):
         await ask(method, path, status=404, key=foreign)
 
-    assert [(await serving.call(fn)).status for _ in range(3)] == [200, 200, 429]
+    assert [(await serving.call(fn)).status for _ in range(2)] == [200, 429]
     await ask("DELETE", f"ratelimit/{at}", status=204)
     assert (await serving.call(fn)).status == 200
     await ask("PUT", f"secrets/{at}", {"secrets": [{"name": "next", "value": {"a": 1}}]}, status=204)

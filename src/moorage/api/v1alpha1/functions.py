@@ -11,9 +11,12 @@ from moorage.api.crd import Column, CustomKind, rule
 from moorage.api.durations import Duration
 from moorage.api.fields import PlainStatus
 from moorage.api.meta import API, Condition, Kind, Object, Wire
+from moorage.api.v1alpha1.language_models import Llm
 from moorage.api.v1alpha1.lasting_ids import noted_id
 
 NO_FUNCTION = "NoFunction"
+LLM_CONCURRENCY = 32
+LONGEST_WINDOW_SECONDS = 3600
 
 _WINDOW = "[1-9][0-9]{0,8}-[SMHD]"
 Rate = Annotated[str, Meta(max_length=64, pattern=f"^{_WINDOW}(,{_WINDOW}){{0,3}}$")]
@@ -29,7 +32,7 @@ Tags = Annotated[
 Count = Annotated[int, Meta(ge=0, le=1000)]
 Concurrency = Annotated[int, Meta(ge=1, le=16384)]
 InstanceType = Annotated[
-    str, Meta(max_length=128, pattern=r"^[-A-Za-z0-9]+\.GPU\.[-A-Za-z0-9_]+_[1-9][0-9]?x$")
+    str, Meta(max_length=128, pattern=r"^([-A-Za-z0-9]+\.)?GPU\.[-A-Za-z0-9_]+_[1-9][0-9]?x$")
 ]
 Model = Annotated[str, Meta(max_length=63, pattern="^[A-Za-z0-9][-A-Za-z0-9_. ]*$")]
 
@@ -53,6 +56,7 @@ class Health(Wire):
     port: Port | None = None
     timeout: Duration = "10s"
     expected_status: Annotated[int, Meta(ge=200, le=399, description="Default: any of these.")] | None = None
+    grpc: Annotated[bool, Meta(description="Ask gRPC's health service, and not the path.")] = False
 
 
 class Variable(Wire):
@@ -79,8 +83,42 @@ class Burst(Wire):
     ]
 
 
+class PodMetadata(Wire):
+    labels: Annotated[dict[str, str], Meta(max_length=64)] = {}
+    annotations: Annotated[dict[str, str], Meta(max_length=64)] = {}
+
+
+class PodTemplate(Wire):
+    """Merged into the pod as a strategic merge patch. The container is called main."""
+
+    metadata: PodMetadata = msgspec.field(default_factory=PodMetadata)
+    spec: dict[str, Any] = {}
+
+
+ArtifactName = Annotated[str, Meta(max_length=128, pattern="^[A-Za-z0-9][-A-Za-z0-9_.]*$")]
+ArtifactUri = Annotated[str, Meta(max_length=2048, pattern="^(hf|https)://[!-~]+$")]
+
+
+class Artifact(Wire):
+    name: ArtifactName
+    uri: Annotated[ArtifactUri, Meta(description="hf://OWNER/REPOSITORY[/PATH], or the URL of one file.")]
+    version: Annotated[
+        str, Meta(max_length=128, description="A revision on Hugging Face. Another one is downloaded anew.")
+    ] = ""
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64)] | None = None
+
+
+class Downloads(Wire):
+    models: Annotated[tuple[Artifact, ...], Meta(max_length=32, description="At /config/models/NAME.")] = ()
+    resources: Annotated[
+        tuple[Artifact, ...], Meta(max_length=32, description="At /config/resources/NAME.")
+    ] = ()
+    secret_name: Annotated[Name, Meta(description="The download's env, such as HF_TOKEN.")] | None = None
+    claim_name: Annotated[Name, Meta(description="A PersistentVolumeClaim to cache them in.")] | None = None
+
+
 class FunctionWorkload(Wire):
-    """What runs. It has no field that could ask for more than a plain pod has."""
+    """What runs. The API server judges its pod as it would any other of the namespace."""
 
     image: Annotated[str, Meta(max_length=1024, pattern="^[!-~]+$")] | None = None
     command: Words = ()
@@ -89,6 +127,8 @@ class FunctionWorkload(Wire):
     resources: Annotated[dict[str, int | str], Meta(max_length=32)] = {}
     run_as_user: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     secret_name: Annotated[Name, Meta(description="A Secret to mount at /var/secrets.")] | None = None
+    pod_template: PodTemplate | None = msgspec.field(name="template", default=None)
+    downloads: Downloads | None = None
 
 
 class Template(FunctionWorkload):
@@ -103,7 +143,9 @@ class Template(FunctionWorkload):
 
         A cloud has no kubelet, a chart has probes of its own, and a probe cannot ask for one status.
         """
-        return bool(self.health and (self.burst or self.chart or self.health.expected_status))
+        if self.health is None or self.health.grpc:
+            return False
+        return bool(self.burst or self.chart or self.health.expected_status)
 
 
 class RateLimit(Wire):
@@ -123,9 +165,24 @@ class Scale(Wire):
     gpu: Annotated[Model, Meta(description="The model of card, such as H100. Default: any.")] | None = None
     instance_type: InstanceType | None = None
     values: Annotated[dict[str, Any], Meta(description="Helm values, over the chart's.")] = {}
+    window_seconds: (
+        Annotated[
+            int,
+            Meta(
+                ge=1, le=LONGEST_WINDOW_SECONDS, description="How long a call waits for its reply to begin."
+            ),
+        ]
+        | None
+    ) = None
 
 
-BoundedScale = Annotated[Scale, rule("!has(self.min) || self.min <= self.max", "min may not exceed max")]
+class DeclaredScale(Scale):
+    # Zero stands for none given, and keeps the API server from filling in a default.
+    concurrency: Annotated[Concurrency, Meta(description=f"Default: 1, or {LLM_CONCURRENCY} with llm.")] = 0
+
+
+_BOUNDED = rule("!has(self.min) || self.min <= self.max", "min may not exceed max")
+BoundedScale = Annotated[Scale, _BOUNDED]
 _TEMPLATE_RULES = (
     (
         "!has(self.chart) || !(has(self.image) || has(self.command) || has(self.args) || has(self.env)"
@@ -140,6 +197,16 @@ _TEMPLATE_RULES = (
         "!has(self.burst) || (has(self.health) && !has(self.health.port))",
         "a function that bursts needs health.path and no health.port: a cloud cannot tell when it is ready",
     ),
+    (
+        "!has(self.chart) || !(has(self.template) || has(self.downloads))",
+        "chart excludes template and downloads",
+    ),
+    ("!has(self.burst) || !has(self.downloads)", "a function that bursts can have no downloads"),
+    (
+        "!has(self.health) || !has(self.health.grpc) || !self.health.grpc"
+        " || !(has(self.burst) || has(self.chart) || has(self.health.expectedStatus))",
+        "health.grpc excludes burst, chart and expectedStatus",
+    ),
 )
 
 
@@ -148,17 +215,42 @@ class TrafficShare(Wire):
     weight: Annotated[int, Meta(ge=0, le=1_000_000)]
 
 
+class UpdateStrategy(StrEnum):
+    SURGE = "Surge"
+    RECREATE = "Recreate"
+
+
+class UpdatePolicy(Wire):
+    strategy: Annotated[
+        UpdateStrategy, Meta(description="Recreate stops the old version first, so it needs no spare card.")
+    ] = UpdateStrategy.SURGE
+    deadline: Annotated[Duration, Meta(description="For a placed instance to become ready.")] = "30m"
+
+
 class FunctionSpec(Template):
     """With neither image nor chart, it only groups the versions that are made for it."""
 
-    scale: BoundedScale = msgspec.field(default_factory=Scale)
+    scale: Annotated[DeclaredScale, _BOUNDED] = msgspec.field(default_factory=DeclaredScale)
     rate_limit: RateLimit | None = None
     traffic: Annotated[tuple[TrafficShare, ...], Meta(max_length=32)] = ()
+    llm: Llm | None = None
+    update: UpdatePolicy = msgspec.field(default_factory=UpdatePolicy)
+
+    @property
+    def full_scale(self) -> Scale:
+        scale = Scale(**msgspec.structs.asdict(self.scale))
+        scale.concurrency = scale.concurrency or default_concurrency(self.llm)
+        return scale
 
     @property
     def template(self) -> Template | None:
         declared = Template(**{name: getattr(self, name) for name in Template.__struct_fields__})
         return declared if self.image or self.chart else None
+
+
+def default_concurrency(llm: Llm | None) -> int:
+    """An engine is fast only when it has a batch of calls."""
+    return LLM_CONCURRENCY if llm else 1
 
 
 class FunctionStatus(Wire):
@@ -186,12 +278,34 @@ class Function(Object):
         return noted_id(self) or self.status.function_id or self.metadata.uid
 
 
+class Stage(StrEnum):
+    """Where a version stands in an update. One that has taken over has no stage."""
+
+    TRIAL = "Trial"
+    """It starts an instance, while another version takes the calls."""
+    PROBATION = "Probation"
+    """It takes the calls before it has run, and the versions before it are kept in case it fails."""
+    STANDBY = "Standby"
+    """It is stopped, and comes back if the newer ones fail."""
+    FAILED = "Failed"
+
+
 class Deployment(Wire):
     id: str
     scales: Annotated[tuple[BoundedScale, ...], Meta(min_length=1, max_length=8)]
     created_at: datetime
     updated_at: datetime
     ending: Annotated[bool, Meta(description="It takes no new call, and goes when its calls end.")] = False
+    stage: Annotated[Stage, Meta(description="Its part in an update that has not ended.")] | None = None
+
+    @property
+    def closing(self) -> bool:
+        """Whether it takes no new call."""
+        return self.ending or self.stage in (Stage.STANDBY, Stage.FAILED)
+
+    @property
+    def minimum(self) -> int:
+        return max(sum(scale.min for scale in self.scales), int(self.stage is Stage.TRIAL))
 
 
 class Killed(Wire):
@@ -217,6 +331,7 @@ class VersionSpec(Wire):
     secret_names: tuple[str, ...] = ()
     deployment: Deployment | None = None
     killed: Killed | None = None
+    llm: Llm | None = None
 
 
 class InstanceFailure(Wire):
@@ -235,6 +350,8 @@ class VersionStatus(Wire):
     ready_instances: int = 0
     failure: InstanceFailure | None = None
     version_id: str = ""
+    has_run: Annotated[bool, Meta(description="An instance of it has been ready.")] = False
+    cached_on: Annotated[tuple[str, ...], Meta(description="The last nodes that made its downloads.")] = ()
 
 
 class FunctionVersion(Object):
@@ -253,16 +370,20 @@ class FunctionVersion(Object):
     @property
     def phase(self) -> Phase:
         deployment = self.deployment
-        if deployment is None or deployment.ending or self.is_orphaned:
+        if deployment is None or deployment.closing or self.is_orphaned:
             return Phase.INACTIVE
         if self.status.phase not in (None, Phase.INACTIVE) and self.status.deployment_id == deployment.id:
             return self.status.phase
-        return Phase.DEPLOYING if any(scale.min for scale in deployment.scales) else Phase.ACTIVE
+        return Phase.DEPLOYING if deployment.minimum else Phase.ACTIVE
 
     @property
     def is_orphaned(self) -> bool:
         """Whether the controller has found that its Function does not exist."""
         return any(condition.reason == NO_FUNCTION for condition in self.status.conditions)
+
+    @property
+    def on_trial(self) -> bool:
+        return self.spec.deployment is not None and self.spec.deployment.stage is Stage.TRIAL
 
     @property
     def invocable(self) -> bool:
@@ -286,6 +407,7 @@ class KeyScope(StrEnum):
     LIST_TASKS = "list_tasks"
     LIST_EVENTS = "list_events"
     LIST_RESULTS = "list_results"
+    REGISTRIES = "manage_registry_credentials"
 
 
 class KeySpec(Wire):
@@ -325,11 +447,18 @@ class TaskSpec(Wire):
         TaskWork, rule("self == oldSelf", "a task cannot be changed", ("has(self.image)", "give an image"))
     ]
     canceled: bool = False
+    description: Annotated[str, Meta(max_length=256)] = ""
+    tags: Tags = ()
 
 
 class TaskEvent(Wire):
     at: datetime
     message: str
+
+
+class TaskResult(Wire):
+    name: str
+    metadata: dict[str, Any] = {}
 
 
 class TaskStatus(Wire):
@@ -339,6 +468,11 @@ class TaskStatus(Wire):
     exit_code: int | None = None
     result: str = ""
     events: tuple[TaskEvent, ...] = ()
+    percent_complete: int | None = None
+    results: tuple[TaskResult, ...] = ()
+    lacks_shell: Annotated[bool, Meta(description="Its image has no sh, so its progress is not live.")] = (
+        False
+    )
 
 
 class Task(Object):
@@ -372,5 +506,12 @@ DEFINITIONS = (
         ),
     ),
     CustomKind(API_KEYS, (Column("Scopes", ".spec.scopes"), Column("Expires", ".spec.expiresAt"))),
-    CustomKind(TASKS, (Column("Status", ".status.phase"), Column("Exit", ".status.exitCode", "integer"))),
+    CustomKind(
+        TASKS,
+        (
+            Column("Status", ".status.phase"),
+            Column("Exit", ".status.exitCode", "integer"),
+            Column("Percent", ".status.percentComplete", "integer"),
+        ),
+    ),
 )

@@ -16,6 +16,8 @@ INSTANCE = f"{GROUP}/instance"
 """Label on every pod of an instance: the name of its workload."""
 SERVES_ON = f"{GROUP}/serves-on"
 """Annotation on the pods that take a function's calls: the port."""
+SERVES_IF = f"{GROUP}/serves-if"
+"""Annotation on a chart's pods: only one to which Kubernetes adds these labels takes calls."""
 FUNCTION_ID, VERSION_ID = f"{GROUP}/function-id", f"{GROUP}/function-version-id"
 """Labels on a function's pods, by which a kill finds those whose record is gone."""
 UNJUDGED = f"{GROUP}/unjudged"
@@ -154,6 +156,8 @@ class InstanceContainerState(Wire):
 class ContainerReport(Wire):
     restart_count: int = 0
     state: InstanceContainerState = msgspec.field(default_factory=InstanceContainerState)
+    last_state: InstanceContainerState = msgspec.field(default_factory=InstanceContainerState)
+    name: str = ""
 
 
 class PodReport(Wire):
@@ -167,8 +171,13 @@ class PodReport(Wire):
     init_container_statuses: tuple[ContainerReport, ...] = ()
 
 
+class InstancePodSpec(Wire):
+    node_name: str = ""
+
+
 class InstancePod(Object):
     status: PodReport = msgspec.field(default_factory=PodReport)
+    spec: InstancePodSpec = msgspec.field(default_factory=InstancePodSpec)
 
     @property
     def instance_key(self) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moorage.cli.function_history import delete, rollback
 from moorage.cli.function_keys import checked_name, keys
 from moorage.cli.function_status import status
 from moorage.cli.function_stops import (
@@ -54,7 +55,17 @@ def _show(version: "FunctionVersion", as_json: bool) -> None:
 
 def _table(rows: list["FunctionListing"]) -> None:
     print_table(
-        ("FUNCTION ID", "VERSION ID", "NAMESPACE", "PHASE", "INSTANCES", "STATUS", "NAME", "VERSION"),
+        (
+            "FUNCTION ID",
+            "VERSION ID",
+            "NAMESPACE",
+            "PHASE",
+            "INSTANCES",
+            "STATUS",
+            "NAME",
+            "VERSION",
+            "TRAFFIC",
+        ),
         (
             (
                 r.function_id or "-",
@@ -65,6 +76,7 @@ def _table(rows: list["FunctionListing"]) -> None:
                 r.status or r.request_status,
                 r.name or "-",
                 r.version_name or "-",
+                "-" if r.traffic_percent is None else f"{r.traffic_percent:g}%",
             )
             for r in rows
         ),
@@ -81,9 +93,10 @@ async def _found(client: "Client", namespace: str, function: str, version: str) 
 
 async def _rows(client: "Client", found: "Found") -> list["FunctionListing"]:
     from moorage.functions.commands.listing import rows
+    from moorage.functions.commands.lookup import traffic_percents
     from moorage.functions.mode import seen_draining
 
-    return rows(found, draining=await seen_draining(client))
+    return rows(found, draining=await seen_draining(client), traffic=await traffic_percents(client, found))
 
 
 def create(
@@ -299,6 +312,8 @@ def register(app: typer.Typer) -> None:
         ("create", create),
         ("deploy", deploy),
         ("undeploy", undeploy),
+        ("rollback", rollback),
+        ("delete", delete),
         ("invoke", invoke),
         ("list", list_functions),
         ("get", get),

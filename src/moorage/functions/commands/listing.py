@@ -1,5 +1,7 @@
 """The rows of `moorage function list` and `get`. Pure."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from moorage.api.fields import READY
@@ -24,14 +26,21 @@ class FunctionListing(msgspec.Struct, rename="camel"):
     instances: list[dict[str, str]]
     errors: list[str]
     version_name: str
+    traffic_percent: float | None = None
+    """Of the calls that name no version."""
 
 
-def rows(found: Found, *, draining: bool = False) -> list[FunctionListing]:
+def rows(
+    found: Found, *, draining: bool = False, traffic: Mapping[str, float] | None = None
+) -> list[FunctionListing]:
     versions = {(v.metadata.namespace, v.metadata.uid): v for v in found.versions}
     groups: dict[tuple[str, str], list[InstanceRequest]] = {key: [] for key in versions}
     for record in found.records:
         groups.setdefault((record.metadata.namespace, record.spec.function_version_id), []).append(record)
-    return [_row(key, versions.get(key), records, draining=draining) for key, records in groups.items()]
+    listed = [_row(key, versions.get(key), records, draining=draining) for key, records in groups.items()]
+    for row in listed:
+        row.traffic_percent = (traffic or {}).get(f"{row.namespace}/{row.version_name}")
+    return listed
 
 
 def _row(

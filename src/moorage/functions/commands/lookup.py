@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moorage.api.meta import ObjectMeta
-from moorage.api.v1alpha1.functions import TASKS, VERSIONS, FunctionVersion, Task
+from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, FunctionVersion, Task
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
     INSTANCE,
@@ -20,7 +20,9 @@ from moorage.api.v1alpha1.instances import (
 )
 from moorage.api.v1alpha1.routing import BURST
 from moorage.errors import InputError, MoorageError, quoted
+from moorage.functions.decisions.traffic import call_shares
 from moorage.kube.client import Client
+from moorage.kube.errors import ForbiddenError
 
 
 class Found(NamedTuple):
@@ -84,6 +86,29 @@ async def everything(client: Client, namespace: str = "", *, orphans: bool = Fal
         with suppress(MoorageError):
             tasks = await client.list(TASKS, namespace)
     return Found(versions, records, tasks)
+
+
+async def traffic_percents(client: Client, found: Found) -> dict[str, float]:
+    """By a version's key. Empty for a user who may list versions and not Functions."""
+    namespaces = {version.metadata.namespace for version in found.versions}
+    namespace = namespaces.pop() if len(namespaces) == 1 else ""
+    try:
+        functions = await client.list(FUNCTIONS, namespace)
+        siblings: dict[tuple[str, str], list[FunctionVersion]] = {}
+        for version in await client.list(VERSIONS, namespace):
+            siblings.setdefault((version.metadata.namespace, version.spec.function_id), []).append(version)
+    except ForbiddenError:
+        return {}
+    percents: dict[str, float] = {}
+    for function in functions:
+        versions = siblings.get((function.metadata.namespace, function.id), [])
+        takers, weights = call_shares(function, versions)
+        weights = weights or [1] * len(takers)
+        percents |= {version.key: 0.0 for version in versions}
+        percents |= {
+            one.key: round(100 * n / sum(weights), 1) for one, n in zip(takers, weights, strict=True)
+        }
+    return percents
 
 
 async def find(

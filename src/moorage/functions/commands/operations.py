@@ -20,14 +20,17 @@ from moorage.api.v1alpha1.functions import (
     FunctionVersion,
     Phase,
     Scale,
+    Stage,
     Template,
     VersionSpec,
+    default_concurrency,
 )
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.commands.listing import trouble
 from moorage.functions.commands.lookup import Found, find
-from moorage.functions.controllers.functions import edit, new_deployment, version_name
+from moorage.functions.controllers.edits import edit, new_deployment
+from moorage.functions.controllers.functions import version_name
 from moorage.functions.decisions.pods import check_limits
 from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
 from moorage.kube.client import Client
@@ -60,11 +63,11 @@ async def left_behind(client: Client, made: FunctionVersion) -> list[str]:
     found = await find(client, made.metadata.namespace, made.spec.function_id)
     if not (others := [version for version in found.versions if version.key != made.key]):
         return []
-    before = max(others, key=_age_order)
+    before = max(others, key=age_order)
     return sorted(_set_fields(before.spec.template) - _set_fields(made.spec.template) - {"image", "chart"})
 
 
-def _age_order(version: FunctionVersion) -> tuple[float, int]:
+def age_order(version: FunctionVersion) -> tuple[float, int]:
     """Creation times are whole seconds, so the one written last breaks a tie."""
     return seconds(version.metadata.creation_timestamp, 0), revision(version)
 
@@ -79,7 +82,7 @@ def _set_fields(template: Template) -> set[str]:
     return inner | (changed(template) - {"inference", "resources"})
 
 
-async def _survey(
+async def survey(
     client: Client, namespace: str, function: str, version: str
 ) -> tuple[list[FunctionVersion], list[FunctionVersion], Function]:
     """The versions that were named, all of the function's, and the Function."""
@@ -101,9 +104,9 @@ async def deploy(
 
     Bounds that are not given stay. Returns the versions, and what their author should know.
     """
-    named, every, owner = await _survey(client, namespace, function, version_id)
+    named, every, owner = await survey(client, namespace, function, version_id)
     latest, split = owner.status.latest_version, TrafficSplit(owner, every)
-    newest = max(named, key=lambda v: (v.metadata.name == latest, _age_order(v)))
+    newest = max(named, key=lambda v: (v.metadata.name == latest, age_order(v)))
     chosen = [*(v for v in split.weighted if not version_id and v.key != newest.key), newest]
     for version in chosen:
         check_limits(version.spec.template)
@@ -124,15 +127,19 @@ async def deploy(
 
 def _deployed(version: FunctionVersion, changes: Mapping[str, Any]) -> dict[str, Any]:
     old = version.spec.deployment
-    scales = [msgspec.structs.replace(scale, **changes) for scale in (old.scales if old else (Scale(),))]
-    deployment = new_deployment(scales)
-    if old and version.deployment:
+    before = old.scales if old else (Scale(concurrency=default_concurrency(version.spec.llm)),)
+    deployment = new_deployment([msgspec.structs.replace(scale, **changes) for scale in before])
+    if old and version.deployment and old.stage is Stage.FAILED:
+        # Another try, which must prove itself as the first had to.
+        deployment.stage = Stage.TRIAL
+    elif old and version.deployment:
         deployment.id, deployment.created_at = old.id, old.created_at
+        deployment.stage = None if old.closing else old.stage
     return {"deployment": deployment, "killed": None}
 
 
 async def to_undeploy(client: Client, namespace: str, function: str, version: str) -> list[FunctionVersion]:
-    named, every, owner = await _survey(client, namespace, function, version)
+    named, every, owner = await survey(client, namespace, function, version)
     deployed = [one for one in named if one.deployment]
     if not deployed:
         raise MoorageError(f"no scheduled function found for {quoted(function)}: it is not deployed")

@@ -1,15 +1,15 @@
-"""Turns a Function's spec into versions. Each distinct workload is a version, and the newest takes over."""
+"""Turns a Function's spec into versions. Each distinct workload is a version, and `updates` moves
+the calls to the newest.
+"""
 
 import hashlib
-import uuid
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from moorage import clock
 from moorage.api.fields import ready_condition
-from moorage.api.meta import ObjectMeta, moment, owned_by, with_condition
+from moorage.api.meta import ObjectMeta, find_condition, moment, owned_by, with_condition
 from moorage.api.v1alpha1.functions import (
     FUNCTIONS,
     VERSIONS,
@@ -19,28 +19,23 @@ from moorage.api.v1alpha1.functions import (
     FunctionStatus,
     FunctionVersion,
     Phase,
-    Scale,
+    Stage,
     Template,
     VersionSpec,
 )
+from moorage.api.v1alpha1.instances import InstanceRequest
 from moorage.api.v1alpha1.lasting_ids import restoring_until
-from moorage.errors import InputError, MoorageError
-from moorage.functions.decisions.pods import check_limits
+from moorage.errors import InputError
+from moorage.functions.controllers.edits import change, new_deployment
+from moorage.functions.controllers.updates import UPDATED, Update
+from moorage.functions.decisions.pods import check_limits, check_pod
 from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
 from moorage.functions.state import FunctionsState
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, RefusedError
+from moorage.kube.errors import ConflictError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
 
-Edit = Callable[[FunctionVersion], dict[str, Any]]
-"""Gives the fields of the spec to replace."""
-
-_MOST_EDITS = 10
-
-
-def new_deployment(scales: Sequence[Scale]) -> Deployment:
-    now = moment(clock.now())
-    return Deployment(str(uuid.uuid4()), tuple(scales), now, now)
+_RECHECK_SECONDS = 10
 
 
 def version_name(function: Function, template: Template) -> str:
@@ -53,6 +48,8 @@ def _unused(spec: FunctionSpec) -> str:
         return "scale.values needs a chart"
     if spec.template is None:
         plain = FunctionSpec(traffic=spec.traffic)
+        # The API server used to fill this in.
+        plain.scale.concurrency = min(spec.scale.concurrency, 1)
         for field in msgspec.structs.fields(spec):
             if getattr(spec, field.name) != getattr(plain, field.name):
                 return f"{field.encode_name} needs an image or a chart"
@@ -67,33 +64,12 @@ def _bad_limit(template: Template) -> str:
     return ""
 
 
-async def change(client: Client, version: FunctionVersion, **fields: Any) -> FunctionVersion:
-    """Replace fields of a version's spec, if it is still as shown."""
-    spec = msgspec.structs.replace(version.spec, **fields)
-    return await client.replace(VERSIONS, msgspec.structs.replace(version, spec=spec))
-
-
-class GoneError(MoorageError):
-    pass
-
-
-class BusyError(MoorageError):
-    pass
-
-
-async def edit(client: Client, shown: FunctionVersion, fields: Edit) -> FunctionVersion:
-    """Decides on the stored version, since the controller writes its status meanwhile."""
-    for _ in range(_MOST_EDITS):
-        fresh = await client.get(VERSIONS, shown.metadata.name, shown.metadata.namespace)
-        if fresh is None or fresh.metadata.uid != shown.metadata.uid:
-            raise GoneError(f"the version {shown.key} was deleted")
-        try:
-            return await change(client, fresh, **fields(fresh))
-        except ConflictError:
-            continue
-        except RefusedError as error:
-            raise InputError(str(error)) if error.code == 422 else error from None
-    raise BusyError(f"the version {shown.key} keeps changing. Try again.")
+def _bad_pod(template: Template) -> str:
+    try:
+        check_pod(template)
+    except InputError as error:
+        return str(error)
+    return ""
 
 
 class FunctionController:
@@ -104,6 +80,14 @@ class FunctionController:
         self.work = Reconciler("function", self._reconcile, kind=FUNCTIONS)
         self.work.follow(state.functions, lambda function: (function.metadata.uid,))
         self.work.follow(state.versions, self._function_of)
+        self.work.follow(state.records, self._function_to_update)
+
+    def _function_to_update(self, record: InstanceRequest) -> list[str]:
+        """How an instance fares matters here only during an update."""
+        version = self._state.version_of(record)
+        function = version and self._state.function_of(version)
+        updated = function and find_condition(function.status.conditions, UPDATED)
+        return [function.metadata.uid] if function and updated and updated.status == "False" else []
 
     def _function_of(self, version: FunctionVersion) -> list[str]:
         function = self._state.function_of(version)
@@ -117,8 +101,7 @@ class FunctionController:
             if self._awaits_its_version(function):
                 return Requeue(restoring_until(function, function.id))
             await self._adopt_versions(function)
-        await self._keep(function)
-        return None
+        return await self._keep(function)
 
     def _awaits_its_version(self, function: Function) -> bool:
         """Were it made anew, the restored version could not be, and its id and its kill would be lost."""
@@ -145,9 +128,11 @@ class FunctionController:
             patched = await self._client.patch(VERSIONS, version, {"metadata": adopted}, if_unchanged=True)
             self._state.versions.record(patched)
 
-    async def _keep(self, function: Function) -> None:
+    async def _keep(self, function: Function) -> Requeue | None:
         template = function.spec.template
-        if bad_limit := _bad_limit(template) if template else "":
+        bad_limit = _bad_limit(template) if template else ""
+        bad_pod = _bad_pod(template) if template else ""
+        if bad_limit or bad_pod:
             # What serves now goes on serving.
             latest = self._state.versions.get(
                 f"{function.metadata.namespace}/{function.status.latest_version}"
@@ -160,22 +145,32 @@ class FunctionController:
         phase = next((candidate for candidate in order if candidate in phases), Phase.INACTIVE)
         split = TrafficSplit(function, versions, latest.metadata.name if latest else "")
         ready = ready_condition(phase in order[:2], phase.title(), "", generation)
+        update = Update(self._state, function, latest, split) if latest else None
+        stuck = update.stuck() if update else None
         problems = {
             "BadLimit": bad_limit,
+            "BadTemplate": bad_pod,
             "UnknownVersion": "".join(
                 f"traffic names {name}, which is no version, so the last good split holds"
                 for name in split.unknown[:1]
             ),
             "UnusedField": _unused(function.spec),
+            **({stuck.reason: stuck.message} if stuck else {}),
             "TrafficNotServed": split.complaint,
         }
         if reason := next(filter(problems.get, problems), ""):
             ready = ready_condition(False, reason, problems[reason], generation)
         elif latest and (failure := latest.status.failure):
             ready.message = failure.message
+        conditions = with_condition(function.status.conditions, ready, clock.now())
+        if update:
+            updated = update.condition()
+            if bad_limit or bad_pod:
+                updated = msgspec.structs.replace(ready, type=UPDATED)
+            conditions = with_condition(conditions, updated, clock.now())
         status = FunctionStatus(
             generation,
-            with_condition(function.status.conditions, ready, clock.now()),
+            conditions,
             function.id,
             latest.metadata.name if latest else "",
             phase,
@@ -183,25 +178,41 @@ class FunctionController:
             split.kept(),
         )
         function = await write_status(self._client, FUNCTIONS, function, status)
-        for version in versions:
-            deployment = version.deployment
-            if not (latest and APPLIED in version.metadata.annotations and version.key != latest.key):
+        if latest is None or update is None:
+            return None
+        for version in split.weighted:
+            is_stopped = version.spec.killed or latest.spec.killed
+            if APPLIED not in version.metadata.annotations or version.key == latest.key or is_stopped:
                 continue
-            if version in split.weighted:
-                if not (version.spec.killed or latest.spec.killed) and (
-                    deployment is None or deployment.ending
-                ):
-                    await change(self._client, version, deployment=self._deployed(version, function))
-            elif deployment and not deployment.ending and latest.invocable and not split.unknown:
-                await change(
-                    self._client, version, deployment=msgspec.structs.replace(deployment, ending=True)
-                )
+            deployment = version.deployment
+            if deployment is None or deployment.ending or deployment.stage:
+                await change(self._client, version, deployment=self._deployed(version, function, None))
+        await update.advance(self._client)
+        return Requeue(clock.now() + _RECHECK_SECONDS) if update.is_under_way else None
 
-    def _deployed(self, version: FunctionVersion, function: Function) -> Deployment:
-        if old := version.spec.deployment:
-            now, scales = moment(clock.now()), (function.spec.scale,)
-            return msgspec.structs.replace(old, scales=scales, updated_at=now, ending=False)
-        return new_deployment([function.spec.scale])
+    def _deployed(
+        self, version: FunctionVersion | None, function: Function, stage: Stage | None
+    ) -> Deployment:
+        old = version.spec.deployment if version else None
+        scales = (function.spec.full_scale,)
+        # A new id leaves the failures of the last try behind.
+        deployment = old if old and old.stage is not Stage.FAILED else new_deployment(scales)
+        now = moment(clock.now())
+        return msgspec.structs.replace(deployment, scales=scales, updated_at=now, ending=False, stage=stage)
+
+    def _first_stage(self, function: Function, name: str) -> Stage | None:
+        """A newly declared version stands by, until the update gives it its part."""
+        deployed = {
+            version.metadata.name: version.deployment
+            for version in self._state.versions_of(function)
+            if APPLIED in version.metadata.annotations
+            and version.deployment
+            and not version.deployment.ending
+        }
+        own = deployed.pop(name, None)
+        if own and not own.closing:
+            return own.stage
+        return Stage.STANDBY if deployed else None
 
     async def _apply(self, function: Function, template: Template) -> FunctionVersion:
         """Once per generation, so that `deploy` and the routes can change a version between edits."""
@@ -213,7 +224,8 @@ class FunctionController:
         killed = previous.spec.killed if previous else None
         if version is None:
             spec = VersionSpec(function.id, meta.name, template, rate_limit=function.spec.rate_limit)
-            spec.deployment = new_deployment([function.spec.scale])
+            spec.deployment = self._deployed(None, function, self._first_stage(function, name))
+            spec.llm = function.spec.llm
             spec.killed = killed
             owners = (owned_by(FUNCTIONS, function),)
             named = ObjectMeta(name, meta.namespace, annotations=applied, owner_references=owners)
@@ -225,7 +237,8 @@ class FunctionController:
             version = await change(
                 self._client,
                 msgspec.structs.replace(version, metadata=noted),
-                deployment=self._deployed(version, function),
+                deployment=self._deployed(version, function, self._first_stage(function, name)),
+                llm=function.spec.llm,
                 rate_limit=function.spec.rate_limit,
                 killed=version.spec.killed or killed,
             )

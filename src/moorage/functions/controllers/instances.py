@@ -1,13 +1,16 @@
 """Carries out each InstanceRequest: starts its workload once, reports on it, and ends it on deletion."""
 
+import functools
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 from moorage import clock
+from moorage.api.crd import Manifest
 from moorage.api.fields import ready_condition
 from moorage.api.meta import ObjectMeta, owned_by, with_condition
-from moorage.api.v1alpha1.functions import FunctionVersion, Scale
+from moorage.api.v1alpha1.functions import FunctionVersion, FunctionWorkload, Scale
 from moorage.api.v1alpha1.instances import (
     FINALIZER,
     INSTANCE_PODS,
@@ -26,16 +29,26 @@ from moorage.api.v1alpha1.instances import (
     WorkloadType,
 )
 from moorage.errors import MoorageError
-from moorage.functions import charts
+from moorage.functions import charts, tenant
 from moorage.functions.controllers.health_probes import HealthProbes
 from moorage.functions.controllers.termination import all_gone, delete_instance, mark_terminated, release
+from moorage.functions.decisions.downloads import PodSources, cache_entries
 from moorage.functions.decisions.health import NEVER_READY_SECONDS, Trouble, troubles, unhealthy
 from moorage.functions.decisions.pods import address, check_limits, function_pod, pod_additions, task_pod
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.state import FunctionsState
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError, ThrottledError
+from moorage.kube.errors import (
+    ConflictError,
+    ForbiddenError,
+    KubeError,
+    NotFoundError,
+    RefusedError,
+    ThrottledError,
+)
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
+
+_MOST_WARM_NODES = 32
 
 
 async def create_record(client: Client, namespace: str, name: str, spec: RequestSpec) -> InstanceRequest:
@@ -45,8 +58,11 @@ async def create_record(client: Client, namespace: str, name: str, spec: Request
 
 
 class InstanceController:
-    def __init__(self, client: Client, state: FunctionsState, settings: FunctionSettings) -> None:
+    def __init__(
+        self, client: Client, state: FunctionsState, settings: FunctionSettings, own_image: str
+    ) -> None:
         self._client, self._state, self._settings = client, state, settings
+        self._own_image = own_image
         self.work = Reconciler("instance", self._reconcile, workers=16, kind=RECORDS)
         self._health_probes = HealthProbes(self.work.queue.add)
         self.work.follow(state.records)
@@ -92,26 +108,29 @@ class InstanceController:
         client, meta, spec = self._client, record.metadata, record.spec
         version, task = self._state.version_of(record), self._state.task_by_uid.one(spec.task_id)
         scales = version.deployment.scales if version and version.deployment else ()
+        work: FunctionWorkload
         if task and task.metadata.namespace == meta.namespace and not task.ended:
-            pod = task_pod(record, task)
+            work = task.spec.work
+            pod_from = functools.partial(task_pod, record, task)
         elif version and 0 <= spec.scale_index < len(scales):
-            chart = version.spec.template.chart
-            pod = {} if chart else function_pod(record, version, scales[spec.scale_index], self._settings)
+            work = version.spec.template
+            pod_from = functools.partial(
+                function_pod, record, version, scales[spec.scale_index], self._settings
+            )
         else:
             return
         # The record names the workload before it exists, so nothing can run unrecorded.
-        kind = WorkloadType.POD if pod else WorkloadType.MINI_SERVICE
+        kind = WorkloadType.POD if work.image else WorkloadType.MINI_SERVICE
         entry = {"id": meta.name, "instanceType": kind.value, "status": "starting"}
         status = msgspec.structs.replace(
             record.status, request_status=RequestStatus.PENDING.value, instances={meta.name: entry}
         )
         record = await write_status(client, RECORDS, record, status)
         try:
-            if work := task.spec.work if task else version and version.spec.template:
-                check_limits(work)
-            if pod:
+            check_limits(work)
+            if work.image:
                 with suppress(ConflictError):
-                    await client.create(INSTANCE_PODS, pod)
+                    await self._create_pod(meta.namespace, work, pod_from)
             elif version:
                 await self._install(record, version, scales[spec.scale_index])
         except MoorageError as error:
@@ -125,6 +144,38 @@ class InstanceController:
             await self._report(record, "starting", RequestStatus.IN_PROGRESS)
         except NotFoundError:
             await delete_instance(client, meta.namespace, FunctionInstance(meta.name, kind, "", ""))
+
+    async def _create_pod(
+        self, namespace: str, work: FunctionWorkload, pod_from: Callable[[PodSources], Manifest]
+    ) -> None:
+        sources = self._sources(namespace, work)
+        if work.pod_template is None and work.downloads is None:
+            await self._client.create(INSTANCE_PODS, pod_from(sources))
+            return
+        await tenant.bind(self._client, namespace)
+        path = INSTANCE_PODS.path(namespace)
+        try:
+            await tenant.call(self._client, "POST", path, pod_from(sources), strict=True)
+        except ForbiddenError:
+            if not (sources.node_cache and work.downloads):
+                raise
+            # The namespace's Pod Security level may forbid a folder of the node.
+            await tenant.call(
+                self._client, "POST", path, pod_from(sources._replace(node_cache="")), strict=True
+            )
+
+    def _sources(self, namespace: str, work: FunctionWorkload) -> PodSources:
+        wanted = cache_entries(work)
+        warm: list[str] = []
+        for version in self._state.versions_in.all(namespace) if wanted else ():
+            if wanted & cache_entries(version.spec.template):
+                warm += version.status.cached_on
+        return PodSources(
+            self._state.logins_in.all(namespace),
+            self._own_image,
+            self._settings.node_cache,
+            list(dict.fromkeys(warm))[:_MOST_WARM_NODES],
+        )
 
     async def _install(self, record: InstanceRequest, version: FunctionVersion, scale: Scale) -> None:
         name, namespace, template = record.metadata.name, record.metadata.namespace, version.spec.template

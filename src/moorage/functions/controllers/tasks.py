@@ -21,13 +21,16 @@ from moorage.api.v1alpha1.instances import (
 )
 from moorage.api.v1alpha1.lasting_ids import RESTORED_BY_VELERO, restoring_until
 from moorage.functions.controllers.instances import create_record
-from moorage.functions.decisions.health import troubles
+from moorage.functions.decisions import progress
+from moorage.functions.decisions.health import IMAGE_PULL, troubles
+from moorage.functions.decisions.pod_templates import MAIN
 from moorage.functions.state import FunctionsState
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError
+from moorage.kube.errors import ConflictError, KubeError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
 from moorage.ledger.teams import Teams
 
+_PROGRESS_SECONDS = 5
 _RESTORED = (
     "it was restored without its status, so it may have run already. "
     f"To run it, create it again without the label {RESTORED_BY_VELERO}."
@@ -44,14 +47,18 @@ class TaskVerdict(NamedTuple):
 def judge(pod: InstancePod, now: float) -> TaskVerdict:
     status = pod.status
     if status.phase in ("Succeeded", "Failed"):
-        ends = [c.state.terminated for c in status.container_statuses if c.state.terminated]
+        main_first = sorted(status.container_statuses, key=lambda container: container.name != MAIN)
+        ends = [container.state.terminated for container in main_first if container.state.terminated]
         code, result = (ends[0].exit_code, ends[0].message) if ends else (None, "")
+        sidecar = progress.sidecar_report(pod)
+        if sidecar and sidecar.state.terminated:
+            result = sidecar.state.terminated.message or result
         if status.reason == "DeadlineExceeded":
             return TaskVerdict(TaskPhase.OUT_OF_TIME, "", code, result)
         phase = TaskPhase.COMPLETED if status.phase == "Succeeded" else TaskPhase.ERRORED
         return TaskVerdict(phase, f"exit code {code}" if ends else status.message, code, result)
     for trouble in troubles(pod, was_ready=False):
-        if trouble.cause == "image-pull-issues" and trouble.at <= now:
+        if trouble.cause == IMAGE_PULL and trouble.at <= now:
             return TaskVerdict(TaskPhase.ERRORED, trouble.detail)
     if status.phase == "Running":
         return TaskVerdict(TaskPhase.RUNNING)
@@ -70,6 +77,23 @@ class TaskController:
         work.follow(state.tasks, lambda task: (task.metadata.uid,))
         work.follow(state.records, lambda record: filter(None, (record.spec.task_id,)))
         work.follow(state.pods, lambda pod: pod.metadata.name.split(TASK_PREFIX, 1)[1:])
+        self.progress = Reconciler("task progress", self._read_progress, workers=8, kind=TASKS)
+        self.progress.follow(state.tasks, lambda task: (task.metadata.uid,))
+
+    async def _read_progress(self, task_id: str) -> Requeue | None:
+        task = self._state.task_by_uid.one(task_id)
+        if task is None or task.status.phase is not TaskPhase.RUNNING or task.status.lacks_shell:
+            return None
+        path = INSTANCE_PODS.path(task.metadata.namespace, TASK_PREFIX + task_id, "log")
+        query = {"container": progress.SIDECAR, "tailLines": "20", "limitBytes": str(2**17)}
+        try:
+            log = await self._client.call("GET", path, params=query, seconds=_PROGRESS_SECONDS)
+        except KubeError:
+            # The node does not answer, or the pod has just gone. The task's end does not depend on it.
+            log = b""
+        status = progress.with_progress(task.status, log.decode(errors="replace").splitlines())
+        self._state.tasks.record(await write_status(self._client, TASKS, task, status))
+        return Requeue(clock.now() + _PROGRESS_SECONDS)
 
     async def _reconcile(self, task_id: str) -> Requeue | None:
         task, now = self._state.task_by_uid.one(task_id), clock.now()
@@ -95,6 +119,10 @@ class TaskController:
                 await self._report(
                     task, TaskVerdict(TaskPhase.CANCELED if task.spec.canceled else TaskPhase.QUEUED_TOO_LONG)
                 )
+        elif pod and progress.lacks_shell(pod):
+            await self._start_again_without_sidecar(task, record)
+        elif task.status.lacks_shell and task.status.phase is None and record and record.deleted:
+            return None
         elif verdict:
             await self._report(task, verdict)
         elif RESTORED_BY_VELERO in task.metadata.labels and task.status.phase is None:
@@ -107,6 +135,13 @@ class TaskController:
         return (
             Requeue(min(max(give_up, now + 1), now + 15)) if task.status.phase != TaskPhase.RUNNING else None
         )
+
+    async def _start_again_without_sidecar(self, task: Task, record: InstanceRequest | None) -> None:
+        """The task's own container has not run, so it still runs only once."""
+        status = msgspec.structs.replace(task.status, lacks_shell=True, phase=None)
+        self._state.tasks.record(await write_status(self._client, TASKS, task, status))
+        if record:
+            await self._client.delete(RECORDS, record)
 
     async def _start(self, task: Task, name: str) -> None:
         if self._state.draining:
@@ -129,7 +164,7 @@ class TaskController:
         )
         event = TaskEvent(moment(now), ": ".join(filter(None, (verdict.phase, verdict.detail))))
         status = msgspec.structs.replace(
-            old,
+            progress.with_progress(old, [verdict.result]),
             observed_generation=generation,
             conditions=with_condition(old.conditions, done, now),
             phase=verdict.phase,

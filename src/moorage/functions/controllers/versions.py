@@ -32,6 +32,7 @@ from moorage.ledger.ledger import Change, Ledger
 
 _RECHECK_SECONDS = 1
 _UNREADABLE_SECONDS = 5
+_MOST_CACHED_NODES = 32
 
 
 class _TimeInState:
@@ -190,5 +191,17 @@ class VersionController:
             sum(record.running for record in records),
             failure,
             version.id,
+            has_run=version.status.has_run or any(record.running for record in records),
+            cached_on=self._cached_on(seen),
         )
         return await write_status(self._client, VERSIONS, version, status)
+
+    def _cached_on(self, seen: ObservedVersion) -> tuple[str, ...]:
+        known = seen.version.status.cached_on
+        if not (seen.version.spec.template.downloads and self._settings.node_cache):
+            return known
+        pods = (
+            pod for record in seen.records if record.running for pod in self._state.pods_of.all(record.key)
+        )
+        in_use = sorted({pod.spec.node_name for pod in pods})
+        return (*in_use, *(node for node in known if node not in in_use))[:_MOST_CACHED_NODES]

@@ -8,6 +8,9 @@ from moorage.api.meta import find_condition
 from moorage.api.v1alpha1.instances import InstancePod, InstanceRequest
 
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+UNSCHEDULABLE = "unschedulable"
+IMAGE_PULL = "image-pull-issues"
+RESTART_LOOP = "container-restart-loop"
 NEVER_READY_SECONDS, _UNREADY_SECONDS = 7200, 1800
 
 
@@ -41,12 +44,14 @@ def troubles(pod: InstancePod, *, was_ready: bool) -> Iterable[Trouble]:
         yield Trouble(0, "failed", status.message or status.reason or "its pod ended")
     scheduled = find_condition(status.conditions, "PodScheduled")
     if scheduled and scheduled.status == "False":
-        yield Trouble(since("PodScheduled") + 600, "unschedulable", scheduled.message)
+        yield Trouble(since("PodScheduled") + 600, UNSCHEDULABLE, scheduled.message)
     for container in (*status.init_container_statuses, *status.container_statuses):
         if (waiting := container.state.waiting) and waiting.reason in _PULL_ERRORS:
-            yield Trouble(began + 60, "image-pull-issues", waiting.message or waiting.reason)
+            yield Trouble(began + 60, IMAGE_PULL, waiting.message or waiting.reason)
         if container.restart_count >= 3:
-            yield Trouble(began + 600, "container-restart-loop", f"{container.restart_count} restarts")
+            last = container.last_state.terminated
+            said = f" ({last.message.strip()[-300:]})" if last and last.message else ""
+            yield Trouble(began + 600, RESTART_LOOP, f"{container.restart_count} restarts{said}")
     if was_ready:
         yield Trouble(since("Ready") + _UNREADY_SECONDS, "degraded-worker", "it is no longer ready")
     elif any(not container.state.terminated for container in status.init_container_statuses):

@@ -10,25 +10,33 @@ from moorage.api import hami, quantity
 from moorage.api.crd import Manifest
 from moorage.api.durations import seconds
 from moorage.api.k8s.pods import SCHEDULER_NAME, Pod
-from moorage.api.meta import owned_by
+from moorage.api.meta import ObjectMeta, owned_by
 from moorage.api.models import GPU_MODEL
-from moorage.api.v1alpha1.functions import FunctionVersion, FunctionWorkload, Scale, Task
+from moorage.api.v1alpha1.functions import FunctionVersion, FunctionWorkload, Scale, Task, Template
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
     INSTANCE,
     RECORDS,
+    SERVES_IF,
     SERVES_ON,
     VERSION_ID,
     InstancePod,
     InstanceRequest,
+    RequestSpec,
 )
 from moorage.api.v1alpha1.routing import BURST, ENDPOINT, HANDOVER, PUBLISH_PORTS, WITHOUT
 from moorage.errors import InputError, quoted
+from moorage.functions.decisions import progress
+from moorage.functions.decisions.downloads import PodSources, add_downloads, add_pull_secrets, literal
+from moorage.functions.decisions.pod_templates import MAIN, with_template
 from moorage.functions.settings import FunctionSettings
 from moorage.placement.sources.card_requests import GpuDefaults, read_card_requests
 
 BACKEND = "moorage"
 RESULT_FILE = "/var/task/result"
+_RESULTS_MOUNT = {"name": "results", "mountPath": "/var/task/results"}
+_SHARED_MEMORY = {"name": "moorage-shm", "mountPath": "/dev/shm"}
+_NO_SOURCES = PodSources()
 SECRETS_MOUNT = {"name": "moorage-secrets", "mountPath": "/var/secrets", "readOnly": True}
 
 
@@ -47,6 +55,12 @@ def check_limits(work: FunctionWorkload) -> None:
             raise InputError(f"the limit {quoted(name)}: {quoted(text)} is below zero")
     pod = {"metadata": {}, "spec": {"containers": [{"name": "main", "resources": {"limits": limits}}]}}
     read_card_requests(msgspec.convert(pod, Pod), GpuDefaults())
+
+
+def check_pod(work: Template) -> None:
+    """Refuses a template or downloads from which no pod could be made. The API server judges the rest."""
+    record = InstanceRequest(ObjectMeta(), RequestSpec())
+    with_template(_pod(record, work, None, PodAdditions(), _NO_SOURCES), work.pod_template)
 
 
 def managed_secret(owner_name: str) -> str:
@@ -74,6 +88,9 @@ def address(pod: InstancePod, version: FunctionVersion, port: int | None = None)
     served = notes.get(SERVES_ON, "")
     if not (pod.ready and re.fullmatch("[1-9][0-9]{0,4}", served) and int(served) < 65536):
         return ""
+    for label, _, value in (pair.partition("=") for pair in notes.get(SERVES_IF, "").split()):
+        if pod.metadata.labels.get(label) != value:
+            return ""
     public = notes.get(ENDPOINT, "") if version.spec.template.burst else ""
     if "://" in public:
         return public.rstrip("/") if re.fullmatch("https?://[!-~]+", public) else ""
@@ -104,20 +121,29 @@ def pod_additions(
 
 
 def _model(gpu: str | None, instance_type: str | None) -> dict[str, str]:
-    model = gpu or (instance_type or "").partition(".GPU.")[2].rpartition("_")[0]
+    model = gpu or (instance_type or "").rpartition("GPU.")[2].rpartition("_")[0]
     return {GPU_MODEL: model} if model else {}
 
 
 def function_pod(
-    record: InstanceRequest, version: FunctionVersion, scale: Scale, settings: FunctionSettings
+    record: InstanceRequest,
+    version: FunctionVersion,
+    scale: Scale,
+    settings: FunctionSettings,
+    sources: PodSources = _NO_SOURCES,
 ) -> Manifest:
     template = version.spec.template
-    pod = _pod(record, template, scale.instance_type, pod_additions(record, version, scale, settings))
+    pod = _pod(
+        record, template, scale.instance_type, pod_additions(record, version, scale, settings), sources
+    )
     port, (main,) = template.inference.port, pod["spec"]["containers"]
     probe: Manifest = {"tcpSocket": {"port": port}}
     if health := template.health:
-        wait = max(math.ceil(min(seconds(health.timeout), 3600)), 1)
-        probe = {"httpGet": {"path": health.path, "port": health.port or port}, "timeoutSeconds": wait}
+        probe = {"timeoutSeconds": max(math.ceil(min(seconds(health.timeout), 3600)), 1)}
+        if health.grpc:
+            probe["grpc"] = {"port": health.port or port}
+        else:
+            probe["httpGet"] = {"path": health.path, "port": health.port or port}
     main |= {"ports": [{"containerPort": port}], "readinessProbe": probe | {"periodSeconds": 1}}
     pod["metadata"]["annotations"][SERVES_ON] = str(port)
     if template.burst:
@@ -125,55 +151,69 @@ def function_pod(
         # The controller asks the health route in a kubelet's place.
         waived = "readinessProbe" if template.run_as_user else "readinessProbe,securityContext"
         pod["metadata"]["annotations"] |= {PUBLISH_PORTS: f"{port}/http", WITHOUT: waived}
-    return pod
+    else:
+        _add_shared_memory(pod)
+    return with_template(pod, template.pod_template)
 
 
-def task_pod(record: InstanceRequest, task: Task) -> Manifest:
+def task_pod(record: InstanceRequest, task: Task, sources: PodSources = _NO_SOURCES) -> Manifest:
     work, meta = task.spec.work, task.metadata
+    results = _RESULTS_MOUNT["mountPath"]
+    progress_file = RESULT_FILE if task.status.lacks_shell else f"{results}/progress"
     env = {
         "NVCT_TASK_ID": task.id,
         "NVCT_TASK_NAME": work.name or meta.name,
         "NVCT_NCA_ID": record.spec.nca_id,
-        "NVCT_RESULTS_DIR": "/var/task/results",
-        "NVCT_PROGRESS_FILE_PATH": RESULT_FILE,
+        "NVCT_RESULTS_DIR": results,
+        "NVCT_PROGRESS_FILE_PATH": progress_file,
     }
-    secret = work.secret_name or managed_secret(meta.name)
-    pod = _pod(
-        record, work, work.instance_type, PodAdditions({}, _model(work.gpu, work.instance_type), env, secret)
+    given = PodAdditions(
+        {}, _model(work.gpu, work.instance_type), env, work.secret_name or managed_secret(meta.name)
     )
+    pod = _pod(record, work, work.instance_type, given, sources)
+    _add_shared_memory(pod)
     spec = pod["spec"]
-    spec["containers"][0]["terminationMessagePath"] = RESULT_FILE
-    spec["containers"][0]["volumeMounts"].append({"name": "results", "mountPath": env["NVCT_RESULTS_DIR"]})
-    spec["volumes"].append({"name": "results", "emptyDir": {}})
+    (main,) = spec["containers"]
+    main["terminationMessagePath"] = RESULT_FILE
+    main["volumeMounts"].append(_RESULTS_MOUNT)
+    spec["volumes"].append({"name": _RESULTS_MOUNT["name"], "emptyDir": {}})
+    if not task.status.lacks_shell:
+        spec.setdefault("initContainers", []).append(progress.sidecar(main, progress_file, _RESULTS_MOUNT))
     spec |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _whole(work.grace_period)}
     if work.max_runtime:
         spec["activeDeadlineSeconds"] = max(_whole(work.max_runtime), 1)
-    return pod
+    return with_template(pod, work.pod_template)
+
+
+def _add_shared_memory(pod: Manifest) -> None:
+    """A runtime's own /dev/shm has 64 MiB, which NCCL and PyTorch's data loaders overflow."""
+    pod["spec"]["containers"][0]["volumeMounts"].append(_SHARED_MEMORY)
+    pod["spec"]["volumes"].append({"name": _SHARED_MEMORY["name"], "emptyDir": {"medium": "Memory"}})
 
 
 def _whole(duration: str) -> int:
     return min(math.ceil(seconds(duration)), 2**31 - 1)
 
 
-def _literal(text: str) -> str:
-    """The kubelet would expand $(NAME), and turn $$ into $."""
-    return text.replace("$", "$$")
-
-
 def _pod(
-    record: InstanceRequest, work: FunctionWorkload, instance_type: str | None, given: PodAdditions
+    record: InstanceRequest,
+    work: FunctionWorkload,
+    instance_type: str | None,
+    given: PodAdditions,
+    sources: PodSources,
 ) -> Manifest:
     limits = {name: str(amount) for name, amount in work.resources.items()}
     if instance_type:
         limits[hami.GPU] = instance_type.rpartition("_")[2].removesuffix("x")
     variables = {variable.name: variable.value for variable in work.env} | given.env
     main: Manifest = {
-        "name": "main",
+        "name": MAIN,
         "image": work.image,
-        "command": [_literal(word) for word in work.command],
-        "args": [_literal(word) for word in work.args],
-        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+        "command": [literal(word) for word in work.command],
+        "args": [literal(word) for word in work.args],
+        "env": [{"name": name, "value": literal(value)} for name, value in variables.items()],
         "resources": {"limits": limits},
+        "volumeMounts": [],
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
@@ -186,6 +226,7 @@ def _pod(
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "containers": [main],
+        "volumes": [],
     }
     if given.secret:
         main["volumeMounts"] = [SECRETS_MOUNT]
@@ -198,4 +239,7 @@ def _pod(
         "annotations": dict(given.annotations),
         "ownerReferences": [msgspec.to_builtins(owned_by(RECORDS, record))],
     }
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
+    add_pull_secrets(pod, work.image or "", sources.logins)
+    add_downloads(pod, work, sources)
+    return pod

@@ -25,6 +25,8 @@ class Load(msgspec.Struct, rename="camel", omit_defaults=True):
     busy: tuple[str, ...] = ()
     released: dict[str, int] = {}
     """Draining instances that have no call and will get none, each with its record's generation."""
+    for_engines: int = 0
+    """The most instances that the engines' own queues and caches called for, within the same delay."""
 
 
 class Member(NamedTuple):
@@ -56,6 +58,8 @@ def targets(scales: Sequence[Scale], counts: Mapping[int, int], load: Load | Non
         extra = min(needed, scale.max - scale.min)
         unmet -= extra * scale.concurrency
         wanted.append(scale.min + extra)
+    for index, scale in enumerate(scales):
+        wanted[index] = min(wanted[index] + max(load.for_engines - sum(wanted), 0), scale.max)
     # The last instance stays until the queue has been idle for long enough.
     in_use = [index for index in range(len(scales)) if counts.get(index)]
     if in_use and not any(wanted) and not load.idle:
@@ -68,6 +72,8 @@ def plan(
 ) -> ScalingPlan:
     """While `closing`, only the calls that were already accepted keep instances."""
     scales = list(deployment.scales)
+    if deployment.minimum and not any(scale.min for scale in scales):
+        scales[0] = msgspec.structs.replace(scales[0], min=deployment.minimum)
     if closing:
         scales = [msgspec.structs.replace(scale, min=0) for scale in scales]
         load = msgspec.structs.replace(load or Load(), idle=True)

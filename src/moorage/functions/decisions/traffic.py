@@ -3,11 +3,49 @@
 from collections.abc import Sequence
 
 from moorage.api.meta import GROUP
-from moorage.api.v1alpha1.functions import Function, FunctionVersion, TrafficShare
+from moorage.api.v1alpha1.functions import Function, FunctionVersion, Phase, TrafficShare
 
 APPLIED = f"{GROUP}/applied-generation"
 """Annotation on a version made from a spec: the Function's generation that it last took its settings from."""
 LATEST = "latest"
+
+
+def applied_generation(version: FunctionVersion) -> int:
+    """0 for a version that was not made from a spec."""
+    text = version.metadata.annotations.get(APPLIED, "0")
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else 1
+
+
+def call_shares(
+    function: Function, versions: Sequence[FunctionVersion]
+) -> tuple[list[FunctionVersion], list[int] | None]:
+    """The versions that get the calls which name none, with their weights, or None for equal shares.
+
+    If none can answer now, they are those that are starting, in whose queues the calls then wait.
+    """
+    if function.spec.traffic:
+        split = TrafficSplit(function, versions)
+        able, weights = split.takers()
+        versions = (
+            split.weighted
+            if any(split.weights.values())
+            else [v for v in versions if v.metadata.name not in split.weights]
+        )
+    else:
+        able, weights = [version for version in versions if _is_able(version)], None
+    if able:
+        return able, weights
+    starting = [version for version in versions if takes_calls(version)]
+    return [version for version in starting if not version.on_trial] or starting, None
+
+
+def takes_calls(version: FunctionVersion) -> bool:
+    """Whether a call may join its queue."""
+    return version.phase not in (Phase.INACTIVE, Phase.ERROR)
+
+
+def _is_able(version: FunctionVersion) -> bool:
+    return version.invocable and not version.on_trial
 
 
 class TrafficSplit:
@@ -33,7 +71,7 @@ class TrafficSplit:
 
     def takers(self) -> tuple[list[FunctionVersion], list[int] | None]:
         """With their weights, or None for equal shares."""
-        if able := [version for version in self.weighted if version.invocable]:
+        if able := [version for version in self.weighted if _is_able(version)]:
             return able, [self.weights[version.metadata.name] for version in able]
         # Others stand in for a version that is starting, never for one that somebody stopped.
         # The Function's status may reach a gateway before the version that it names.
@@ -42,7 +80,7 @@ class TrafficSplit:
         )
         if any(self.weights.values()) and not (unseen or any(map(_on_its_way, self.weighted))):
             return [], None
-        return [v for v in self._versions if v.invocable and v.metadata.name not in self.weights], None
+        return [v for v in self._versions if _is_able(v) and v.metadata.name not in self.weights], None
 
     @property
     def complaint(self) -> str:

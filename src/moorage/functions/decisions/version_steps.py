@@ -59,7 +59,9 @@ def next_step(seen: ObservedVersion, settings: FunctionSettings) -> VersionStep:
         return step
 
     members = [_member(seen, record, settings) for record in live]
-    plan = scaling.plan(deployment, members, seen.load, closing=deployment.ending or seen.cluster_is_draining)
+    plan = scaling.plan(
+        deployment, members, seen.load, closing=deployment.closing or seen.cluster_is_draining
+    )
     is_backing_off = seen.now < scaling.retry_at(failure)
     if not is_backing_off and not seen.cluster_is_draining:
         step.start = plan.start[:_MOST_STARTS]
@@ -100,13 +102,12 @@ def _phase(
     live: list[InstanceRequest],
     failure: InstanceFailure | None,
 ) -> Phase:
-    if deployment.ending:
+    if deployment.closing:
         return Phase.INACTIVE
     status = seen.version.status
     before = status.phase if status.deployment_id == deployment.id else None
     ready = sum(record.running and not record.spec.draining for record in live)
-    minimum = sum(scale.min for scale in deployment.scales)
-    return scaling.phase(minimum, ready, before, failure, seen.now)
+    return scaling.phase(deployment.minimum, ready, before, failure, seen.now)
 
 
 def _has_no_calls(seen: ObservedVersion) -> bool:

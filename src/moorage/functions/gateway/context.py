@@ -15,9 +15,10 @@ from moorage.api.v1alpha1.functions import KeyScope
 from moorage.errors import InputError
 from moorage.functions.decisions.pods import managed_secret
 from moorage.functions.gateway.auth import Authenticator, Caller
-from moorage.functions.gateway.calls import Calls
+from moorage.functions.gateway.calls import MIB, Calls
+from moorage.functions.gateway.polling import Polling
 from moorage.functions.gateway.problems import ProblemError
-from moorage.functions.gateway.wire import SecretValue, secrets_file
+from moorage.functions.gateway.wire import SecretValue, secrets_file, without_nulls
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.state import FunctionsState
 from moorage.http.server import DEEPEST_BODY, too_deep
@@ -46,15 +47,16 @@ class RouteContext:
     state: FunctionsState
     authenticator: Authenticator
     calls: Calls
+    polling: Polling
     settings: FunctionSettings
 
-    async def body(self, request: web.BaseRequest, shape: type[B]) -> B:
-        data = await self.calls.read_body(request, 2**20)
-        self.calls.held_bytes -= len(data)
+    async def body(self, request: web.BaseRequest, caller: Caller, shape: type[B]) -> B:
+        data = await self.calls.hold(request, caller, MIB)
+        self.calls.release(caller, data)
         if too_deep(data):
             raise InputError(f"the body nests more than {DEEPEST_BODY} levels deep")
         try:
-            return msgspec.json.decode(data, type=shape)
+            return msgspec.convert(without_nulls(msgspec.json.decode(data)), shape)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InputError(str(error)) from error
 

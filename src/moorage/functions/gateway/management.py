@@ -21,8 +21,8 @@ from moorage.api.v1alpha1.functions import (
 )
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import charts
-from moorage.functions.controllers.functions import BusyError, Edit, GoneError, edit, new_deployment
-from moorage.functions.decisions.pods import PodAdditions, check_limits
+from moorage.functions.controllers.edits import BusyError, Edit, GoneError, edit, new_deployment
+from moorage.functions.decisions.pods import PodAdditions, check_limits, check_pod
 from moorage.functions.decisions.traffic import APPLIED
 from moorage.functions.gateway import rates, wire
 from moorage.functions.gateway.auth import Caller
@@ -37,14 +37,14 @@ _CHARTS_AT_ONCE = 2
 class Management(RouteContext):
     def routes(self) -> list[Route]:
         self._rendering = asyncio.Semaphore(_CHARTS_AT_ONCE)
-        f, v, deploy, calls = "functions/{}", "functions/{}/versions/{}", (KeyScope.DEPLOY,), self.calls
+        f, v, deploy, polling = "functions/{}", "functions/{}/versions/{}", (KeyScope.DEPLOY,), self.polling
         listed = [
-            Route("POST", f"pexec/{f}", calls.pexec),
-            Route("POST", f"pexec/{v}", calls.pexec),
-            Route("GET", "pexec/status/{}", calls.status),
+            Route("POST", f"pexec/{f}", polling.pexec),
+            Route("POST", f"pexec/{v}", polling.pexec),
+            Route("GET", "pexec/status/{}", polling.status),
             Route("GET", f"queues/{f}", self._queues, (KeyScope.QUEUES,)),
             Route("GET", f"queues/{v}", self._queues, (KeyScope.QUEUES,)),
-            Route("GET", "queues/{}/position", calls.position),
+            Route("GET", "queues/{}/position", polling.position),
             Route("POST", "functions", self._create, (KeyScope.REGISTER,)),
             Route("POST", f"{f}/versions", self._create, (KeyScope.REGISTER,)),
             Route("GET", "functions", self._list, _LIST),
@@ -52,9 +52,11 @@ class Management(RouteContext):
             Route("GET", f"{f}/versions", self._list, _LIST),
             Route("GET", v, self._get, _LIST),
             Route("PUT", v, self._update, (KeyScope.UPDATE,)),
+            Route("PUT", f"metadata/{v}", self._update, (KeyScope.UPDATE,)),
             Route("DELETE", v, self._delete, (KeyScope.DELETE,)),
             Route("POST", f"deployments/{v}", self._deploy, deploy),
             Route("GET", f"deployments/{v}", self._deployment, deploy),
+            Route("PUT", f"deployments/{v}", self._redeploy, deploy),
             Route("DELETE", f"deployments/{v}", self._undeploy, deploy),
             Route("GET", "deployments/{}", self._deployment_by_id, deploy),
             Route("PATCH", "deployments/{}/gpu-specifications/{}", self._resize, deploy),
@@ -104,9 +106,10 @@ class Management(RouteContext):
     async def _create(self, request: BaseRequest, caller: Caller, function_id: str = "") -> Json:
         function = self.authenticator.function(caller, function_id) if function_id else None
         namespace = function.metadata.namespace if function else self.home(request, caller)
-        body = await self.body(request, wire.CreateBody)
+        body = await self.body(request, caller, wire.CreateBody)
         spec = body.version("")
         check_limits(spec.template)
+        check_pod(spec.template)
         wire.secrets_file(body.secrets)
         if body.rate_limit:
             rates.check(body.rate_limit)
@@ -143,20 +146,19 @@ class Management(RouteContext):
         return {"function": self._view(self._find(caller, *ids))}
 
     async def _update(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
-        version, body = self._find(caller, *ids), await self.body(request, wire.UpdateBody)
+        version, body = self._find(caller, *ids), await self.body(request, caller, wire.UpdateBody)
         if body.rate_limit:
             rates.check(body.rate_limit)
-        fields = {name: value for name, value in msgspec.structs.asdict(body).items() if value is not None}
-        return {"function": self._view(await self._edit(version, lambda _: fields))}
+        return {"function": self._view(await self._edit(version, body.changes))}
 
     async def _rate(self, request: BaseRequest, caller: Caller, *ids: str) -> None:
         version, limit = self._find(caller, *ids), None
         if request.method == "PUT":
-            rates.check(limit := (await self.body(request, wire.RateUpdateBody)).rate_limit)
+            rates.check(limit := (await self.body(request, caller, wire.RateUpdateBody)).rate_limit)
         await self._edit(version, lambda _: {"rate_limit": limit})
 
     async def _secrets(self, request: BaseRequest, caller: Caller, *ids: str) -> None:
-        version, body = self._find(caller, *ids), await self.body(request, wire.SecretsBody)
+        version, body = self._find(caller, *ids), await self.body(request, caller, wire.SecretsBody)
         if version.spec.template.burst or version.spec.template.secret_name:
             raise InputError("the version bursts or names a Secret of its own, so it takes no secrets here")
         await self.store_secrets(VERSIONS, version, body.secrets)
@@ -180,11 +182,8 @@ class Management(RouteContext):
                 await asyncio.sleep(0.01)
 
     async def _deploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
-        version, body = self._find(caller, *ids), await self.body(request, wire.DeployBody)
-        scales = [_bounded(entry.scale()) for entry in body.deployment_specifications]
-        if not version.spec.template.chart and any(scale.values for scale in scales):
-            raise InputError("configuration is only for a function with a helmChart")
-        await self._check_chart(version.spec.template, version.metadata.namespace, (s.values for s in scales))
+        version = self._find(caller, *ids)
+        scales = await self._scales(request, caller, version)
 
         def deployed(fresh: FunctionVersion) -> dict[str, Any]:
             if fresh.deployment:
@@ -196,6 +195,35 @@ class Management(RouteContext):
             return {"deployment": new_deployment(scales), "killed": None}
 
         return self._deployment_view(await self._edit(version, deployed))
+
+    async def _redeploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
+        version = self._find(caller, *ids)
+        scales = tuple(await self._scales(request, caller, version))
+
+        def resized(fresh: FunctionVersion) -> dict[str, Any]:
+            deployment = _deployment_of(fresh)
+            # An instance knows its specification by its place in the list.
+            for old, new in zip(deployment.scales, scales, strict=False):
+                if (old.gpu, old.instance_type, old.values) != (new.gpu, new.instance_type, new.values):
+                    raise InputError(
+                        "the gpu, instanceType, configuration and order of a running specification cannot "
+                        "change. Deploy a new version."
+                    )
+            return {
+                "deployment": msgspec.structs.replace(
+                    deployment, scales=scales, updated_at=moment(clock.now())
+                )
+            }
+
+        return self._deployment_view(await self._edit(version, resized))
+
+    async def _scales(self, request: BaseRequest, caller: Caller, version: FunctionVersion) -> list[Scale]:
+        body = await self.body(request, caller, wire.DeployBody)
+        scales = [_bounded(scale) for scale in body.scales(version, self.settings.region)]
+        if not version.spec.template.chart and any(scale.values for scale in scales):
+            raise InputError("configuration is only for a function with a helmChart")
+        await self._check_chart(version.spec.template, version.metadata.namespace, (s.values for s in scales))
+        return scales
 
     def _deployment_view(self, version: FunctionVersion) -> Json:
         account = self.authenticator.account(version.metadata.namespace)
@@ -214,7 +242,10 @@ class Management(RouteContext):
         return self._deployment_view(self._deployed_as(caller, deployment_id))
 
     async def _resize(self, request: BaseRequest, caller: Caller, deployment_id: str, scale_id: str) -> Json:
-        version, body = self._deployed_as(caller, deployment_id), await self.body(request, wire.ResizeBody)
+        version, body = (
+            self._deployed_as(caller, deployment_id),
+            await self.body(request, caller, wire.ResizeBody),
+        )
         if body == wire.ResizeBody():
             raise InputError("give minInstances, maxInstances or autoscalingConfigurationPolicy")
 
@@ -258,7 +289,7 @@ class Management(RouteContext):
                 "functionVersionId": version.id,
                 "functionName": version.spec.name,
                 "functionStatus": version.phase,
-                "queueDepth": (await self.calls.queue_state(version.metadata.uid))[0],
+                "queueDepth": (await self.polling.queue_state(version.metadata.uid))[0],
             }
             for version in versions
         ]

@@ -15,8 +15,9 @@ import structlog
 from moorage import clock
 from moorage.api.durations import seconds
 from moorage.api.meta import SYSTEM_NAMESPACE, ObjectMeta
-from moorage.api.v1alpha1.functions import FunctionVersion
+from moorage.api.v1alpha1.functions import Function, FunctionVersion
 from moorage.api.v1alpha1.instances import InstancePod, InstanceRequest
+from moorage.functions.decisions.balancing import Balancer
 from moorage.functions.decisions.pods import address, identity
 from moorage.functions.decisions.scaling import Load
 from moorage.functions.gateway.queue import CallQueue, Worker
@@ -66,7 +67,23 @@ class Owners:
         def on_version(old: FunctionVersion | None, new: FunctionVersion | None) -> None:
             is_same = bool(old and new and (old.spec, old.deployment) == (new.spec, new.deployment))
             self._refresh_unless(next(one for one in (new, old) if one).metadata.uid, is_same=is_same)
+            if new and not (
+                is_same
+                and old
+                and old.phase is new.phase
+                and old.status.ready_instances == new.status.ready_instances
+            ):
+                on_function(None, state.function_of(new))
 
+        def on_function(_: Function | None, new: Function | None) -> None:
+            """Calls that wait where no instance is ready may now have another version to go to."""
+            versions = state.versions_of(new) if new else []
+            for version in versions if len(versions) > 1 else ():
+                queue = self.queues.get(version.metadata.uid)
+                if queue and not version.status.ready_instances:
+                    queue.dismiss()
+
+        state.functions.subscribe(on_function)
         state.records.subscribe(on_record)
         state.pods.subscribe(on_pod)
         state.leases.subscribe(on_lease)
@@ -110,6 +127,11 @@ class Owners:
             return
         if queue is None:
             queue = self.queues[version_id] = CallQueue(clock.monotonic())
+        if version.spec.llm:
+            queue.balancer = queue.balancer or Balancer()
+            queue.balancer.method = version.spec.llm.balancing
+        else:
+            queue.balancer = None
         kept = [record for record in state.records_of(version) if self._update_worker(queue, version, record)]
         queue.close_all_but(record.metadata.uid for record in kept)
         queue.carried = sum(queue.workers[record.metadata.uid].carried for record in kept)
@@ -137,7 +159,12 @@ class Owners:
         worker = queue.workers.setdefault(meta.uid, Worker(meta.name))
         worker.is_closed = False
         scale = scales[spec.scale_index]
-        urls = sorted(filter(None, (address(pod, version) for pod in self._state.pods_of.all(record.key))))
+        pods = self._state.pods_of.all(record.key)
+        restarts = sum(container.restart_count for pod in pods for container in pod.status.container_statuses)
+        if restarts != worker.restarts:
+            worker.restarts = restarts
+            worker.forget_engine()
+        urls = sorted(filter(None, (address(pod, version) for pod in pods)))
         fit = record.running or not version.spec.template.checked
         worker.url = urls[0] if urls and fit and not spec.draining else ""
         worker.draining_at = meta.generation if spec.draining else 0
@@ -165,7 +192,9 @@ class Owners:
         elif queue and lease:
             idle_after = max(seconds(scale.idle_timeout) for scale in deployment.scales)
             delay = min(idle_after, max(seconds(scale.scale_down_delay) for scale in deployment.scales))
-            demand = queue.peak(now, 0 if deployment.ending or state.draining else delay)
+            if deployment.closing or state.draining:
+                delay = 0
+            demand = queue.peak(now, delay)
             workers = queue.workers.values()
             load = Load(
                 version.metadata.generation,
@@ -177,6 +206,7 @@ class Owners:
                     for worker in workers
                     if worker.draining_at and not worker.busy
                 },
+                queue.peak_of_engines(now, delay),
             )
             queue.reported = demand
             if load != note(lease, Load):
@@ -241,6 +271,7 @@ class Owners:
                 continue
             for queue in self.queues.values():
                 queue.meter.forget_before(now)
+                queue.token_meter.forget_before(now)
             try:
                 async with asyncio.timeout(span):
                     await self._announce()

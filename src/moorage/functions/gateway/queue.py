@@ -1,15 +1,19 @@
 """One version's queue: calls in order of arrival, and each instance's free places."""
 
 import asyncio
+import operator
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from moorage.functions.gateway.rates import RateMeter
+from moorage.functions.decisions.balancing import Balancer, Engine, SeenBlocks
+from moorage.functions.gateway.rates import RateMeter, TokenMeter
+
+_BUSY = operator.attrgetter("busy")
 
 
-@dataclass(slots=True)
-class Worker:
+@dataclass(slots=True, eq=False)
+class Worker(Engine):
     """An instance, as its queue sees it."""
 
     name: str
@@ -19,38 +23,70 @@ class Worker:
     headers: dict[str, str] = field(default_factory=dict)
     draining_at: int = 0
     """The generation of its record, while that says that it drains."""
-    busy: int = 0
     carried: int = 0
     """Calls that the queue's last owner still runs on it."""
     resting: bool = False
     is_closed: bool = False
+    adapters: dict[str, str] = field(default_factory=dict)
+    """Those that its engine has loaded, with their paths."""
+
+    restarts: int = 0
+
+    def forget_engine(self) -> None:
+        """For a container that has restarted."""
+        self.seen = SeenBlocks()
+        self.adapters = {}
+
+
+class _Peaks:
+    """The highest of the values of a sliding span of time."""
+
+    def __init__(self) -> None:
+        self._peaks: deque[tuple[float, int]] = deque()
+
+    def add(self, now: float, value: int, seconds: float) -> int:
+        while self._peaks and self._peaks[-1][1] <= value:
+            self._peaks.pop()
+        self._peaks.append((now, value))
+        while self._peaks[0][0] < now - seconds:
+            self._peaks.popleft()
+        return self._peaks[0][1]
 
 
 class CallQueue:
     def __init__(self, now: float) -> None:
         self.workers: dict[str, Worker] = {}
         """By the UID of their records."""
-        self.waiting: OrderedDict[str, asyncio.Future[Worker | None]] = OrderedDict()
+        self.waiting: OrderedDict[str, tuple[asyncio.Future[Worker | None], Sequence[int]]] = OrderedDict()
+        """By id: each call's turn, and the blocks of its prompt."""
         self.running = self.carried = 0
         self.meter = RateMeter()
+        self.token_meter = TokenMeter()
+        self.balancer: Balancer | None = None
+        """For a language model."""
+        self.engines_wanted = 0
         self.last_active = now
         self.reported = 0
         self._peak = 0
-        self._peaks: deque[tuple[float, int]] = deque()
+        self._demands = _Peaks()
+        self._engine_counts = _Peaks()
 
     @property
     def demand(self) -> int:
         return len(self.waiting) + self.running + self.carried
 
-    def take(self) -> Worker | None:
+    def take(self, blocks: Sequence[int] = ()) -> Worker | None:
         """A place at once, unless others wait for one."""
-        worker = None if self.waiting else self._occupy()
+        worker = None if self.waiting else self._occupy(blocks)
         self._peak = max(self._peak, self.demand)
         return worker
 
-    def join(self, call_id: str, *, first: bool = False) -> asyncio.Future[Worker | None]:
+    def join(
+        self, call_id: str, blocks: Sequence[int] = (), *, first: bool = False
+    ) -> asyncio.Future[Worker | None]:
         """Resolves to a place, or to None if the call must be routed afresh. To give up, call `leave`."""
-        turn = self.waiting[call_id] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[Worker | None] = asyncio.get_running_loop().create_future()
+        self.waiting[call_id] = (turn, blocks)
         if first:
             self.waiting.move_to_end(call_id, last=False)
         self._peak = max(self._peak, self.demand)
@@ -81,16 +117,16 @@ class CallQueue:
 
     def dispatch(self) -> None:
         while self.waiting:
-            call_id, turn = next(iter(self.waiting.items()))
+            call_id, (turn, blocks) = next(iter(self.waiting.items()))
             if not turn.done():
-                if (worker := self._occupy()) is None:
+                if (worker := self._occupy(blocks)) is None:
                     return
                 turn.set_result(worker)
             del self.waiting[call_id]
 
     def dismiss(self) -> None:
         while self.waiting:
-            _, turn = self.waiting.popitem(last=False)
+            _, (turn, _) = self.waiting.popitem(last=False)
             if not turn.done():
                 turn.set_result(None)
 
@@ -115,24 +151,17 @@ class CallQueue:
         latest, self._peak = max(self._peak, self.demand), self.demand
         if latest:
             self.last_active = now
-        while self._peaks and self._peaks[-1][1] <= latest:
-            self._peaks.pop()
-        self._peaks.append((now, latest))
-        while self._peaks[0][0] < now - seconds:
-            self._peaks.popleft()
-        return self._peaks[0][1]
+        return self._demands.add(now, latest, seconds)
 
-    def _occupy(self) -> Worker | None:
-        best = None
-        for worker in self.workers.values():
-            if (
-                worker.url
-                and worker.busy < worker.places
-                and not worker.resting
-                and not (best and best.busy <= worker.busy)
-            ):
-                best = worker
-        if best:
-            best.busy += 1
-            self.running += 1
-        return best
+    def peak_of_engines(self, now: float, seconds: float) -> int:
+        return self._engine_counts.add(now, min(self.engines_wanted, self.demand), seconds)
+
+    def _occupy(self, blocks: Sequence[int]) -> Worker | None:
+        ready = [worker for worker in self.workers.values() if worker.url and not worker.resting]
+        free = [worker for worker in ready if worker.busy < worker.places]
+        if not free:
+            return None
+        chosen = self.balancer.choose(free, ready, blocks) if self.balancer else min(free, key=_BUSY)
+        chosen.busy += 1
+        self.running += 1
+        return chosen

@@ -7,8 +7,6 @@ the other replica said that it does not own the queue.
 import asyncio
 import math
 import random
-from collections.abc import Awaitable, Mapping
-from dataclasses import dataclass
 from typing import TypeVar
 
 import aiohttp
@@ -16,128 +14,103 @@ from multidict import CIMultiDict
 
 from moorage import clock
 from moorage.api.v1alpha1.functions import Function, FunctionVersion, Phase
-from moorage.functions.decisions.traffic import TrafficSplit
-from moorage.functions.gateway.auth import Authenticator, Caller
+from moorage.api.v1alpha1.language_models import Balancing
+from moorage.functions.decisions.traffic import TrafficSplit, call_shares, takes_calls
+from moorage.functions.gateway.auth import Authenticator
+from moorage.functions.gateway.call import Call
+from moorage.functions.gateway.carriers import Carrier, MisdirectedError
+from moorage.functions.gateway.headers import ACCEPTED, MISDIRECTED, PEER, PINNED, WAIT
+from moorage.functions.gateway.models import prompt_of, serves, unknown_model
 from moorage.functions.gateway.owners import Owners
 from moorage.functions.gateway.problems import ProblemError
 from moorage.functions.gateway.queue import CallQueue, Worker
 from moorage.functions.settings import FunctionSettings
 from moorage.functions.state import FunctionsState
-from moorage.http.connection_pool import ConnectionPool, NotSentError, Reader, Reply
+from moorage.http.connection_pool import NotSentError
 
 R = TypeVar("R")
 
-PEER = "Moorage-Peer"
-"""Between replicas: the receiver's token. In a reply: the problem is the gateway's, not a container's."""
-WAIT = "Moorage-Wait"
-ACCEPTED = "Moorage-Accepted"
-"""Between replicas: the call was admitted and counted before its queue moved."""
-MISDIRECTED = 421
-
-_HOP = ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te")
-_NOT_PASSED = frozenset((*_HOP, "trailer", "transfer-encoding", "upgrade"))
-_NOT_SENT = _NOT_PASSED | {
-    "authorization",
-    "host",
-    "content-length",
-    "expect",
-    "function-id",
-    "function-version-id",
-}
-# Some servers read an underscore as a hyphen.
-_RESERVED = ("nvcf-", "nvcf_", "moorage-", "moorage_")
 _MOST_REFUSALS = 5
-
-
-def passed(headers: Mapping[str, str], *, inward: bool = False) -> CIMultiDict[str]:
-    dropped = _NOT_SENT if inward else _NOT_PASSED
-    if named := headers.get("Connection"):
-        dropped = dropped | {word.strip() for word in named.lower().split(",")}
-    return CIMultiDict(
-        [
-            (name, value)
-            for name, value in headers.items()
-            if (lower := name.lower()) not in dropped and not lower.startswith(_RESERVED)
-        ]
-    )
-
-
-@dataclass(slots=True)
-class Call:
-    id: str
-    caller: Caller
-    authorization: str
-    function: Function
-    version: FunctionVersion
-    pinned: bool
-    method: str
-    target: str | None
-    """The path and query. None for the version's inference path."""
-    headers: CIMultiDict[str]
-    body: bytes
-    deadline: float
-    forwarded: bool = False
-    accepted: bool = False
+_RETRY_SECONDS = 10
 
 
 class Relay:
     def __init__(
         self, state: FunctionsState, authenticator: Authenticator, owners: Owners, settings: FunctionSettings
     ) -> None:
-        self._state, self._authenticator, self._owners, self._settings = (
-            state,
-            authenticator,
-            owners,
-            settings,
-        )
-        self._pool = ConnectionPool()
+        self._state = state
+        self._authenticator = authenticator
+        self._owners = owners
+        self._settings = settings
+        self._shares: dict[str, tuple[list[FunctionVersion], list[int] | None]] = {}
+        """By function, until any function or version changes."""
+        state.functions.subscribe(lambda old, new: self._shares.clear())
+        state.versions.subscribe(lambda old, new: self._shares.clear())
 
-    def choose(self, function: Function, pinned: FunctionVersion | None) -> FunctionVersion:
+    def choose(self, function: Function, pinned: FunctionVersion | None, model: str = "") -> FunctionVersion:
         if self._state.draining:
             raise ProblemError(503, "the cluster's functions are drained", 30)
+        if pinned:
+            takers, weights = [pinned] if takes_calls(pinned) and serves(pinned, model) else [], None
+        else:
+            takers, weights = self._takers(function, model)
+        if not takers:
+            raise self._nobody_takes(function, pinned, model)
+        return takers[0] if len(takers) == 1 else random.choices(takers, weights)[0]
+
+    def _takers(self, function: Function, model: str) -> tuple[list[FunctionVersion], list[int] | None]:
+        shares = self._shares.get(function.metadata.uid)
+        if shares is None:
+            shares = call_shares(function, self._state.versions_of(function))
+            self._shares[function.metadata.uid] = shares
+        takers, weights = shares
+        if not model or not takers:
+            return shares
+        kept = [index for index, version in enumerate(takers) if serves(version, model)]
+        if kept:
+            return [takers[index] for index in kept], weights and [weights[index] for index in kept]
+        # Only the version that is on trial has a model that an edit has just added.
+        versions = self._state.versions_of(function)
+        return [one for one in versions if one.on_trial and takes_calls(one) and serves(one, model)], None
+
+    def _nobody_takes(self, function: Function, pinned: FunctionVersion | None, model: str) -> ProblemError:
         versions = [pinned] if pinned else self._state.versions_of(function)
-        able = [version for version in versions if version.invocable]
-        split = TrafficSplit(function, versions) if function.spec.traffic and not pinned else None
-        if split:
-            able, weights = split.takers()
-            if weights:
-                return random.choices(able, weights)[0]
-        if able:
-            return able[0] if len(able) == 1 else random.choice(able)
+        failing = [version for version in versions if version.phase is Phase.ERROR and serves(version, model)]
+        if failing:
+            failure = failing[0].status.failure
+            cause = f": {failure.message}" if failure else ""
+            return ProblemError(503, f"the function's instances keep failing{cause}", _RETRY_SECONDS)
+        if model and any(map(takes_calls, versions)):
+            return unknown_model(model)
         states = (
             ", ".join(sorted({"KILLED" if v.spec.killed else v.phase for v in versions})) or "it has none"
         )
-        if split and split.complaint:
-            states = split.complaint
-        degraded = any(version.phase is Phase.DEGRADED for version in versions)
-        raise ProblemError(400 if degraded else 404, f"no version of the function takes calls: {states}")
+        if function.spec.traffic and not pinned:
+            states = TrafficSplit(function, versions).complaint or states
+        return ProblemError(404, f"no version of the function takes calls: {states}")
 
-    async def send(self, call: Call, read: Reader[R]) -> R:
-        """The instance's place is held until `read` returns."""
+    async def send(self, call: Call, carrier: Carrier[R]) -> R:
+        """The instance's place is held until the carrier returns."""
         refusals = 0
         while True:
-            version_id = call.version.metadata.uid
-            queue = self._owners.queues.get(version_id)
+            if call.version.spec.llm and call.prompt is None:
+                call.prompt = prompt_of(call)
             if not self._still_takes(call):
-                if call.forwarded:
-                    raise ProblemError(MISDIRECTED, "the version takes no calls")
-                if call.pinned:
-                    raise ProblemError(404, "the version was stopped before the call ran")
-                call.function = self._state.functions.get(call.function.key) or call.function
-                call.version = self.choose(call.function, None)
+                self._choose_again(call)
                 continue
+            queue = self._owners.queues.get(call.version.metadata.uid)
             try:
                 if queue:
-                    if worker := self._admit(call, queue) or await self._wait(
-                        call, queue, first=refusals > 0
-                    ):
-                        return await self._run(call, queue, worker, read)
+                    worker = self._admit(call, queue) or await self._wait(call, queue, first=refusals > 0)
+                    if worker:
+                        return await self._run(call, queue, worker, carrier)
                     continue
                 if call.forwarded:
                     raise ProblemError(MISDIRECTED, "this replica does not own the queue")
-                owner = self._owners.owner(version_id)
-                if owner and (answer := await self._forward(call, owner.url, owner.token, read)):
-                    return answer[0]
+                if owner := self._owners.owner(call.version.metadata.uid):
+                    return await carrier.to_owner(call, owner.url, self._for_owner(call, owner.token))
+            except MisdirectedError as error:
+                call.accepted |= error.was_accepted
             except NotSentError:
                 refusals += queue is not None
                 if refusals >= _MOST_REFUSALS:
@@ -153,22 +126,54 @@ class Relay:
         if version is None or version.metadata.uid != call.version.metadata.uid:
             return False
         call.version = version
-        return version.deployment is not None if call.accepted else version.invocable
+        model = call.prompt.model if call.prompt else ""
+        if not serves(version, model):
+            return False
+        if not call.accepted:
+            return takes_calls(version)
+        if version.deployment is None:
+            return False
+        if call.pinned or version.status.ready_instances:
+            return True
+        # It would wait for an instance that may never start, although the calls now go to another version.
+        takers, _ = self._takers(self._state.functions.get(call.function.key) or call.function, model)
+        return not takers or any(taker.key == version.key for taker in takers)
+
+    def _choose_again(self, call: Call) -> None:
+        model = call.prompt.model if call.prompt else ""
+        if call.forwarded:
+            raise ProblemError(MISDIRECTED, "the version takes no calls")
+        if call.pinned:
+            if not serves(call.version, model):
+                raise unknown_model(model)
+            raise ProblemError(404, "the version was stopped before the call ran")
+        call.function = self._state.functions.get(call.function.key) or call.function
+        call.version = self.choose(call.function, None, model)
 
     def _admit(self, call: Call, queue: CallQueue) -> Worker | None:
         if not call.accepted:
             if len(queue.waiting) >= self._settings.queued_calls:
                 raise ProblemError(429, f"the queue is full: {len(queue.waiting)} calls wait", 1)
-            limit = call.version.spec.rate_limit
-            if limit and (
-                wait := queue.meter.admit(limit, self._account(call), call.caller.subject, clock.monotonic())
-            ):
-                raise ProblemError(429, "the function's rate limit is reached", wait)
+            self._count(call, queue)
             call.accepted = True
-        return queue.take()
+        llm = call.version.spec.llm
+        if llm and call.prompt and llm.balancing is Balancing.PREFIX and not call.blocks:
+            call.blocks = call.prompt.blocks()
+        return queue.take(call.blocks)
+
+    def _count(self, call: Call, queue: CallQueue) -> None:
+        spec = call.version.spec
+        account = self._account(call)
+        now = clock.monotonic()
+        if spec.llm and call.prompt:
+            call.reservation = queue.token_meter.reserve(spec.llm, call.prompt, call.caller.subject, now)
+        if spec.rate_limit and (
+            wait := queue.meter.admit(spec.rate_limit, account, call.caller.subject, now)
+        ):
+            raise ProblemError(429, "the function's rate limit is reached", wait)
 
     async def _wait(self, call: Call, queue: CallQueue, *, first: bool) -> Worker | None:
-        turn = queue.join(call.id, first=first)
+        turn = queue.join(call.id, call.blocks, first=first)
         if queue.demand > queue.reported:
             self._owners.work.queue.add_after(call.version.metadata.uid, 0.02)
         try:
@@ -180,47 +185,32 @@ class Relay:
     def _account(self, call: Call) -> str:
         return call.caller.account or self._authenticator.account(call.version.metadata.namespace)
 
-    async def _run(self, call: Call, queue: CallQueue, worker: Worker, read: Reader[R]) -> R:
-        def checked(reply: Reply) -> Awaitable[R]:
-            if PEER in reply.headers:
-                raise ProblemError(502, f"the container's reply has the reserved header {PEER}")
-            return read(reply)
-
+    async def _run(self, call: Call, queue: CallQueue, worker: Worker, carrier: Carrier[R]) -> R:
         try:
             headers = call.headers.copy()
             headers.extend(worker.headers)
-            headers["NVCF-REQID"], headers["NVCF-SUB"] = call.id, call.caller.subject
+            headers["NVCF-REQID"] = call.id
+            headers["NVCF-SUB"] = call.caller.subject
             headers["NVCF-NCAID"] = self._account(call)
             headers["NVCF-POLL-SECONDS"] = str(max(math.ceil(call.deadline - clock.monotonic()), 0))
             if not worker.url:
                 raise NotSentError
-            return await self._request(call, worker.url, headers, checked)
+            return await carrier.to_instance(call, worker, headers)
         except NotSentError:
             queue.rest(worker, 0.5)
             raise
         finally:
             queue.release(worker)
 
-    async def _forward(self, call: Call, url: str, token: str, read: Reader[R]) -> tuple[R] | None:
-        """None if the other replica does not own the queue."""
-
-        async def unless_misdirected(reply: Reply) -> tuple[R] | None:
-            if reply.status != MISDIRECTED or PEER not in reply.headers:
-                return (await read(reply),)
-            call.accepted |= ACCEPTED in reply.headers
-            return None
-
+    def _for_owner(self, call: Call, token: str) -> CIMultiDict[str]:
         headers = call.headers.copy()
-        headers["Authorization"], headers[PEER], headers["NVCF-REQID"] = call.authorization, token, call.id
-        headers["function-id"], headers["function-version-id"] = (
-            call.function.metadata.uid,
-            call.version.metadata.uid,
-        )
+        headers["Authorization"] = call.authorization
+        headers[PEER] = token
+        headers["NVCF-REQID"] = call.id
+        headers["function-id"] = call.function.metadata.uid
+        headers["function-version-id"] = call.version.metadata.uid
         headers[WAIT] = str(max(math.ceil(call.deadline - clock.monotonic()), 1))
+        headers[PINNED] = str(call.pinned)
         if call.accepted:
             headers[ACCEPTED] = "true"
-        return await self._request(call, url, headers, unless_misdirected)
-
-    def _request(self, call: Call, base: str, headers: CIMultiDict[str], read: Reader[R]) -> Awaitable[R]:
-        target = call.target or call.version.spec.template.inference.path
-        return self._pool.exchange(base, call.method, target, headers, call.body, read)
+        return headers

@@ -52,13 +52,16 @@ class TaskRoutes(RouteContext):
         return wire.task_view(task, self.authenticator.account(task.metadata.namespace))
 
     async def _create(self, request: BaseRequest, caller: Caller) -> Json:
-        namespace, body = self.home(request, caller), await self.body(request, wire.TaskBody)
+        namespace, body = self.home(request, caller), await self.body(request, caller, wire.TaskBody)
         meta, work = ObjectMeta(object_name(body.name), namespace), body.work()
+        body.gpu_specification.check_place(self.settings.region)
         wire.secrets_file(body.secrets)
         if body.secrets:
             # Named, it is required: the pod cannot start before it exists.
             work.secret_name = managed_secret(meta.name)
-        task = await self.client.create(TASKS, Task(meta, TaskSpec(work)))
+        task = await self.client.create(
+            TASKS, Task(meta, TaskSpec(work, description=body.description, tags=body.tags))
+        )
         try:
             if body.secrets:
                 await self.store_secrets(TASKS, task, body.secrets)
@@ -93,8 +96,9 @@ class TaskRoutes(RouteContext):
         return _page(request, "events", rows)
 
     async def _results(self, request: BaseRequest, caller: Caller, task_id: str) -> Json:
-        result = self._find(caller, task_id).status.result
-        rows = (
-            [("0", {"taskId": task_id, "name": "progress", "metadata": {"text": result}})] if result else []
-        )
+        status = self._find(caller, task_id).status
+        results = [{"name": result.name, "metadata": result.metadata} for result in status.results]
+        if status.result and not results:
+            results = [{"name": "progress", "metadata": {"text": status.result}}]
+        rows = [(f"{index:04}", {"taskId": task_id, **result}) for index, result in enumerate(results)]
         return _page(request, "results", rows)

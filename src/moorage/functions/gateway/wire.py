@@ -14,10 +14,22 @@ from moorage.api.durations import seconds
 from moorage.api.v1alpha1 import functions as api
 from moorage.api.v1alpha1.functions import FunctionVersion, Scale, Task, TaskPhase
 from moorage.api.v1alpha1.instances import InstanceRequest
+from moorage.api.v1alpha1.language_models import Balancing, InferencePath, Llm, ModelName, TokenRate
 from moorage.errors import InputError, quoted
 from moorage.functions.decisions.pods import BACKEND
 
 Json = dict[str, Any]
+Nothing = Annotated[tuple[Any, ...], Meta(max_length=0)]
+"""A list of what Moorage does not have. Clients send it empty."""
+_USERS_OWN = ("value", "configuration")
+_GRPC_PATH = "/grpc"
+_BALANCING = {
+    "round_robin": Balancing.ROUND_ROBIN,
+    "power_of_two": Balancing.POWER_OF_TWO,
+    "random": Balancing.RANDOM,
+    "least_busy": Balancing.LEAST_BUSY,
+    "prefix": Balancing.PREFIX,
+}
 _DEFAULT_HEALTH = "/v2/health/ready"
 _NUMBER = r"(\d{1,9}(?:\.\d{1,3})?)"
 _ISO = re.compile(f"P(?=.)(?:{_NUMBER}D)?(?:T(?=.)(?:{_NUMBER}H)?(?:{_NUMBER}M)?(?:{_NUMBER}S)?)?", re.ASCII)
@@ -35,6 +47,16 @@ def iso(text: str) -> str:
     return f"PT{f'{seconds(text):.3f}'.rstrip('0').rstrip('.')}S"
 
 
+def without_nulls(value: Any) -> Any:
+    """Clients send null for a field that was not given. In users' own values it means something."""
+    if isinstance(value, list):
+        return [without_nulls(entry) for entry in value]
+    if not isinstance(value, dict):
+        return value
+    given = {name: entry for name, entry in value.items() if entry is not None}
+    return {name: entry if name in _USERS_OWN else without_nulls(entry) for name, entry in given.items()}
+
+
 class Body(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
     pass
 
@@ -49,7 +71,7 @@ class EnvEntry(Body):
 
 
 class HealthBody(Body):
-    protocol: Literal["HTTP"]
+    protocol: Literal["HTTP", "gRPC"]
     uri: api.UrlPath
     port: api.Port
     timeout: str
@@ -78,12 +100,73 @@ class SecretsBody(Body):
     secrets: Secrets
 
 
+class LlmConfig(Body):
+    uris: Annotated[tuple[InferencePath, ...], Meta(max_length=4)] | None = None
+    token_rate_limit: TokenRate | None = None
+    routing_method: str | None = None
+
+    def applied_to(self, llm: Llm) -> Llm:
+        method = (self.routing_method or "").lower().replace("-", "_")
+        if method and method not in _BALANCING:
+            raise InputError(f"routingMethod must be one of {', '.join(_BALANCING)}")
+        return msgspec.structs.replace(
+            llm,
+            paths=self.uris or llm.paths,
+            token_rate_limit=self.token_rate_limit or llm.token_rate_limit,
+            balancing=_BALANCING.get(method, llm.balancing),
+        )
+
+
+class ModelUpdate(Body):
+    model_name: ModelName
+    llm_config: LlmConfig
+
+
+def _one_config(configs: Iterable[LlmConfig | None]) -> LlmConfig:
+    given = [config for config in configs if config]
+    if any(config != given[0] for config in given):
+        raise InputError("llmConfig must be the same for all of a function's models")
+    return given[0] if given else LlmConfig()
+
+
+class ArtifactBody(Body):
+    name: ModelName
+    version: Annotated[str, Meta(max_length=128)] = ""
+    uri: str = ""
+
+    def artifact(self) -> api.Artifact:
+        if not self.uri.startswith(("hf://", "https://")):
+            raise InputError(f"the uri of {self.name} must begin with hf:// or https://")
+        return api.Artifact(self.name.replace("/", "--"), self.uri, self.version)
+
+
+class ModelBody(ArtifactBody):
+    llm_config: LlmConfig | None = None
+
+
 class ContainerBody(Body, kw_only=True):
     name: api.DisplayName
     container_image: str | None = None
     container_args: api.Text = ""
     container_environment: tuple[EnvEntry, ...] = ()
     secrets: Secrets = ()
+    description: Annotated[str, Meta(max_length=256)] = ""
+    tags: api.Tags = ()
+    models: tuple[ModelBody, ...] = ()
+    resources: tuple[ArtifactBody, ...] = ()
+    telemetries: Annotated[Json, Meta(max_length=0)] = {}
+
+    @property
+    def is_llm(self) -> bool:
+        return False
+
+    def downloads(self) -> api.Downloads | None:
+        """A language model with no uri is in the image, or the engine fetches it."""
+        models = tuple(model.artifact() for model in self.models if model.uri or not self.is_llm)
+        resources = tuple(resource.artifact() for resource in self.resources)
+        if not self.is_llm and any(model.llm_config for model in self.models):
+            raise InputError("llmConfig needs functionType: LLM")
+        return api.Downloads(models, resources) if models or resources else None
 
     def workload(self) -> Json:
         try:
@@ -91,7 +174,7 @@ class ContainerBody(Body, kw_only=True):
         except ValueError as error:
             raise InputError(f"containerArgs: {error}") from error
         env = tuple(api.Variable(entry.key, entry.value) for entry in self.container_environment)
-        return {"image": self.container_image, "args": args, "env": env}
+        return {"image": self.container_image, "args": args, "env": env, "downloads": self.downloads()}
 
 
 class CreateBody(ContainerBody, kw_only=True):
@@ -101,13 +184,33 @@ class CreateBody(ContainerBody, kw_only=True):
     helm_chart_service_name: str | None = None
     health: HealthBody | None = None
     health_uri: api.UrlPath | None = None
-    description: Annotated[str, Meta(max_length=256)] = ""
-    tags: api.Tags = ()
     rate_limit: RateBody | None = None
-    function_type: Literal["DEFAULT"] = "DEFAULT"
+    function_type: Literal["DEFAULT", "LLM"] = "DEFAULT"
     api_body_format: Literal["CUSTOM", "PREDICT_V2"] = "CUSTOM"
     limits: dict[str, int | str] = {}
     """Not in NVCF: the container's resources, such as a share of a card."""
+
+    @property
+    def is_llm(self) -> bool:
+        return self.function_type == "LLM"
+
+    def _llm(self) -> Llm | None:
+        if not self.is_llm:
+            return None
+        if not self.models:
+            raise InputError("functionType: LLM needs models")
+        llm = Llm(tuple(model.name for model in self.models))
+        return _one_config(model.llm_config for model in self.models).applied_to(llm)
+
+    def _health(self) -> api.Health:
+        given = self.health
+        if given is None and self.inference_url == _GRPC_PATH:
+            return api.Health("/", self.inference_port, grpc=True)
+        if given is None:
+            return api.Health(self.health_uri or _DEFAULT_HEALTH, self.inference_port, expected_status=200)
+        if given.protocol == "gRPC":
+            return api.Health(given.uri, given.port, duration(given.timeout), grpc=True)
+        return api.Health(given.uri, given.port, duration(given.timeout), given.expected_status_code)
 
     def version(self, function_id: str) -> api.VersionSpec:
         if bool(self.container_image) == bool(self.helm_chart):
@@ -116,16 +219,11 @@ class CreateBody(ContainerBody, kw_only=True):
             raise InputError("helmChart and helmChartServiceName come together")
         if self.helm_chart and (self.container_args or self.container_environment):
             raise InputError("helmChart excludes containerArgs and containerEnvironment")
-        if self.inference_url == "/grpc":
-            raise InputError("inferenceUrl: gRPC functions are not supported")
-        health = api.Health(self.health_uri or _DEFAULT_HEALTH, self.inference_port, expected_status=200)
-        if given := self.health:
-            health = api.Health(given.uri, given.port, duration(given.timeout), given.expected_status_code)
         template = api.Template(
             **self.workload(),
             resources=self.limits,
             inference=api.Inference(self.inference_port, "/" + self.inference_url.removeprefix("/")),
-            health=health,
+            health=self._health(),
             chart=api.Chart(self.helm_chart, self.helm_chart_service_name or "") if self.helm_chart else None,
         )
         return api.VersionSpec(
@@ -138,12 +236,25 @@ class CreateBody(ContainerBody, kw_only=True):
             tuple(dict.fromkeys(self.tags)),
             self.rate_limit,
             tuple(secret.name for secret in self.secrets),
+            llm=self._llm(),
         )
 
 
 class UpdateBody(Body):
     tags: api.Tags | None = None
     rate_limit: RateBody | None = None
+    description: Annotated[str, Meta(max_length=256)] | None = None
+    model_updates: tuple[ModelUpdate, ...] = ()
+
+    def changes(self, version: FunctionVersion) -> Json:
+        given: Json = {"tags": self.tags, "rate_limit": self.rate_limit, "description": self.description}
+        llm = version.spec.llm
+        for update in self.model_updates:
+            if llm is None or update.model_name not in llm.names:
+                raise InputError(f"modelUpdates: the version has no model {quoted(update.model_name)}")
+        if llm and self.model_updates:
+            given["llm"] = _one_config(update.llm_config for update in self.model_updates).applied_to(llm)
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class RateUpdateBody(Body):
@@ -153,22 +264,38 @@ class RateUpdateBody(Body):
 class GpuBody(Body, kw_only=True):
     gpu: api.Model
     instance_type: api.InstanceType
-    backend: Literal["moorage"] | None = None
+    backend: Literal["moorage", ""] | None = None
+    availability_zones: tuple[str, ...] = ()
+    clusters: tuple[str, ...] = ()
+    regions: tuple[str, ...] = ()
+    attributes: Nothing = ()
+
+    def check_place(self, region: str) -> None:
+        """A list of places to choose from is met if this cluster is among them."""
+        places = {
+            "availabilityZones": self.availability_zones,
+            "clusters": self.clusters,
+            "regions": self.regions,
+        }
+        for field, names in places.items():
+            if names and region not in names:
+                raise InputError(f"{field}: the only one here is {region}")
 
 
 class ScaleBody(GpuBody, kw_only=True):
     min_instances: api.Count
     max_instances: Annotated[int, Meta(ge=1, le=1000)]
-    max_request_concurrency: api.Concurrency = 1
+    max_request_concurrency: api.Concurrency | None = None
+    preferred_order: int = 0
     configuration: Json = {}
     idle_timeout: str = "PT5M"
     """Not in NVCF."""
 
-    def scale(self) -> Scale:
+    def scale(self, usual_concurrency: int) -> Scale:
         return Scale(
             self.min_instances,
             self.max_instances,
-            self.max_request_concurrency,
+            self.max_request_concurrency or usual_concurrency,
             duration(self.idle_timeout),
             gpu=self.gpu,
             instance_type=self.instance_type,
@@ -178,6 +305,15 @@ class ScaleBody(GpuBody, kw_only=True):
 
 class DeployBody(Body):
     deployment_specifications: Annotated[tuple[ScaleBody, ...], Meta(min_length=1, max_length=8)]
+
+    def scales(self, version: FunctionVersion, region: str) -> list[Scale]:
+        """In the order in which they are filled. Those with no preferredOrder come last."""
+        entries = sorted(
+            self.deployment_specifications, key=lambda one: (not one.preferred_order, one.preferred_order)
+        )
+        for entry in entries:
+            entry.check_place(region)
+        return [entry.scale(api.default_concurrency(version.spec.llm)) for entry in entries]
 
 
 class ResizeBody(Body):
@@ -214,7 +350,27 @@ def _container(work: api.FunctionWorkload) -> Json:
         "containerImage": work.image,
         "containerArgs": shlex.join(work.args),
         "containerEnvironment": [{"key": variable.name, "value": variable.value} for variable in work.env],
+        "models": [_artifact(one) for one in work.downloads.models] if work.downloads else [],
+        "resources": [_artifact(one) for one in work.downloads.resources] if work.downloads else [],
     }
+
+
+def _artifact(artifact: api.Artifact) -> Json:
+    return {"name": artifact.name, "version": artifact.version, "uri": artifact.uri}
+
+
+def _models(llm: Llm, downloads: api.Downloads | None) -> list[Json]:
+    method = next(name for name, balancing in _BALANCING.items() if balancing is llm.balancing)
+    config = {
+        "uris": llm.paths or list(InferencePath),
+        "routingMethod": method,
+        "tokenRateLimit": llm.token_rate_limit,
+    }
+    files = {one.name: _artifact(one) for one in downloads.models} if downloads else {}
+    return [
+        files.get(name.replace("/", "--"), {}) | {"name": name, "llmConfig": _present(config)}
+        for name in llm.names
+    ]
 
 
 def _hardware(version: FunctionVersion, scale: Scale) -> Json:
@@ -246,7 +402,7 @@ def function_view(version: FunctionVersion, account: str, records: Iterable[Inst
         for record in records
     ]
     probe = health and {
-        "protocol": "HTTP",
+        "protocol": "gRPC" if health.grpc else "HTTP",
         "uri": health.path,
         "port": health.port or template.inference.port,
         "timeout": iso(health.timeout),
@@ -261,11 +417,12 @@ def function_view(version: FunctionVersion, account: str, records: Iterable[Inst
             "status": version.phase,
             "createdAt": version.metadata.creation_timestamp,
             "description": spec.description,
-            "functionType": spec.function_type,
+            "functionType": "LLM" if spec.llm else spec.function_type,
             "apiBodyFormat": spec.api_body_format,
             "inferenceUrl": template.inference.path,
             "inferencePort": template.inference.port,
             **_container(template),
+            **({"models": _models(spec.llm, template.downloads)} if spec.llm else {}),
             "helmChart": template.chart and template.chart.url,
             "helmChartServiceName": template.chart and template.chart.service_name,
             "healthUri": health.path if health else "/",
@@ -333,7 +490,9 @@ def task_view(task: Task, account: str) -> Json:
             "maxQueuedDuration": iso(work.max_queued),
             "terminationGracePeriodDuration": iso(work.grace_period),
             "resultHandlingStrategy": "NONE",
-            "percentComplete": 100 if status.phase is TaskPhase.COMPLETED else None,
+            "percentComplete": 100 if status.phase is TaskPhase.COMPLETED else status.percent_complete,
+            "description": task.spec.description,
+            "tags": task.spec.tags,
             "exitCode": status.exit_code,
         }
     )

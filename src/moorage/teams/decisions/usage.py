@@ -60,7 +60,7 @@ class Usage:
         totals: dict[tuple[str, str], Used] = {}
         for day, teams in self.days.items():
             if since <= day <= until:
-                _merge(totals, _label(period, day), teams)
+                _merge(totals, period_label(period, day), teams)
         return [
             UsageRow(*key, *(round(value, 6) for value in msgspec.structs.astuple(used)))
             for key, used in sorted(totals.items())
@@ -72,7 +72,7 @@ def _merge(totals: dict[tuple[str, str], Used], label: str, teams: Mapping[str, 
         totals[label, team] = totals.get((label, team), _NOTHING).plus(used)
 
 
-def _label(period: Period | None, day: date) -> str:
+def period_label(period: Period | None, day: date) -> str:
     if period is None:
         return "all"
     return f"{day:%Y-%m}" if period is Period.MONTH else first_day(period, day).isoformat()

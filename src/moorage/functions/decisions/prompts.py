@@ -1,0 +1,131 @@
+"""Reads a call in OpenAI's form, as far as routing and metering need. All else stays as written. Pure."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw
+
+from moorage.api.v1alpha1.language_models import InferencePath
+from moorage.errors import InputError
+from moorage.functions.decisions.balancing import BLOCK_BYTES, MOST_BLOCKS, prefix_blocks
+
+BYTES_IN_A_TOKEN = 4
+_PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
+"""In the order in which an engine lays them out."""
+_MOST_PARSED_BYTES = MOST_BLOCKS * BLOCK_BYTES // 4
+_ASK_FOR_USAGE = {"include_usage": True, "continuous_usage_stats": True}
+
+_Limit = Annotated[int, Meta(le=2**40)] | None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Settings(msgspec.Struct):
+    model: str
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
+    max_output_tokens: _Limit = None
+    n: _Limit = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
+
+
+class _Conversation(msgspec.Struct):
+    id: str
+
+
+_read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_read_settings = msgspec.json.Decoder(_Settings).decode
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Prompt:
+    """It lives as long as its call, and is never stored or logged."""
+
+    def __init__(self, path: str, body: bytes, session: str = "") -> None:
+        """Raises InputError, which quotes nothing of the body."""
+        try:
+            self._fields = _read_fields(body)
+            self._settings = settings = _read_settings(body)
+        except msgspec.ValidationError as error:
+            raise InputError(f"the body is not a call in OpenAI's form: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise InputError("the body is not JSON") from None
+        except RecursionError:
+            raise InputError("the body nests too deeply") from None
+        self.model = settings.model
+        self.path = path
+        self._session = session
+        options = settings.stream_options or _StreamOptions()
+        self._needs_usage_option = bool(settings.stream) and path != InferencePath.RESPONSES
+        self.shows_final_usage = bool(options.include_usage) or not self._needs_usage_option
+        self.shows_running_usage = bool(options.continuous_usage_stats) or not self._needs_usage_option
+
+    @property
+    def input_tokens(self) -> int:
+        """An estimate."""
+        size = sum(len(self._fields[name]) for name in _PROMPT_FIELDS if name in self._fields)
+        return size // BYTES_IN_A_TOKEN + 1
+
+    @property
+    def most_output_tokens(self) -> int | None:
+        settings = self._settings
+        if self.path == InferencePath.EMBEDDINGS:
+            return 0
+        limit = settings.max_completion_tokens or settings.max_output_tokens or settings.max_tokens
+        return limit * max(settings.n or 1, 1) if limit and limit > 0 else None
+
+    def for_engine(self) -> bytes:
+        """Always written anew, or the engine might take the other of a repeated key."""
+        fields: dict[str, Any] = {**self._fields, "model": self.model}
+        if self._needs_usage_option:
+            given = _read_fields(fields["stream_options"]) if self._settings.stream_options else {}
+            fields["stream_options"] = {**given, **_ASK_FOR_USAGE}
+        return msgspec.json.encode(fields)
+
+    def blocks(self) -> list[int]:
+        """Calls of one session count as one prompt, whatever they say."""
+        session = self._settings.prompt_cache_key or self._conversation() or self._session
+        if session:
+            return [hash((self.model, session))] * min(
+                self.input_tokens * BYTES_IN_A_TOKEN // BLOCK_BYTES + 1, MOST_BLOCKS
+            )
+        return prefix_blocks((self.model, self._settings.cache_salt), self._parts())
+
+    def _conversation(self) -> str:
+        if "conversation" not in self._fields:
+            return ""
+        try:
+            named = msgspec.json.decode(self._fields["conversation"], type=str | _Conversation)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return ""
+        return named.id if isinstance(named, _Conversation) else str(named)
+
+    def _parts(self) -> Iterator[bytes]:
+        """Each message by itself, in one spelling whatever its spacing, escapes and order of keys."""
+        for name in _PROMPT_FIELDS:
+            raw = self._fields.get(name)
+            if raw is None:
+                continue
+            # Parsing a large one would hold up other calls. A client spells its turns alike.
+            value = _parsed(raw) if len(raw) <= _MOST_PARSED_BYTES else None
+            if value is None:
+                yield bytes(memoryview(raw)[: MOST_BLOCKS * BLOCK_BYTES])
+            elif isinstance(value, list) and name != "tools" and value and isinstance(value[0], dict):
+                yield from map(_canonical, value)
+            else:
+                yield _canonical(value)
+
+
+def _parsed(raw: Raw) -> Any:
+    """None for what the engine will refuse."""
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
