@@ -1,6 +1,6 @@
 """The gateway beside a bare aiohttp pass-through and nginx, to one backend, and its memory while it streams.
 
-python -m benchmarks.gateway [--seconds 2] [--rounds 3]      It needs wrk and nginx.
+python -m benchmarks.gateway [--seconds 2] [--rounds 3]
 """
 
 import argparse
@@ -23,9 +23,8 @@ from moorage.sandbox.processes import ChildProcess, free_port
 from tests.support.builders import node
 from tests.support.cluster import Cluster, eventually, installed_control_plane
 from tests.support.functions import function, open_serving
+from tests.support.nginx import nginx, programs
 
-NGINX = """daemon off; master_process off; pid {folder}/{name}.pid; error_log stderr; events {{}}
-http {{ access_log off; keepalive_requests 10000000; root {folder}; sendfile on; {body} }}"""
 UNITS = {"us": 0.001, "ms": 1, "s": 1000}
 
 
@@ -44,10 +43,10 @@ async def bare(port, backend):
     await asyncio.Event().wait()
 
 
-def wrk(url, headers, seconds):
+def wrk(url, headers, seconds, *more):
     flags = [f"-H{name}: {value}" for name, value in headers.items()]
     text = subprocess.check_output(
-        ["wrk", "-t1", "-c32", f"-d{seconds}s", "--latency", *flags, url], text=True
+        [programs() / "wrk", "-t1", "-c32", f"-d{seconds}s", "--latency", *flags, *more, url], text=True
     )
     assert "Non-2xx" not in text and "Socket errors" not in text, text
     quantiles = [
@@ -91,8 +90,7 @@ async def compare(cluster, serving, folder, seconds, rounds):
             " location / { proxy_pass http://b; proxy_http_version 1.1; proxy_set_header Connection ''; } }",
         ),
     ):
-        (folder / name).write_text(NGINX.format(folder=folder, name=name, body=body))
-        cluster.run(ChildProcess(name, ["nginx", "-c", folder / name], folder / f"{name}.log"))
+        cluster.run(nginx(folder, name, body))
     command = [sys.executable, "-m", "benchmarks.gateway", "--bare", passing, backend]
     cluster.run(ChildProcess("bare", command, folder / "bare.log"))
     await cluster.create(node("a"))

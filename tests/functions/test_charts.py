@@ -1,13 +1,15 @@
 """What a function's chart may hold."""
 
+import msgspec
 import pytest
 
-from moorage.api.v1alpha1.functions import Chart
-from moorage.api.v1alpha1.instances import INSTANCE, SERVES_ON, UNJUDGED
+from moorage.api.meta import ObjectMeta
+from moorage.api.v1alpha1.functions import Chart, FunctionVersion, Template, VersionSpec
+from moorage.api.v1alpha1.instances import INSTANCE, SERVES_ON, UNJUDGED, InstancePod
 from moorage.documents import parse_documents
 from moorage.errors import InputError
 from moorage.functions.charts import ALLOWED, prepare, render
-from moorage.functions.decisions.pods import PodAdditions
+from moorage.functions.decisions.pods import PodAdditions, address
 from moorage.functions.settings import FunctionSettings
 
 CHART = Chart("https://charts.test/a/b.tgz", "entry")
@@ -51,6 +53,22 @@ def test_its_pods_are_the_instances_and_are_placed_by_moorage():
         "/var/secrets",
     )
     assert main["env"] == [{"name": "NVCF_ENV", "value": "prod"}]
+
+
+def test_a_service_may_select_one_pod_of_a_stateful_set_by_a_label_that_kubernetes_adds():
+    index = "apps.kubernetes.io/pod-index"
+    service = item("Service", "entry", spec={"selector": {"app": "a", index: "0"}, "ports": [{"port": 80}]})
+    workers = item("StatefulSet", spec={"template": pod()})
+    prepare([workers, service], CHART, 80, "release", "team", PodAdditions())
+    meta = workers["spec"]["template"]["metadata"]
+    status = {"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+    version = FunctionVersion(ObjectMeta(), VersionSpec("f", "f", Template(chart=CHART)))
+    made = [{"metadata": meta | {"labels": {index: number}}, "status": status} for number in "01"]
+    assert [address(msgspec.convert(one, InstancePod), version) for one in made] == ["http://10.0.0.1:80", ""]
+    with pytest.raises(InputError, match="selects none"):
+        prepare(
+            [item("Deployment", spec={"template": pod()}), service], CHART, 80, "r", "team", PodAdditions()
+        )
 
 
 def workload_config(text):

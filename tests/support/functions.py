@@ -11,7 +11,7 @@ from aiohttp import web
 
 from moorage.api.meta import API
 from moorage.api.v1alpha1.functions import API_KEYS, FUNCTIONS, VERSIONS, KeyScope
-from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS
+from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS, SERVES_ON
 from moorage.functions.component import ACCOUNT
 from moorage.functions.keys import mint
 from moorage.sandbox.echo import EchoServers
@@ -80,12 +80,17 @@ class Serving:
     def __init__(self, cluster, session):
         self.cluster, self.client, self.session = cluster, cluster.client, session
         self.containers, self.gateways, self.token = Containers(), [], cluster.plane.token
+        self.kubelet = SimulatedKubelet(cluster.client)
+        self.leave_ports = set()
+        """Ports on which a test starts a container of its own."""
 
-    async def start_gateway(self, *settings):
+    async def start_gateway(self, *settings, env=None):
         cluster = self.cluster
         kubeconfig = await account_kubeconfig(self.client, cluster.plane, ACCOUNT)
         log = cluster.logs / f"gateway-{len(cluster.processes)}.log"
-        gateway = cluster.run(Server("gateway", kubeconfig, log, [f"--set=functions.{s}" for s in settings]))
+        gateway = cluster.run(
+            Server("gateway", kubeconfig, log, [f"--set=functions.{s}" for s in settings], env)
+        )
         self.gateways.append(gateway)
         return await gateway.ready()
 
@@ -153,16 +158,27 @@ class Serving:
         return await self.client.list(FUNCTIONS)
 
 
+class _Echo(EchoServers):
+    def __init__(self, serving):
+        super().__init__(serving.containers.handle)
+        self._serving = serving
+
+    async def match(self, key, pod):
+        if pod is None or int(pod.metadata.annotations.get(SERVES_ON, 0)) not in self._serving.leave_ports:
+            await super().match(key, pod)
+
+
 @contextlib.asynccontextmanager
 async def open_serving(cluster, *, simulated=True):
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        serving, kubelet = Serving(cluster, session), SimulatedKubelet(cluster.client)
-        kubelet.echo = EchoServers(serving.containers.handle)
+        serving = Serving(cluster, session)
+        kubelet = serving.kubelet
+        echo = kubelet.echo = _Echo(serving)
         task = asyncio.create_task(kubelet.run() if simulated else asyncio.Event().wait())
         try:
             yield serving
         finally:
             task.cancel()
             await asyncio.wait([task])
-            for key in list(kubelet.echo._running):
-                await kubelet.echo.match(key, None)
+            for key in list(echo._running):
+                await echo.match(key, None)

@@ -37,7 +37,11 @@ def image_archive(tags, files=None, command=SLEEP, env=(), entrypoint=()):
     applets = subprocess.check_output([BUSYBOX, "--list"], text=True).split()
     layer = tar_of(
         {"bin": None, "tmp": None, "bin/busybox": BUSYBOX.read_bytes(), **(files or {})},
-        [(f"bin/{applet}", "busybox") for applet in applets if applet != "busybox"],
+        [
+            (f"bin/{applet}", "busybox")
+            for applet in applets
+            if applet != "busybox" and f"bin/{applet}" not in (files or {})
+        ],
     )
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],

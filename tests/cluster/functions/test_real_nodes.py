@@ -8,8 +8,9 @@ import pytest
 from aiohttp import web
 
 from moorage.api.meta import API
-from moorage.api.v1alpha1.functions import TASKS
-from moorage.api.v1alpha1.instances import MINI_SERVICES, RECORDS
+from moorage.api.v1alpha1.functions import TASKS, Artifact
+from moorage.api.v1alpha1.instances import INSTANCE_PODS, MINI_SERVICES, RECORDS
+from moorage.functions.decisions.downloads import cache_entry
 from moorage.http.server import listening
 from tests.support.cluster import eventually
 from tests.support.functions import PORT, function, open_serving
@@ -29,6 +30,19 @@ stream)
 esac
 """
 COMMAND = ["sh", "-c", f"trap exit TERM; echo listening; httpd -f -p {PORT} -h /www & wait"]
+REPORTING = """
+cd $NVCT_RESULTS_DIR
+report() { echo "{\\"percentComplete\\": $1, \\"name\\": \\"$2\\"}" >new && mv new $NVCT_PROGRESS_FILE_PATH; }
+report 40 "$(cat /config/models/m/weights)"
+httpd -f -p 8080 -h /www &
+until [ -e /tmp/go ]; do sleep 0.1; done
+report 100 "shm-$(df -k /dev/shm | awk 'END { print ($2 > 65536) }')"
+"""
+MODEL = Artifact("m", "hf://org/m")
+# It leaves what `moorage download` would, which tests/functions/test_pods.py runs for real.
+DOWNLOADER = (
+    f"#!/bin/sh\nmkdir /cache/{cache_entry(MODEL)} && printf fetched >/cache/{cache_entry(MODEL)}/weights"
+)
 CHART = """\
 apiVersion: v1
 kind: Service
@@ -80,12 +94,14 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
     async with listening(app, "127.0.0.1", 0) as port, open_serving(lab, simulated=False) as serving:
         source = f"http://127.0.0.1:{port}"
         settings = (f"functions.helm={helm_program()}", f"functions.chartSources=['{source}']")
+        settings += ("functions.nodeCache=/var/lib/models", f"install.image={IMAGE}")
         (node,), controller, gateway = await asyncio.gather(
             lab.add_nodes("gpu"), lab.start_with_webhook(*settings), serving.start_gateway()
         )
-        files = {"www": None, "www/cgi-bin": None, "www/cgi-bin/run": SCRIPT}
+        files = {"www": None, "www/cgi-bin": None, "www/cgi-bin/run": SCRIPT, "bin/download": DOWNLOADER}
         await asyncio.gather(
             node.add_image(IMAGE, files=files, command=COMMAND),
+            node.add_image("example/bare:1", files={"bin/sh": None}),
             lab.start_agent(node, StubNvml(tmp_path / "nvml", a10s(1))),
         )
         scale = {"concurrency": 2, "idleTimeout": "2s"}
@@ -97,9 +113,26 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
             )
         )
         work = {"image": IMAGE, "command": ["sh", "-c", "echo half >$NVCT_PROGRESS_FILE_PATH; exit 3"]}
-        await lab.create(
-            {"apiVersion": API, "kind": "Task", "metadata": {"name": "fails"}, "spec": {"work": work}}
-        )
+        downloads = {"models": [{"name": MODEL.name, "uri": MODEL.uri}]}
+        for name, fields in {
+            "fails": work,
+            "reports": work
+            | {"command": ["sh", "-ec", REPORTING], "downloads": downloads, "gracePeriod": "5s"},
+            "shell-less": {"image": "example/bare:1", "command": ["true"]},
+        }.items():
+            await lab.create(
+                {"apiVersion": API, "kind": "Task", "metadata": {"name": name}, "spec": {"work": fields}}
+            )
+
+        async def follow_progress():
+            async def under_way():
+                task = await lab.client.get(TASKS, "reports", "default")
+                return task if task.status.percent_complete == 40 else None
+
+            pod = await lab.client.get(
+                INSTANCE_PODS, f"task-{(await eventually(under_way, 90)).metadata.uid}", "default"
+            )
+            await serving.session.get(f"http://{pod.status.pod_ip}:8080/cgi-bin/run?go")
 
         async def serve(fn, limit):
             headers = {"function-id": fn, "Authorization": f"Bearer {serving.token}"}
@@ -110,12 +143,17 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
                 assert await stream.content.read() == b"data: 2\n"
 
         await asyncio.gather(
-            serve(plain, b"1000m plain /var/secrets"), serve(charted, b"2000m charted /var/secrets")
+            serve(plain, b"1000m plain /var/secrets"),
+            serve(charted, b"2000m charted /var/secrets"),
+            follow_progress(),
         )
         await serving.until_empty(RECORDS, MINI_SERVICES)
         assert (await serving.pods(), await lab.list("apps/v1", "Deployment")) == ([], [])
-        (task,) = await lab.client.list(TASKS)
+        task, reports, bare = await lab.client.list(TASKS)
         assert (task.status.phase, task.status.exit_code, task.status.result) == ("ERRORED", 3, "half\n")
+        assert (reports.status.phase, reports.status.percent_complete) == ("COMPLETED", 100)
+        assert [result.name for result in reports.status.results] == ["fetched", "shm-1"]
+        assert (bare.status.phase, bare.status.lacks_shell) == ("COMPLETED", True)
 
         deployed = await asyncio.gather(
             *(lab.moorage("function", "deploy", fn, "--min=1") for fn in (plain, charted))

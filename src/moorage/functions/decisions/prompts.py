@@ -1,5 +1,7 @@
 """Reads a call in OpenAI's form, as far as routing and metering need. All else stays as written. Pure."""
 
+import contextlib
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -13,7 +15,10 @@ from moorage.functions.decisions.balancing import BLOCK_BYTES, MOST_BLOCKS, pref
 BYTES_IN_A_TOKEN = 4
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
 """In the order in which an engine lays them out."""
-_MOST_PARSED_BYTES = MOST_BLOCKS * BLOCK_BYTES // 4
+# Parsing more would hold up other calls. Past these, the bytes count as they were written.
+_LONGEST_SPLIT_BYTES = 2 * 2**20
+_LONGEST_PARSED_BYTES = 2**14
+_LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 _ASK_FOR_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
 _Limit = Annotated[int, Meta(le=2**40)] | None
@@ -42,7 +47,8 @@ class _Conversation(msgspec.Struct):
 
 _read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _read_settings = msgspec.json.Decoder(_Settings).decode
-_canonical = msgspec.json.Encoder(order="sorted").encode
+_read_list = msgspec.json.Decoder(list[Raw]).decode
+_write_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class Prompt:
@@ -113,19 +119,18 @@ class Prompt:
             raw = self._fields.get(name)
             if raw is None:
                 continue
-            # Parsing a large one would hold up other calls. A client spells its turns alike.
-            value = _parsed(raw) if len(raw) <= _MOST_PARSED_BYTES else None
-            if value is None:
-                yield bytes(memoryview(raw)[: MOST_BLOCKS * BLOCK_BYTES])
-            elif isinstance(value, list) and name != "tools" and value and isinstance(value[0], dict):
-                yield from map(_canonical, value)
+            if len(raw) <= _LONGEST_SPLIT_BYTES and _LIST_OF_OBJECTS.match(memoryview(raw)):
+                yield from map(_canonical, _read_list(raw))
             else:
-                yield _canonical(value)
+                yield _as_written(raw)
 
 
-def _parsed(raw: Raw) -> Any:
-    """None for what the engine will refuse."""
-    try:
-        return msgspec.json.decode(raw)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
+def _canonical(raw: Raw) -> bytes:
+    if len(raw) <= _LONGEST_PARSED_BYTES:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return _write_sorted(msgspec.json.decode(raw))
+    return _as_written(raw)
+
+
+def _as_written(raw: Raw) -> bytes:
+    return bytes(memoryview(raw)[: MOST_BLOCKS * BLOCK_BYTES])

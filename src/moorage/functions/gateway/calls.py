@@ -104,7 +104,10 @@ class Calls:
     ) -> web.StreamResponse:
         target = request.raw_path
         if not target.startswith("/"):
-            raise ProblemError(400, "the request's target must be a path")
+            if not target.lower().startswith(("http://", "https://")):
+                raise ProblemError(400, "the request's target must be a path")
+            # The host that it names has no say in where the call goes.
+            target = "/" + request.rel_url.raw_path_qs.removeprefix("/")
         call = await self.accept(request, caller, function_id, version_id)
         call.target = target
         if request.headers.get("Upgrade", "").lower() == "websocket" and request.method == "GET":
