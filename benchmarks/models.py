@@ -22,6 +22,7 @@ from aiohttp import web
 
 from benchmarks.gateway import wrk
 from benchmarks.prefix_trace import SimulatedEngine, blocks_in, hashed, outcome, read_trace, replay
+from moorage.api.v1alpha1.functions import KeyScope
 from moorage.api.v1alpha1.language_models import Balancing
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
@@ -121,7 +122,7 @@ async def live(serving, options):
         await web.TCPSite(runner, host, port).start()
     await deploy(serving, "llm", port, llm={"models": ["m"]})
     headers = {
-        "Authorization": f"Bearer {await serving.key('default', 'bench')}",
+        "Authorization": f"Bearer {await serving.key('default', 'bench', [KeyScope.INVOKE])}",
         "Content-Type": "application/json",
     }
 
@@ -155,7 +156,7 @@ async def speed(serving, options):
     plain = await deploy(serving, "plain", port)
     await deploy(serving, "llm", port, llm={"models": ["m"], "tokenRateLimit": "999999999999-M"})
     key = {
-        "Authorization": f"Bearer {await serving.key('default', 'bench')}",
+        "Authorization": f"Bearer {await serving.key('default', 'bench', [KeyScope.INVOKE])}",
         "Content-Type": "application/json",
     }
     gateway = serving.gateways[0]
@@ -174,6 +175,11 @@ async def speed(serving, options):
             key | {"function-id": await owned_by(serving, before, port)},
             before,
         )
+    for name, (url, headers, _) in paths.items():
+        async with serving.session.post(
+            url + PATH, json={"model": "m", "prompt": "a"}, headers=headers
+        ) as reply:
+            assert reply.status == 200, (name, await reply.text())
     for size in options.prompt_bytes:
         body = json.dumps({"model": "m", "max_tokens": 16, "prompt": "word " * (size // 5)})
         script = cluster.logs / "post.lua"

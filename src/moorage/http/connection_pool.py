@@ -161,7 +161,7 @@ def _head(base: str, method: str, target: str, headers: Mapping[str, str], lengt
     """Raises InputError for a line break, with which a text could pass for another header or request."""
     host, slash, prefix = base.partition("//")[2].partition("/")
     lines = [f"{method} {slash}{prefix}{target} HTTP/1.1", f"Host: {host}"]
-    lines += [f"{name}: {value}" for name, value in headers.items()]
+    lines += map(": ".join, headers.items())
     if length or method not in ("GET", "HEAD"):
         lines.append(f"Content-Length: {length}")
     text = "".join(lines)

@@ -6,16 +6,18 @@ on the prompt blocks that it has had lately.
 """
 
 import bisect
+import operator
 import random
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from moorage.api.v1alpha1.language_models import Balancing
 
-BLOCK_BYTES = 1024
-MOST_BLOCKS = 1024
-_REMEMBERED_BLOCKS = 16_384
+BLOCK_BYTES = 2048
+MOST_BLOCKS = 512
+_REMEMBERED_BLOCKS = 8192
 
 _BUSY_BOUND = 1.25
 _BUSY_SLACK = 6
@@ -29,14 +31,17 @@ _LEAST_GAIN = 0.1
 """A match that saves less of the prompt than this is not worth a busier engine."""
 
 
-def prefix_blocks(seed: object, parts: Iterable[bytes]) -> list[int]:
-    """A hash for each block, which stands for all that comes before it too. No block spans two parts."""
+def prefix_blocks(seed: object, parts: Iterable[bytes | memoryview]) -> list[int]:
+    """A checksum for each block, which stands for all that comes before it too. No block spans two parts.
+
+    A collision only sends a call to a colder engine, so the fastest checksum will do.
+    """
     blocks: list[int] = []
-    chain = hash(seed)
+    chain = hash(seed) % 2**32
     for part in parts:
         end = min(len(part), (MOST_BLOCKS - len(blocks)) * BLOCK_BYTES)
         for start in range(0, end, BLOCK_BYTES):
-            chain = hash((chain, part[start : start + BLOCK_BYTES]))
+            chain = zlib.crc32(part[start : start + BLOCK_BYTES], chain)
             blocks.append(chain)
         if len(blocks) == MOST_BLOCKS:
             break
@@ -50,10 +55,12 @@ class SeenBlocks:
         self._newer: set[int] = set()
         self._older: set[int] = set()
 
-    def match(self, blocks: Sequence[int]) -> int:
-        """How many leading blocks it knows. Whoever knows a block knows those before it."""
-        newer, older = self._newer, self._older
-        return bisect.bisect_left(blocks, True, key=lambda block: block not in newer and block not in older)
+    def missing(self, last_first: Sequence[int]) -> int:
+        """How many of a prompt's last blocks it lacks. Whoever knows a block knows those before it."""
+        count = bisect.bisect_left(last_first, True, key=self._newer.__contains__)
+        if count and self._older:
+            return bisect.bisect_left(last_first, True, hi=count, key=self._older.__contains__)
+        return count
 
     def add(self, blocks: Sequence[int]) -> None:
         if len(self._newer) > _REMEMBERED_BLOCKS:
@@ -73,6 +80,7 @@ class Engine:
 
 
 E = TypeVar("E", bound=Engine)
+_LOAD = operator.attrgetter("busy", "recent_work")
 
 
 class Balancer:
@@ -116,7 +124,7 @@ def _fade(ready: Sequence[Engine]) -> float:
 
 
 def _within_bounds(free: Sequence[E], ready: Sequence[E], mean_work: float, size: int) -> Sequence[E]:
-    mean_busy = sum(engine.busy for engine in ready) / len(ready)
+    mean_busy = sum([engine.busy for engine in ready]) / len(ready)
     most_busy = max(_BUSY_BOUND * mean_busy, mean_busy + _BUSY_SLACK)
     most_work = max(_WORK_BOUND * mean_work, mean_work + _WORK_SLACK * size)
     # Each test gives way if nothing would pass it.
@@ -126,7 +134,9 @@ def _within_bounds(free: Sequence[E], ready: Sequence[E], mean_work: float, size
 
 
 def _best_match(allowed: Sequence[E], blocks: Sequence[int]) -> E:
-    matches = [engine.seen.match(blocks) for engine in allowed]
-    enough = max(matches) - _LEAST_GAIN * len(blocks)
-    good = (engine for engine, match in zip(allowed, matches, strict=True) if match >= enough)
-    return min(good, key=lambda engine: (engine.busy, engine.recent_work))
+    last_first = blocks[::-1]
+    missing = [engine.seen.missing(last_first) for engine in allowed]
+    most_missing = min(missing) + _LEAST_GAIN * len(blocks)
+    return min(
+        [engine for engine, count in zip(allowed, missing, strict=True) if count <= most_missing], key=_LOAD
+    )

@@ -45,6 +45,7 @@ class _Conversation(msgspec.Struct):
     id: str
 
 
+_SETTINGS = frozenset(_Settings.__struct_fields__)
 _read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _read_settings = msgspec.json.Decoder(_Settings).decode
 _read_list = msgspec.json.Decoder(list[Raw]).decode
@@ -57,8 +58,10 @@ class Prompt:
     def __init__(self, path: str, body: bytes, session: str = "") -> None:
         """Raises InputError, which quotes nothing of the body."""
         try:
-            self._fields = _read_fields(body)
-            self._settings = settings = _read_settings(body)
+            self._fields = fields = _read_fields(body)
+            # The prompt is nearly all of the body, and is not gone through a second time.
+            given = {name: raw for name, raw in fields.items() if name in _SETTINGS}
+            self._settings = settings = _read_settings(msgspec.json.encode(given))
         except msgspec.ValidationError as error:
             raise InputError(f"the body is not a call in OpenAI's form: {error}") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -72,12 +75,9 @@ class Prompt:
         self._needs_usage_option = bool(settings.stream) and path != InferencePath.RESPONSES
         self.shows_final_usage = bool(options.include_usage) or not self._needs_usage_option
         self.shows_running_usage = bool(options.continuous_usage_stats) or not self._needs_usage_option
-
-    @property
-    def input_tokens(self) -> int:
+        size = sum([len(fields[name]) for name in _PROMPT_FIELDS if name in fields])
+        self.input_tokens = size // BYTES_IN_A_TOKEN + 1
         """An estimate."""
-        size = sum(len(self._fields[name]) for name in _PROMPT_FIELDS if name in self._fields)
-        return size // BYTES_IN_A_TOKEN + 1
 
     @property
     def most_output_tokens(self) -> int | None:
@@ -113,7 +113,7 @@ class Prompt:
             return ""
         return named.id if isinstance(named, _Conversation) else str(named)
 
-    def _parts(self) -> Iterator[bytes]:
+    def _parts(self) -> Iterator[bytes | memoryview]:
         """Each message by itself, in one spelling whatever its spacing, escapes and order of keys."""
         for name in _PROMPT_FIELDS:
             raw = self._fields.get(name)
@@ -122,15 +122,11 @@ class Prompt:
             if len(raw) <= _LONGEST_SPLIT_BYTES and _LIST_OF_OBJECTS.match(memoryview(raw)):
                 yield from map(_canonical, _read_list(raw))
             else:
-                yield _as_written(raw)
+                yield memoryview(raw)
 
 
-def _canonical(raw: Raw) -> bytes:
+def _canonical(raw: Raw) -> bytes | memoryview:
     if len(raw) <= _LONGEST_PARSED_BYTES:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return _write_sorted(msgspec.json.decode(raw))
-    return _as_written(raw)
-
-
-def _as_written(raw: Raw) -> bytes:
-    return bytes(memoryview(raw)[: MOST_BLOCKS * BLOCK_BYTES])
+    return memoryview(raw)

@@ -67,7 +67,8 @@ class HttpCarrier(Generic[R]):
 
     async def _to_engine(self, call: Call, prompt: Prompt, worker: Worker, headers: CIMultiDict[str]) -> R:
         base = worker.url
-        await self._load_adapter(call, prompt.model, worker)
+        if call.version.spec.llm and call.version.spec.llm.adapters:
+            await self._load_adapter(call, prompt.model, worker)
         # The reply is read here, so it must not be compressed.
         headers["Accept-Encoding"] = "identity"
         headers["Content-Type"] = "application/json"

@@ -55,9 +55,14 @@ class Models:
         self._authenticator = authenticator
         self._by_name: dict[str, dict[str, FunctionVersion]] = {}
         """The deployed versions, by key."""
+        self._found: dict[tuple[Caller, str], tuple[Function, str]] = {}
+        """Until any function, version or team changes."""
         state.versions.subscribe(self._on_version)
+        state.functions.subscribe(lambda old, new: self._found.clear())
+        authenticator.teams.subscribe(lambda old, new: self._found.clear())
 
     def _on_version(self, old: FunctionVersion | None, new: FunctionVersion | None) -> None:
+        self._found.clear()
         if old and old.spec.llm:
             for name in old.spec.llm.names:
                 self._by_name.get(name, {}).pop(old.key, None)
@@ -69,6 +74,12 @@ class Models:
 
     def find(self, caller: Caller, model: str) -> tuple[Function, str]:
         """The function, and the model's name there. `model` is a name, or FUNCTION-ID/NAME as in NVCF."""
+        found = self._found.get((caller, model))
+        if found is None:
+            found = self._found[caller, model] = self._search(caller, model)
+        return found
+
+    def _search(self, caller: Caller, model: str) -> tuple[Function, str]:
         function_id, _, name = model.partition("/")
         for function in self._functions(caller, name):
             if function.id == function_id:

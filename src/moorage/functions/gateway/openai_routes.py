@@ -35,7 +35,8 @@ class OpenAiRoutes:
         except BaseException:
             calls.release(caller, body)
             raise
-        call.target = request.rel_url.with_path(request.path, keep_query=True).raw_path_qs
+        _, mark, query = request.raw_path.partition("?")
+        call.target = request.path + mark + query
         call.body = body
         call.prompt = prompt
         return await calls.pass_on(request, call)

@@ -123,10 +123,13 @@ class Relay:
 
     def _still_takes(self, call: Call) -> bool:
         version = self._state.versions.get(call.version.key)
+        model = call.prompt.model if call.prompt else ""
+        if version is call.version and not (call.accepted or call.forwarded):
+            # It took calls when it was chosen, and has not changed since.
+            return serves(version, model)
         if version is None or version.metadata.uid != call.version.metadata.uid:
             return False
         call.version = version
-        model = call.prompt.model if call.prompt else ""
         if not serves(version, model):
             return False
         if not call.accepted:

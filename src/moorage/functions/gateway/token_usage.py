@@ -47,7 +47,7 @@ class TokenUsage:
         if call.reservation:
             call.reservation.settle(tokens.input + tokens.output)
         self._call_log.metered(call, model, tokens, first_output_at)
-        team = self._authenticator.account(call.version.metadata.namespace)
+        team = call.caller.account or self._authenticator.account(call.version.metadata.namespace)
         count, record = self._count_for(team, call.caller.subject, model)
         count.calls += 1
         count.input_tokens += tokens.input
