@@ -1,6 +1,7 @@
 """Moorage's objects, taken from one API server and restored into another."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import stat
@@ -75,6 +76,11 @@ async def use(serving):
     }
     body["secrets"] = [{"name": "token", "value": "hunter2"}]
     routed = (await serving.request("POST", "/v2/nvcf/functions", json=body)).json["function"]["id"]
+    login = {"registryHostname": "registry.test", "artifactTypes": ["CONTAINER"]}
+    login["secret"] = {"name": "me", "value": base64.b64encode(b"me:hunter2").decode()}
+    await serving.request(
+        "POST", "/v2/nvcf/registry-credentials", {"Moorage-Namespace": "vision"}, json=login
+    )
 
     await cluster.create(custom("Task", "tune", "vision", work={"image": "example/image:1"}, canceled=True))
     await cluster.create(custom("Team", "vision", namespaces=["vision"]))
@@ -156,6 +162,10 @@ async def test_a_restored_cluster_serves_the_same_functions_under_the_same_ids(c
         (secret,) = (s for s in await second.list("v1", "Secret") if s["metadata"]["namespace"] == "default")
         owners = {version.metadata.uid for version in await serving.versions()}
         assert secret["metadata"]["ownerReferences"][0]["uid"] in owners
+        (login,) = await second.list(API, "RegistryLogin")
+        (password,) = (s for s in await second.list("v1", "Secret") if s["metadata"]["namespace"] == "vision")
+        assert password["metadata"]["name"] == login["spec"]["secretName"]
+        assert base64.b64decode(password["data"]["token"]) == b"hunter2"
 
         async def promise_is_kept():
             slots = await second.client.list(RESERVATIONS)

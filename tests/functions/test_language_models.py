@@ -59,6 +59,17 @@ def test_a_body_that_is_no_call_is_refused_without_being_quoted(body):
     assert "private" not in str(refusal.value)
 
 
+def test_a_body_is_refused_when_it_is_read_or_not_at_all():
+    with pytest.raises(InputError):
+        Prompt(CHAT, b'{"model": "m", "stream": true, "stream_options": {"\xff": 1}}')
+
+    def blocks_deeper_in_the_stack(read, frames):
+        return blocks_deeper_in_the_stack(read, frames - 1) if frames else read.blocks()
+
+    nested = b'{"model": "m", "messages": [{"a": ' + b"[" * 600 + b"]" * 600 + b"}]}"
+    assert blocks_deeper_in_the_stack(Prompt(CHAT, nested), 600)
+
+
 def test_a_later_turn_begins_with_the_blocks_of_the_one_before_however_it_is_spelled():
     first = prompt(messages=said("é" * 900)).blocks()
     respelled = {"messages": [{"content": "é" * 900, "role": "user"}, *said("more")], "model": "m"}
@@ -87,6 +98,17 @@ def test_a_stream_is_counted_however_it_is_cut_and_shows_only_the_usage_that_was
         shown += meter.feed(sent[at : at + sizes[0]])
         at += sizes[0]
     assert (shown + meter.feed(b""), meter.tokens()) == (sent if asked else words + done, Tokens(9, 4, 2))
+
+
+@pytest.mark.parametrize("ending", [[{"choices": [], "usage": USAGE}], []])
+@pytest.mark.parametrize("done", [b"data: [DONE]\n\n", b""])
+def test_a_caller_who_asks_for_the_usage_gets_it_once_and_last_wherever_the_engine_put_it(ending, done):
+    meter = StreamMeter(prompt(stream=True, stream_options={"include_usage": True}))
+    sent = events(WORD | {"usage": {"completion_tokens": 1}}, WORD | {"usage": USAGE}, *ending) + done
+    shown = meter.feed(sent) + meter.feed(b"")
+    assert shown.endswith(done)
+    chunks = [json.loads(one.removeprefix(b"data: ")) for one in shown.removesuffix(done).split(b"\n\n")[:-1]]
+    assert chunks == [WORD, WORD, {"choices": [], "usage": USAGE}]
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,6 @@ async def edited_by_chance(stage, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 6))))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_sequence_of_edits_ends_on_the_last_that_can_start_and_some_version_always_takes_calls(seed):
     run_staged(functools.partial(edited_by_chance, seed=seed), seed)

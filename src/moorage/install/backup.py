@@ -19,6 +19,7 @@ from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, TaskPhase
 from moorage.api.v1alpha1.instances import MINI_SERVICES, RECORDS
 from moorage.api.v1alpha1.lasting_ids import id_note, noted_id
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS
+from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS, login_secret
 from moorage.api.v1alpha1.sandboxes import SANDBOXES
 from moorage.commitments.routes.liquid.routes import VERSION_MAP
 from moorage.controller.components import all_components
@@ -75,7 +76,7 @@ def _kinds_in_order() -> dict[tuple[str, str], Kind[Any]]:
 
 
 async def take_backup(client: Client, *, secrets: bool) -> list[Manifest]:
-    """`secrets` adds those that the gateway has stored for versions and tasks."""
+    """`secrets` adds those that the gateway has stored for versions, tasks and registry logins."""
     own = [item for kind in _saved_kinds() async for item in _stored(client, kind) if _is_worth_saving(item)]
     for item in own:
         if item["kind"] in _WITH_IDS:
@@ -89,6 +90,8 @@ async def take_backup(client: Client, *, secrets: bool) -> list[Manifest]:
     if secrets:
         owners = (item["metadata"] for item in own if item["kind"] in (VERSIONS.name, TASKS.name))
         named += [(SECRETS, meta["namespace"], managed_secret(meta["name"])) for meta in owners]
+        logins = (item["metadata"] for item in own if item["kind"] == REGISTRY_LOGINS.name)
+        named += [(SECRETS, meta["namespace"], login_secret(meta["name"])) for meta in logins]
     others = [await _get(client, kind, namespace, name) for kind, namespace, name in named]
     items = [*filter(None, others), *own]
     for item in items:
@@ -97,13 +100,15 @@ async def take_backup(client: Client, *, secrets: bool) -> list[Manifest]:
 
 
 def lacks_secrets(items: Sequence[Manifest]) -> bool:
-    """Whether a version or a task was given secrets through the gateway, and the backup has no Secret."""
+    """Whether any object was given secrets through the gateway, and the backup has no Secret."""
     return any(map(_has_stored_secrets, items)) and all(item["kind"] != SECRETS.name for item in items)
 
 
 def _has_stored_secrets(item: Manifest) -> bool:
     if item["kind"] == TASKS.name:
         return bool(item["spec"]["work"].get("secretName") == managed_secret(item["metadata"]["name"]))
+    if item["kind"] == REGISTRY_LOGINS.name:
+        return bool(item["spec"]["secretName"] == login_secret(item["metadata"]["name"]))
     return item["kind"] == VERSIONS.name and bool(item["spec"].get("secretNames"))
 
 

@@ -69,8 +69,12 @@ async def test_two_models_wake_from_zero_reuse_their_caches_and_are_metered_as_t
     chunks = [chunk async for chunk in stream]
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert not any(chunk.usage for chunk in chunks)
-    stream = await client.completions.create(model=CHAT, prompt="One, two,", stream=True, **brief)
-    assert "three" in "".join([chunk.choices[0].text async for chunk in stream])
+    stream = await client.completions.create(
+        model=CHAT, prompt="One, two,", stream=True, stream_options={"include_usage": True}, **brief
+    )
+    *pieces, total = [chunk async for chunk in stream]
+    assert "three" in "".join(piece.choices[0].text for piece in pieces)
+    assert (any(piece.usage for piece in pieces), total.usage.completion_tokens) == (False, 8)
     events = await client.responses.create(model=CHAT, input="Say hello.", max_output_tokens=4, stream=True)
     assert [event.type async for event in events][-1] in ("response.completed", "response.incomplete")
 

@@ -38,6 +38,7 @@ httpd -f -p 8080 -h /www &
 until [ -e /tmp/go ]; do sleep 0.1; done
 report 100 "shm-$(df -k /dev/shm | awk 'END { print ($2 > 65536) }')"
 """
+EXIT_CODE = {"name": "CODE", "value": "3"}
 MODEL = Artifact("m", "hf://org/m")
 # It leaves what `moorage download` would, which tests/functions/test_pods.py runs for real.
 DOWNLOADER = (
@@ -112,10 +113,10 @@ async def test_a_container_and_a_chart_go_from_zero_to_serving_and_back_and_are_
                 "charted", chart=chart, inference={"port": 80}, scale=scale, health={"path": "/cgi-bin/run"}
             )
         )
-        work = {"image": IMAGE, "command": ["sh", "-c", "echo half >$NVCT_PROGRESS_FILE_PATH; exit 3"]}
+        work = {"image": IMAGE, "command": ["sh", "-c", "echo half >$NVCT_PROGRESS_FILE_PATH; exit $CODE"]}
         downloads = {"models": [{"name": MODEL.name, "uri": MODEL.uri}]}
         for name, fields in {
-            "fails": work,
+            "fails": work | {"template": {"spec": {"containers": [{"name": "main", "env": [EXIT_CODE]}]}}},
             "reports": work
             | {"command": ["sh", "-ec", REPORTING], "downloads": downloads, "gracePeriod": "5s"},
             "shell-less": {"image": "example/bare:1", "command": ["true"]},

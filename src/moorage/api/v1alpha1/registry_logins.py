@@ -37,6 +37,11 @@ class RegistryLogin(Object):
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
 
+def login_secret(login_name: str) -> str:
+    """The Secret that the gateway writes for a login that it was given."""
+    return f"moorage-registry-{login_name}"
+
+
 REGISTRY_LOGINS = Kind(API, "RegistryLogin", "registrylogins", RegistryLogin, namespaced=True)
 DEFINITION = CustomKind(
     REGISTRY_LOGINS, (Column("Hostname", ".spec.hostname"), Column("For", ".spec.artifactTypes"))

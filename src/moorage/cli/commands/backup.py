@@ -32,7 +32,7 @@ def backup(
     listed = ", ".join(f"{count} {kind}" for kind, count in counts.items())
     tell(f"Saved {len(items)} objects: {listed or 'the cluster has none'}.")
     if lacks_secrets(items):
-        tell("warning: some versions or tasks have secrets, which only --secrets saves.")
+        tell("warning: some versions, tasks or registry logins have secrets, which only --secrets saves.")
 
 
 def _refuse_other_file(file: Path) -> None:

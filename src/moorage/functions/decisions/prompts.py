@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +13,7 @@ from moorage.errors import InputError
 from moorage.functions.decisions.balancing import BLOCK_BYTES, MOST_BLOCKS, prefix_blocks
 
 BYTES_IN_A_TOKEN = 4
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
 """In the order in which an engine lays them out."""
 # Parsing more would hold up other calls. Past these, the bytes count as they were written.
@@ -62,6 +63,7 @@ class Prompt:
             # The prompt is nearly all of the body, and is not gone through a second time.
             given = {name: raw for name, raw in fields.items() if name in _SETTINGS}
             self._settings = settings = _read_settings(msgspec.json.encode(given))
+            self._stream_options = _read_fields(given["stream_options"]) if settings.stream_options else {}
         except msgspec.ValidationError as error:
             raise InputError(f"the body is not a call in OpenAI's form: {error}") from None
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -91,8 +93,7 @@ class Prompt:
         """Always written anew, or the engine might take the other of a repeated key."""
         fields: dict[str, Any] = {**self._fields, "model": self.model}
         if self._needs_usage_option:
-            given = _read_fields(fields["stream_options"]) if self._settings.stream_options else {}
-            fields["stream_options"] = {**given, **_ASK_FOR_USAGE}
+            fields["stream_options"] = {**self._stream_options, **_ASK_FOR_USAGE}
         return msgspec.json.encode(fields)
 
     def blocks(self) -> list[int]:
@@ -109,7 +110,7 @@ class Prompt:
             return ""
         try:
             named = msgspec.json.decode(self._fields["conversation"], type=str | _Conversation)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except UNREADABLE:
             return ""
         return named.id if isinstance(named, _Conversation) else str(named)
 
@@ -117,16 +118,19 @@ class Prompt:
         """Each message by itself, in one spelling whatever its spacing, escapes and order of keys."""
         for name in _PROMPT_FIELDS:
             raw = self._fields.get(name)
-            if raw is None:
-                continue
-            if len(raw) <= _LONGEST_SPLIT_BYTES and _LIST_OF_OBJECTS.match(memoryview(raw)):
-                yield from map(_canonical, _read_list(raw))
-            else:
-                yield memoryview(raw)
+            if raw is not None:
+                yield from _messages(raw)
+
+
+def _messages(raw: Raw) -> Iterable[bytes | memoryview]:
+    if len(raw) <= _LONGEST_SPLIT_BYTES and _LIST_OF_OBJECTS.match(memoryview(raw)):
+        with contextlib.suppress(*UNREADABLE):
+            return map(_canonical, _read_list(raw))
+    return [memoryview(raw)]
 
 
 def _canonical(raw: Raw) -> bytes | memoryview:
     if len(raw) <= _LONGEST_PARSED_BYTES:
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        with contextlib.suppress(*UNREADABLE):
             return _write_sorted(msgspec.json.decode(raw))
     return memoryview(raw)

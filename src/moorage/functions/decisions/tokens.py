@@ -10,10 +10,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Raw
 
-from moorage.functions.decisions.prompts import BYTES_IN_A_TOKEN, Prompt
+from moorage.functions.decisions.prompts import BYTES_IN_A_TOKEN, UNREADABLE, Prompt
 
 _MOST_HELD_BYTES = 32 * 2**20
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _Count = Annotated[int, Meta(ge=0, le=2**32)] | None
 
 
@@ -83,7 +82,7 @@ class ReplyMeter:
         return chunk
 
     def tokens(self) -> Tokens:
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             if usage := _read_whole(self._held).usage:
                 return usage.tokens()
         most = self._prompt.most_output_tokens
@@ -99,6 +98,8 @@ class StreamMeter(ReplyMeter):
         self._usage: _Usage | None = None
         self._pieces = 0
         self._drops_blank_line = False
+        self._withheld: dict[str, Raw] = {}
+        """The last chunk whose usage was taken out, while the caller is still owed a total."""
 
     @property
     def has_output(self) -> bool:
@@ -112,7 +113,8 @@ class StreamMeter(ReplyMeter):
         complete = len(self._held) - (len(chunk) - end if end else 0)
         lines = bytes(self._held[:complete]).splitlines(keepends=True)
         del self._held[:complete]
-        return b"".join(map(self._line, lines))
+        shown = b"".join(map(self._line, lines))
+        return shown if chunk else shown + self._owed_total()
 
     def tokens(self) -> Tokens:
         """Without the engine's count, each piece of the answer is taken for a token."""
@@ -127,19 +129,31 @@ class StreamMeter(ReplyMeter):
         data = line[len(b"data:") :]
         try:
             event = _read_event(data)
-        except _UNREADABLE:
-            return line
+        except UNREADABLE:
+            return self._owed_total() + line if data.strip() == b"[DONE]" else line
         if event.choices or event.type.endswith(".delta"):
             self._pieces += 1
         self._usage = event.usage or (event.response and event.response.usage) or self._usage
         if event.usage is None:
             return line
         if not event.choices:
+            self._withheld = {}
             # A client that did not ask for this chunk reads choices[0] of every one.
             self._drops_blank_line = not self._prompt.shows_final_usage
             return b"" if self._drops_blank_line else line
-        if self._prompt.shows_running_usage or self._prompt.shows_final_usage:
+        if self._prompt.shows_running_usage:
             return line
+        # A client that adds up the usage of all chunks would count running totals many times over.
         fields = _read_fields(data)
-        del fields["usage"]
-        return b"data: " + msgspec.json.encode(fields) + line[len(line.rstrip()) :]
+        if self._prompt.shows_final_usage:
+            self._withheld = fields
+        rest = {name: raw for name, raw in fields.items() if name != "usage"}
+        return b"data: " + msgspec.json.encode(rest) + line[len(line.rstrip()) :]
+
+    def _owed_total(self) -> bytes:
+        """Some engines put the total in their last piece. OpenAI's is a chunk of its own."""
+        if not self._withheld:
+            return b""
+        total = {**self._withheld, "choices": []}
+        self._withheld = {}
+        return b"data: " + msgspec.json.encode(total) + b"\n\n"

@@ -18,6 +18,7 @@ from moorage.api.v1alpha1.registry_logins import (
     Hostname,
     RegistryLogin,
     RegistryLoginSpec,
+    login_secret,
 )
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.gateway.auth import Caller
@@ -54,10 +55,6 @@ class _CreateBody(Body):
 class _UpdateBody(Body):
     secret: _LoginSecret | None = None
     artifact_type_enums: _ArtifactTypes | None = None
-
-
-def _own_secret(login_name: str) -> str:
-    return f"moorage-registry-{login_name}"
 
 
 class RegistryRoutes(RouteContext):
@@ -104,7 +101,7 @@ class RegistryRoutes(RouteContext):
         spec = RegistryLoginSpec(
             body.registry_hostname,
             body.artifact_types,
-            _own_secret(name),
+            login_secret(name),
             body.secret.name,
             body.description,
             body.tags,
@@ -132,7 +129,7 @@ class RegistryRoutes(RouteContext):
         login = self._find(caller, login_id)
         body = await self.body(request, caller, _UpdateBody)
         meta, spec = login.metadata, login.spec
-        if spec.secret_name != _own_secret(meta.name):
+        if spec.secret_name != login_secret(meta.name):
             raise InputError("the credential names a Secret of its own, so it cannot be changed here")
         if body.secret:
             secret = {"apiVersion": "v1", "kind": "Secret", **_secret(login, body.secret.data(spec.hostname))}
