@@ -3,6 +3,7 @@
 python -m benchmarks.models hits [--trace FILE] [--blocks 500 2000 8000]   On a virtual clock.
 python -m benchmarks.models live [--router PROGRAM ...] [--speed 30]       The same through real proxies.
 python -m benchmarks.models speed [--router PROGRAM ...] [--before SRC]    Calls a second, and added latency.
+python -m benchmarks.models stall                                          A stream beside prompts of 1 MiB.
 
 A PROGRAM is the path of `sglang-router` or `vllm-router`. SRC is the `src` folder of an earlier checkout.
 """
@@ -10,6 +11,7 @@ A PROGRAM is the path of `sglang-router` or `vllm-router`. SRC is the `src` fold
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import statistics
 import tempfile
@@ -71,6 +73,36 @@ async def deploy(serving, name, port, **spec):
     return stored["metadata"]["uid"]
 
 
+async def caller_headers(serving):
+    key = await serving.key("default", "bench", [KeyScope.INVOKE])
+    return {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+
+
+async def serve_engines(handle, port):
+    runner = web.ServerRunner(web.Server(handle, access_log=None, handler_cancellation=True))
+    await runner.setup()
+    for host in HOSTS:
+        await web.TCPSite(runner, host, port).start()
+    return runner
+
+
+def start_instant_engines(cluster):
+    """nginx, with one reply for every call. Returns the port."""
+    port = free_port()
+    listening = " ".join(f"listen {host}:{port};" for host in HOSTS)
+    answer = f"client_max_body_size 0; default_type application/json; return 200 '{json.dumps(REPLY)}';"
+    cluster.run(nginx(cluster.logs, "engines", f"server {{ {listening} location / {{ {answer} }} }}"))
+    return port
+
+
+def post_script(folder, **fields):
+    """Makes wrk send that body."""
+    script = folder / "post.lua"
+    body = json.dumps({"model": "m", "max_tokens": 16, **fields})
+    script.write_text(f"wrk.method = 'POST'\nwrk.body = [[{body}]]\n")
+    return f"--script={script}"
+
+
 async def start_router(serving, program, port):
     """With its own defaults for routing by cache."""
     own_port, cluster = free_port(), serving.cluster
@@ -116,15 +148,9 @@ async def live(serving, options):
         )
         return web.json_response(REPLY)
 
-    runner = web.ServerRunner(web.Server(engine, access_log=None))
-    await runner.setup()
-    for host in HOSTS:
-        await web.TCPSite(runner, host, port).start()
+    runner = await serve_engines(engine, port)
     await deploy(serving, "llm", port, llm={"models": ["m"]})
-    headers = {
-        "Authorization": f"Bearer {await serving.key('default', 'bench', [KeyScope.INVOKE])}",
-        "Content-Type": "application/json",
-    }
+    headers = await caller_headers(serving)
 
     async def send(url, call):
         async with serving.session.post(url + PATH, data=call.body(), headers=headers) as reply:
@@ -149,16 +175,10 @@ async def live(serving, options):
 
 
 async def speed(serving, options):
-    cluster, port = serving.cluster, free_port()
-    listening = " ".join(f"listen {host}:{port};" for host in HOSTS)
-    answer = f"default_type application/json; return 200 '{json.dumps(REPLY)}';"
-    cluster.run(nginx(cluster.logs, "engines", f"server {{ {listening} location / {{ {answer} }} }}"))
+    cluster, port = serving.cluster, start_instant_engines(serving.cluster)
     plain = await deploy(serving, "plain", port)
     await deploy(serving, "llm", port, llm={"models": ["m"], "tokenRateLimit": "999999999999-M"})
-    key = {
-        "Authorization": f"Bearer {await serving.key('default', 'bench', [KeyScope.INVOKE])}",
-        "Content-Type": "application/json",
-    }
+    key = await caller_headers(serving)
     gateway = serving.gateways[0]
     paths = {
         "no proxy": (f"http://{HOSTS[0]}:{port}", key, None),
@@ -181,11 +201,53 @@ async def speed(serving, options):
         ) as reply:
             assert reply.status == 200, (name, await reply.text())
     for size in options.prompt_bytes:
-        body = json.dumps({"model": "m", "max_tokens": 16, "prompt": "word " * (size // 5)})
-        script = cluster.logs / "post.lua"
-        script.write_text(f"wrk.method = 'POST'\nwrk.body = [[{body}]]\n")
         print(f"Prompts of {size} bytes")
-        compare(paths, script, options)
+        compare(paths, post_script(cluster.logs, prompt="word " * (size // 5)), options)
+    print("A chat of 40 messages of 250 bytes")
+    chat = post_script(cluster.logs, prompt="", messages=messages(40, 250))
+    compare({name: paths[name] for name in ("no proxy", "plain", "routed and metered")}, chat, options)
+
+
+def messages(count, size):
+    return [{"role": "user", "content": f"{number} ".ljust(size, ".")} for number in range(count)]
+
+
+async def stall(serving, options):
+    """One connection sends large prompts without a pause, while a stream should get a chunk each 5 ms."""
+
+    async def ticking(request):
+        if request.path != PATH:
+            return web.Response(status=404)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        while True:
+            await response.write(f"data: {json.dumps(REPLY)}\n\n".encode())
+            await asyncio.sleep(0.005)
+
+    port, url = free_port(), serving.gateways[0].url + PATH
+    runner = await serve_engines(ticking, port)
+    await deploy(serving, "ticking", port, llm={"models": ["ticking"]})
+    await deploy(serving, "llm", start_instant_engines(serving.cluster), llm={"models": ["m"]})
+    headers = await caller_headers(serving)
+    for name, fields in {
+        "a short prompt": {"prompt": "word"},
+        "one text of 1 MiB": {"prompt": "word " * (2**20 // 5)},
+        "100 messages of 10 KiB": {"messages": messages(100, 10 * 2**10)},
+        "25,000 messages of 10 bytes": {"messages": messages(25_000, 10)},
+    }.items():
+        script, arrivals = post_script(serving.cluster.logs, **fields), []
+        asked = {"model": "ticking", "prompt": "", "stream": True}
+        async with serving.session.post(url, json=asked, headers=headers) as stream:
+            load = asyncio.create_task(asyncio.to_thread(wrk, url, headers, options.seconds, script, "-c1"))
+            while not load.done():
+                await stream.content.readany()
+                arrivals.append(time.monotonic())
+        gaps = sorted(1000 * (after - before) for before, after in itertools.pairwise(arrivals))
+        print(
+            f"{name}, {load.result()[0]:.0f} a second: gaps of {statistics.median(gaps):.1f} ms, "
+            f"p99 {gaps[len(gaps) * 99 // 100]:.1f}, at most {gaps[-1]:.1f}"
+        )
+    await runner.cleanup()
 
 
 async def owned_by(serving, gateway, port):
@@ -204,11 +266,11 @@ def compare(paths, script, options):
     for _ in range(options.rounds):
         for name, (url, headers, process) in paths.items():
             used = cpu_seconds(process)
-            rates[name].append(wrk(url + PATH, headers, options.seconds, f"--script={script}")[0])
+            rates[name].append(wrk(url + PATH, headers, options.seconds, script)[0])
             by_cpu[name].append(
                 rates[name][-1] * options.seconds / (cpu_seconds(process) - used) if process else 0
             )
-            waits[name].append(wrk(url + PATH, headers, 1, f"--script={script}", "-c1")[1])
+            waits[name].append(wrk(url + PATH, headers, 1, script, "-c1")[1])
     for name in paths:
         ratios = ", ".join(
             f"{own / plain:.2f}" for own, plain in zip(rates[name], rates["plain"], strict=True)
@@ -233,14 +295,14 @@ async def in_a_cluster(plane, folder, options):
             async with open_serving(cluster, simulated=False) as serving:
                 await cluster.create(node("a", cards=64))
                 await asyncio.gather(cluster.start_controller(), serving.start_gateway())
-                await (live if options.what == "live" else speed)(serving, options)
+                await {"live": live, "speed": speed, "stall": stall}[options.what](serving, options)
         finally:
             cluster.stop_processes()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("hits", "live", "speed"))
+    parser.add_argument("what", choices=("hits", "live", "speed", "stall"))
     parser.add_argument("--trace", type=Path, default=DATA / "mooncake" / "conversation_trace.jsonl")
     parser.add_argument(
         "--blocks", type=int, nargs="+", default=[2000, 500, 8000], help="Of 512 tokens, in each engine."

@@ -238,6 +238,27 @@ def test_eight_engines_hit_nearly_as_one_cache_does_and_share_the_load(templates
     assert (found.of_one_cache >= 0.9, max(found[2:]) <= 1.25) == (True, True), found
 
 
+def test_long_documents_with_short_answers_do_not_gather_on_one_engine_beside_short_chats():
+    chance, trace = random.Random(1), []
+    for document in range(1, 100):
+        blocks = [document * 1000 + index for index in range(chance.randint(10, 100))]
+        began = chance.uniform(0, 300)
+        trace += [TraceCall(began + chance.uniform(0, 100), blocks, 10) for _ in range(chance.randint(1, 9))]
+    trace += [TraceCall(chance.uniform(0, 400), [-chat], 400) for chat in range(1, 1000)]
+    trace.sort()
+    found = replay(trace, capacity=500, prompts=[call.blocks for call in trace])
+    assert (found.of_one_cache >= 0.9, max(found[2:]) <= 1.25) == (True, True), found
+
+
+def test_a_new_engine_gets_its_part_of_new_prompts_and_takes_no_conversation_away():
+    balancer, engines = Balancer(), [Engine() for _ in range(3)]
+    homes = [balancer.choose(engines, engines, [number]) for number in range(300)]
+    engines.append(Engine())
+    assert [balancer.choose(engines, engines, [number]) for number in range(30)] == homes[:30]
+    later = [balancer.choose(engines, engines, [number]) for number in range(300, 700)]
+    assert 100 <= later.count(engines[-1]) <= 125
+
+
 @pytest.mark.slow
 def test_on_mooncakes_trace_too_where_round_robin_does_not():
     trace = read_trace(data_file("mooncake/conversation_trace.jsonl"))
