@@ -6,11 +6,13 @@ the calls and the prompt blocks that it has had lately.
 """
 
 import bisect
+import math
+import operator
 import random
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from moorage.api.v1alpha1.language_models import Balancing
 
@@ -39,12 +41,16 @@ def prefix_blocks(seed: object, parts: Iterable[bytes | memoryview]) -> list[int
     blocks: list[int] = []
     chain = hash(seed) % 2**32
     for part in parts:
+        if len(blocks) == MOST_BLOCKS:
+            break
+        if len(part) <= BLOCK_BYTES:
+            chain = zlib.crc32(part, chain)
+            blocks.append(chain)
+            continue
         end = min(len(part), (MOST_BLOCKS - len(blocks)) * BLOCK_BYTES)
         for start in range(0, end, BLOCK_BYTES):
             chain = zlib.crc32(part[start : start + BLOCK_BYTES], chain)
             blocks.append(chain)
-        if len(blocks) == MOST_BLOCKS:
-            break
     return blocks
 
 
@@ -75,106 +81,119 @@ class Engine:
     seen: SeenBlocks = field(default_factory=SeenBlocks)
     recent_calls: float = 0
     recent_blocks: float = 0
-    is_new: bool = True
-    """Until its recent counts have been given a start."""
     saturation: float = 0
     """By its own metrics. At 1 it is full."""
 
 
 E = TypeVar("E", bound=Engine)
-
-
-class _Means(NamedTuple):
-    busy: float
-    calls: float
-    blocks: float
+BUSY = operator.attrgetter("busy")
 
 
 class Balancer:
     def __init__(self) -> None:
         self.method = Balancing.PREFIX
         self._turn = 0
+        self._by_prefix = _PrefixBalancer()
 
     def choose(self, free: Sequence[E], ready: Sequence[E], blocks: Sequence[int]) -> E:
         """`free` are those of `ready` that have a place, and there is at least one."""
-        self._turn += 1
         match self.method:
             case Balancing.PREFIX:
-                return self._by_prefix(free, ready, blocks)
+                return self._by_prefix.choose(free, ready, blocks)
             case Balancing.ROUND_ROBIN:
+                self._turn += 1
                 return free[self._turn % len(free)]
             case Balancing.RANDOM:
                 return random.choice(free)
             case Balancing.POWER_OF_TWO:
                 free = random.sample(free, min(len(free), 2))
-        return min(free, key=lambda engine: engine.busy)
+        return min(free, key=BUSY)
 
-    def _by_prefix(self, free: Sequence[E], ready: Sequence[E], blocks: Sequence[int]) -> E:
-        if self._turn >= _FADE_CALLS * len(ready):
-            self._turn = 0
-            _fade(ready)
-        means = _means(ready)
-        allowed = _within_bounds(free, means, len(blocks))
-        chosen = _least_loaded(_best_matches(allowed, blocks), means, len(blocks))
-        chosen.recent_calls += 1
-        chosen.recent_blocks += len(blocks)
+
+class _PrefixBalancer:
+    def __init__(self) -> None:
+        self._ready: Sequence[Engine] = ()
+        self._until_fade = 0
+        # The means over the ready engines.
+        self._busy = 0.0
+        self._calls = 0.0
+        self._blocks = 0.0
+
+    def choose(self, free: Sequence[E], ready: Sequence[E], blocks: Sequence[int]) -> E:
+        if ready != self._ready:
+            self._take_on(ready)
+        self._busy = sum(map(BUSY, ready)) / len(ready)
+        size = len(blocks)
+        chosen = self._best(free, blocks)
+        # The best of all is nearly always within the bounds, and then no other need be tested.
+        if self._is_too_busy(chosen) or chosen.saturation >= 1 or self._has_had_too_much(chosen, size):
+            chosen = self._best(self._within_bounds(free, size), blocks)
         chosen.seen.add(blocks)
+        self._count(chosen, size)
         return chosen
 
+    def _best(self, engines: Sequence[E], blocks: Sequence[int]) -> E:
+        """The least loaded of those that match about as well as any.
 
-def _fade(ready: Sequence[Engine]) -> None:
-    for engine in ready:
-        engine.recent_calls *= _FADE_FACTOR
-        engine.recent_blocks *= _FADE_FACTOR
+        Each kind of load counts as a part of its mean, and blocks count for more the longer this prompt is.
+        So long prompts even out the blocks, and short ones the calls. By calls in flight alone, an engine
+        that is given long prompts with short answers would look idle, and get ever more of them.
+        """
+        last_first = blocks[::-1]
+        missing = [engine.seen.missing(last_first) for engine in engines]
+        most_missing = min(missing) + _LEAST_GAIN * len(blocks)
+        mean_size = (self._blocks + 1) / (self._calls + 1)
+        per_busy = 1 / (self._busy + _BUSY_SLACK)
+        per_call = 1 / (self._calls + 1)
+        per_block = len(blocks) / mean_size / (self._blocks + 1)
+        best, least = engines[0], math.inf
+        for engine, count in zip(engines, missing, strict=True):
+            if count <= most_missing:
+                load = (
+                    engine.busy * per_busy + engine.recent_calls * per_call + engine.recent_blocks * per_block
+                )
+                if load < least:
+                    best, least = engine, load
+        return best
 
+    def _within_bounds(self, engines: Sequence[E], size: int) -> Sequence[E]:
+        """Each test gives way if nothing would pass it."""
+        allowed = [engine for engine in engines if not self._is_too_busy(engine)] or engines
+        allowed = [engine for engine in allowed if engine.saturation < 1] or allowed
+        return [engine for engine in allowed if not self._has_had_too_much(engine, size)] or allowed
 
-def _means(ready: Sequence[Engine]) -> _Means:
-    """A new engine is given the mean of the others, or they would all at once be over their bounds."""
-    known = [engine for engine in ready if not engine.is_new] or ready
-    busy = 0
-    calls = blocks = 0.0
-    for engine in known:
-        busy += engine.busy
-        calls += engine.recent_calls
-        blocks += engine.recent_blocks
-    means = _Means(busy / len(ready), calls / len(known), blocks / len(known))
-    for engine in ready:
-        if engine.is_new:
-            engine.is_new = False
-            engine.recent_calls = means.calls
-            engine.recent_blocks = means.blocks
-    return means
+    def _is_too_busy(self, engine: Engine) -> bool:
+        return engine.busy >= self._busy + _BUSY_SLACK and engine.busy >= _BUSY_BOUND * self._busy
 
+    def _has_had_too_much(self, engine: Engine, size: int) -> bool:
+        if engine.recent_calls > max(_RECENT_BOUND * self._calls, _ALWAYS_ALLOWED):
+            return True
+        return engine.recent_blocks > max(_RECENT_BOUND * self._blocks, _ALWAYS_ALLOWED * size)
 
-def _within_bounds(free: Sequence[E], means: _Means, size: int) -> Sequence[E]:
-    most_busy = max(_BUSY_BOUND * means.busy, means.busy + _BUSY_SLACK)
-    most_calls = max(_RECENT_BOUND * means.calls, _ALWAYS_ALLOWED)
-    most_blocks = max(_RECENT_BOUND * means.blocks, _ALWAYS_ALLOWED * size)
-    # Each test gives way if nothing would pass it.
-    allowed = [engine for engine in free if engine.busy < most_busy] or free
-    allowed = [engine for engine in allowed if engine.saturation < 1] or allowed
-    rested = [one for one in allowed if one.recent_calls <= most_calls and one.recent_blocks <= most_blocks]
-    return rested or allowed
+    def _take_on(self, ready: Sequence[Engine]) -> None:
+        """A new engine starts at the mean, or all the others would at once be over their bounds."""
+        before = set(self._ready)
+        known = [engine for engine in ready if engine in before]
+        self._calls = sum(engine.recent_calls for engine in known) / max(len(known), 1)
+        self._blocks = sum(engine.recent_blocks for engine in known) / max(len(known), 1)
+        for engine in ready:
+            if engine not in before:
+                engine.recent_calls = self._calls
+                engine.recent_blocks = self._blocks
+        self._ready = list(ready)
 
-
-def _best_matches(allowed: Sequence[E], blocks: Sequence[int]) -> Sequence[E]:
-    last_first = blocks[::-1]
-    missing = [engine.seen.missing(last_first) for engine in allowed]
-    most_missing = min(missing) + _LEAST_GAIN * len(blocks)
-    return [engine for engine, count in zip(allowed, missing, strict=True) if count <= most_missing]
-
-
-def _least_loaded(engines: Sequence[E], means: _Means, size: int) -> E:
-    """Each kind of load counts as a part of its mean, and blocks count for more the longer this prompt is.
-
-    So long prompts even out the blocks, and short ones the calls. By calls in flight alone, an engine that is
-    given long prompts with short answers would look idle, and get ever more of them.
-    """
-    mean_size = (means.blocks + 1) / (means.calls + 1)
-    per_busy = 1 / (means.busy + _BUSY_SLACK)
-    per_call = 1 / (means.calls + 1)
-    per_block = size / mean_size / (means.blocks + 1)
-    return min(
-        engines,
-        key=lambda one: one.busy * per_busy + one.recent_calls * per_call + one.recent_blocks * per_block,
-    )
+    def _count(self, chosen: Engine, size: int) -> None:
+        count = len(self._ready)
+        chosen.recent_calls += 1
+        chosen.recent_blocks += size
+        self._calls += 1 / count
+        self._blocks += size / count
+        self._until_fade -= 1
+        if self._until_fade > 0:
+            return
+        self._until_fade = _FADE_CALLS * count
+        self._calls *= _FADE_FACTOR
+        self._blocks *= _FADE_FACTOR
+        for engine in self._ready:
+            engine.recent_calls *= _FADE_FACTOR
+            engine.recent_blocks *= _FADE_FACTOR

@@ -1,8 +1,8 @@
 """Reads a call in OpenAI's form, as far as routing and metering need. All else stays as written. Pure."""
 
-import contextlib
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
@@ -46,10 +46,12 @@ class _Conversation(msgspec.Struct):
     id: str
 
 
+_NO_OPTIONS = _StreamOptions()
 _SETTINGS = frozenset(_Settings.__struct_fields__)
 _read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _read_settings = msgspec.json.Decoder(_Settings).decode
 _read_list = msgspec.json.Decoder(list[Raw]).decode
+_read_any = msgspec.json.Decoder().decode
 _write_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -73,12 +75,12 @@ class Prompt:
         self.model = settings.model
         self.path = path
         self._session = session
-        options = settings.stream_options or _StreamOptions()
+        options = settings.stream_options or _NO_OPTIONS
         self._needs_usage_option = bool(settings.stream) and path != InferencePath.RESPONSES
         self.shows_final_usage = bool(options.include_usage) or not self._needs_usage_option
         self.shows_running_usage = bool(options.continuous_usage_stats) or not self._needs_usage_option
-        size = sum([len(fields[name]) for name in _PROMPT_FIELDS if name in fields])
-        self.input_tokens = size // BYTES_IN_A_TOKEN + 1
+        self._texts = [fields[name] for name in _PROMPT_FIELDS if name in fields]
+        self.input_tokens = sum(map(len, self._texts)) // BYTES_IN_A_TOKEN + 1
         """An estimate."""
 
     @property
@@ -103,7 +105,8 @@ class Prompt:
             return [hash((self.model, session))] * min(
                 self.input_tokens * BYTES_IN_A_TOKEN // BLOCK_BYTES + 1, MOST_BLOCKS
             )
-        return prefix_blocks((self.model, self._settings.cache_salt), self._parts())
+        parts = itertools.chain.from_iterable(map(_parts, self._texts))
+        return prefix_blocks((self.model, self._settings.cache_salt), parts)
 
     def _conversation(self) -> str:
         if "conversation" not in self._fields:
@@ -114,23 +117,22 @@ class Prompt:
             return ""
         return named.id if isinstance(named, _Conversation) else str(named)
 
-    def _parts(self) -> Iterator[bytes | memoryview]:
-        """Each message by itself, in one spelling whatever its spacing, escapes and order of keys."""
-        for name in _PROMPT_FIELDS:
-            raw = self._fields.get(name)
-            if raw is not None:
-                yield from _messages(raw)
 
-
-def _messages(raw: Raw) -> Iterable[bytes | memoryview]:
-    if len(raw) <= _LONGEST_SPLIT_BYTES and _LIST_OF_OBJECTS.match(memoryview(raw)):
-        with contextlib.suppress(*UNREADABLE):
-            return map(_canonical, _read_list(raw))
-    return [memoryview(raw)]
+def _parts(raw: Raw) -> Iterable[bytes | memoryview]:
+    """Each message by itself, in one spelling whatever its spacing, escapes and order of keys."""
+    text = memoryview(raw)
+    if len(text) > _LONGEST_SPLIT_BYTES or not _LIST_OF_OBJECTS.match(text):
+        return [text]
+    try:
+        return map(_canonical, _read_list(raw)[:MOST_BLOCKS])
+    except UNREADABLE:
+        return [text]
 
 
 def _canonical(raw: Raw) -> bytes | memoryview:
-    if len(raw) <= _LONGEST_PARSED_BYTES:
-        with contextlib.suppress(*UNREADABLE):
-            return _write_sorted(msgspec.json.decode(raw))
-    return memoryview(raw)
+    if len(raw) > _LONGEST_PARSED_BYTES:
+        return memoryview(raw)
+    try:
+        return _write_sorted(_read_any(raw))
+    except UNREADABLE:
+        return memoryview(raw)

@@ -4,7 +4,6 @@ The engine's own count is taken wherever there is one. A stream is made to carry
 caller did not ask for is taken out again.
 """
 
-import contextlib
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -69,22 +68,23 @@ class ReplyMeter:
         self._prompt = prompt
         self._held = bytearray()
         self._size = 0
-
-    @property
-    def has_output(self) -> bool:
-        return self._size > 0
+        self.has_output = False
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns what to pass on. An empty chunk is the end."""
         self._size += len(chunk)
+        self.has_output = self._size > 0
         if self._size <= _MOST_HELD_BYTES:
             self._held += chunk
         return chunk
 
     def tokens(self) -> Tokens:
-        with contextlib.suppress(*UNREADABLE):
-            if usage := _read_whole(self._held).usage:
-                return usage.tokens()
+        try:
+            usage = _read_whole(self._held).usage
+        except UNREADABLE:
+            usage = None
+        if usage:
+            return usage.tokens()
         most = self._prompt.most_output_tokens
         output = self._size // BYTES_IN_A_TOKEN
         return Tokens(self._prompt.input_tokens, 0, output if most is None else min(output, most), True)
@@ -100,10 +100,6 @@ class StreamMeter(ReplyMeter):
         self._drops_blank_line = False
         self._withheld: dict[str, Raw] = {}
         """The last chunk whose usage was taken out, while the caller is still owed a total."""
-
-    @property
-    def has_output(self) -> bool:
-        return self._pieces > 0
 
     def feed(self, chunk: bytes) -> bytes:
         self._held += chunk
@@ -133,6 +129,7 @@ class StreamMeter(ReplyMeter):
             return self._owed_total() + line if data.strip() == b"[DONE]" else line
         if event.choices or event.type.endswith(".delta"):
             self._pieces += 1
+            self.has_output = True
         self._usage = event.usage or (event.response and event.response.usage) or self._usage
         if event.usage is None:
             return line

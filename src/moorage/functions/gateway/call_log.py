@@ -7,7 +7,7 @@ import asyncio
 import bisect
 import itertools
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -68,14 +68,21 @@ class _Histogram:
             )
 
 
+class _TokenTotals(msgspec.Struct):
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+
+
 class _Series:
     def __init__(self, function: Function, version_name: str) -> None:
         self.function_key = function.key
         self.labels = (function.metadata.namespace, function.metadata.name, version_name)
-        self.statuses: Counter[int] = Counter()
+        self.statuses: dict[int, int] = defaultdict(int)
         self.latency = _Histogram()
         self.first_token = _Histogram()
-        self.tokens: Counter[tuple[str, str]] = Counter()
+        self.tokens: dict[str, _TokenTotals] = defaultdict(_TokenTotals)
+        """By model."""
 
 
 class CallLog:
@@ -110,7 +117,7 @@ class CallLog:
                     clock.now(),
                     status,
                     call.method,
-                    call.path[:_LONGEST_PATH],
+                    _loggable(call.path),
                     series.function_key,
                     call.version.metadata.name,
                     call.caller.subject,
@@ -125,18 +132,21 @@ class CallLog:
             self._of(function, None).statuses[status] += 1
         if len(self._lines) < self._room:
             named = function.key if function else ""
-            self._lines.append(_CallLine(clock.now(), status, method, path[:_LONGEST_PATH], named))
+            self._lines.append(_CallLine(clock.now(), status, method, _loggable(path), named))
 
-    def metered(self, call: Call, model: str, tokens: Tokens, first_output_at: float | None) -> None:
+    def metered(
+        self, call: Call, model: str, tokens: Tokens, first_output_at: float | None, now: float
+    ) -> None:
         """On the replica that ran it."""
         series = self._of(call.function, call.version)
-        series.tokens[model, "input"] += tokens.input
-        series.tokens[model, "cached"] += tokens.cached
-        series.tokens[model, "output"] += tokens.output
+        totals = series.tokens[model]
+        totals.input += tokens.input
+        totals.cached += tokens.cached
+        totals.output += tokens.output
         if first_output_at is not None:
             series.first_token.add(first_output_at - call.began)
         if len(self._lines) < self._room:
-            self._lines.append(_TokensLine(clock.now(), call.id, call.caller.subject, model, *tokens))
+            self._lines.append(_TokensLine(now, call.id, call.caller.subject, model, *tokens))
 
     def collect(self) -> Iterator[Metric]:
         prefix = "moorage_gateway"
@@ -153,8 +163,9 @@ class CallLog:
                 calls.add_metric((*series.labels, str(status)), count)
             series.latency.report(latency, series.labels)
             series.first_token.report(first, series.labels)
-            for labels, count in series.tokens.items():
-                tokens.add_metric((*series.labels, *labels), count)
+            for model, totals in series.tokens.items():
+                for kind, count in msgspec.structs.asdict(totals).items():
+                    tokens.add_metric((*series.labels, model, kind), count)
         yield from (calls, latency, first, tokens)
 
     async def keep_writing(self) -> None:
@@ -168,10 +179,12 @@ class CallLog:
 
     def _take(self) -> bytes:
         lines, self._lines = self._lines, []
-        for line in lines:
-            if isinstance(line, _CallLine) and not line.path.isascii():
-                line.path = ascii(line.path)[1:-1]
         return msgspec.json.Encoder().encode_lines(lines)
+
+
+def _loggable(path: str) -> str:
+    """It may hold bytes that are not UTF-8."""
+    return (path if path.isascii() else ascii(path)[1:-1])[:_LONGEST_PATH]
 
 
 def _write(text: bytes) -> None:

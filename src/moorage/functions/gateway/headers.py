@@ -1,6 +1,8 @@
 """Which headers pass through the gateway, and those that replicas say to each other."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import compress
 
 from multidict import CIMultiDict
 
@@ -16,7 +18,7 @@ MISDIRECTED = 421
 
 _HOP = ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te")
 _NOT_PASSED = frozenset((*_HOP, "trailer", "transfer-encoding", "upgrade"))
-_NOT_SENT = _NOT_PASSED | {
+_NOT_SENT = {
     "authorization",
     "host",
     "content-length",
@@ -29,17 +31,23 @@ _RESERVED = ("nvcf-", "nvcf_", "moorage-", "moorage_", ":")
 
 
 def passed(headers: Mapping[str, str], *, inward: bool = False) -> CIMultiDict[str]:
-    dropped = _NOT_SENT if inward else _NOT_PASSED
+    passes = map(_passes_inward if inward else _passes_outward, headers)
+    kept = CIMultiDict(list(compress(headers.items(), passes)))
     named = headers.get("Connection", "keep-alive")
     if named != "keep-alive":
-        dropped = dropped | {word.strip() for word in named.lower().split(",")}
-    return CIMultiDict(
-        [
-            (name, value)
-            for name, value in headers.items()
-            if (lower := name.lower()) not in dropped and not lower.startswith(_RESERVED)
-        ]
-    )
+        for name in named.split(","):
+            kept.popall(name.strip(), None)
+    return kept
+
+
+@lru_cache(maxsize=1024)
+def _passes_outward(name: str) -> bool:
+    return name.lower() not in _NOT_PASSED and not name.lower().startswith(_RESERVED)
+
+
+@lru_cache(maxsize=1024)
+def _passes_inward(name: str) -> bool:
+    return _passes_outward(name) and name.lower() not in _NOT_SENT
 
 
 def say_who_called(headers: CIMultiDict[str], address: str, host: str) -> None:

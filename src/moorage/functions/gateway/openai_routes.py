@@ -21,22 +21,22 @@ class OpenAiRoutes:
         self._calls = calls
         self._models = Models(state, authenticator)
 
-    async def infer(self, request: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+    async def infer(self, request: web.BaseRequest, caller: Caller, path: str) -> web.StreamResponse:
         calls = self._calls
         caller.need(KeyScope.INVOKE)
         body = await calls.hold(request, caller)
         try:
-            prompt = read_prompt(request.path, body, request.headers.get(SESSION, ""))
+            prompt = read_prompt(path, body, request.headers.get(SESSION, ""))
             function, prompt.model = self._models.find(caller, prompt.model)
             version_id = request.headers.get("function-version-id", "")
             call = calls.begin(request, caller, function, version_id, prompt.model)
             assert call.version.spec.llm is not None
-            check_path(call.version.spec.llm, request.method, request.path)
+            check_path(call.version.spec.llm, request.method, path)
         except BaseException:
             calls.release(caller, body)
             raise
         _, mark, query = request.raw_path.partition("?")
-        call.target = request.path + mark + query
+        call.target = path + mark + query
         call.body = body
         call.prompt = prompt
         return await calls.pass_on(request, call)

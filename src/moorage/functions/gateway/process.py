@@ -48,6 +48,8 @@ log = structlog.get_logger()
 _HOST = re.compile(r"(?:([-0-9a-f]{36})\.)?([-0-9a-f]{36})\.invocation\.")
 _QUIET_SECONDS = 0.5
 _SPARE_CONNECTIONS = 100
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""Calls leave no cycles, and with Python's own number a few dozen open calls set off a collection."""
 
 
 class Gateway(Collector):
@@ -128,9 +130,9 @@ class Gateway(Collector):
                 if any(one.spec.llm and one.deployment for one in self.state.versions_of(only)):
                     return self._openai.models(request, caller, only)
             return await self.calls.direct(request, caller, function, version)
-        path = request.path
+        path = request.raw_path if request.raw_path in PATHS else request.path
         if path in PATHS and request.method == "POST":
-            return await self._openai.infer(request, await self.authenticator.caller(authorization))
+            return await self._openai.infer(request, await self.authenticator.caller(authorization), path)
         if f"{path}/".startswith(f"{MODELS}/") and request.method == "GET":
             return self._openai.models(request, await self.authenticator.caller(authorization))
         known = path in PATHS or path == MODELS
@@ -223,6 +225,7 @@ async def run_gateway(
         stack.push_async_callback(gateway.owners.leave)
         log.info("serving", url=gateway.owners.me.url, replica=gateway.owners.name)
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         work = (
             *(informer.run() for informer in informers),
             gateway.owners.work.run(),

@@ -1,15 +1,12 @@
 """One version's queue: calls in order of arrival, and each instance's free places."""
 
 import asyncio
-import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from moorage.functions.decisions.balancing import Balancer, Engine, SeenBlocks
+from moorage.functions.decisions.balancing import BUSY, Balancer, Engine, SeenBlocks
 from moorage.functions.gateway.rates import RateMeter, TokenMeter
-
-_BUSY = operator.attrgetter("busy")
 
 
 @dataclass(slots=True, eq=False)
@@ -161,7 +158,7 @@ class CallQueue:
         free = [worker for worker in ready if worker.busy < worker.places]
         if not free:
             return None
-        chosen = self.balancer.choose(free, ready, blocks) if self.balancer else min(free, key=_BUSY)
+        chosen = self.balancer.choose(free, ready, blocks) if self.balancer else min(free, key=BUSY)
         chosen.busy += 1
         self.running += 1
         return chosen

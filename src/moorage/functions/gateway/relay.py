@@ -30,6 +30,8 @@ from moorage.http.connection_pool import NotSentError
 
 R = TypeVar("R")
 
+_Shares = tuple[list[FunctionVersion], list[int] | None]
+
 _MOST_REFUSALS = 5
 _RETRY_SECONDS = 10
 
@@ -42,8 +44,8 @@ class Relay:
         self._authenticator = authenticator
         self._owners = owners
         self._settings = settings
-        self._shares: dict[str, tuple[list[FunctionVersion], list[int] | None]] = {}
-        """By function, until any function or version changes."""
+        self._shares: dict[tuple[str, str], _Shares] = {}
+        """By function and model, until any function or version changes."""
         state.functions.subscribe(lambda old, new: self._shares.clear())
         state.versions.subscribe(lambda old, new: self._shares.clear())
 
@@ -58,19 +60,25 @@ class Relay:
             raise self._nobody_takes(function, pinned, model)
         return takers[0] if len(takers) == 1 else random.choices(takers, weights)[0]
 
-    def _takers(self, function: Function, model: str) -> tuple[list[FunctionVersion], list[int] | None]:
-        shares = self._shares.get(function.metadata.uid)
+    def _takers(self, function: Function, model: str) -> _Shares:
+        key = (function.metadata.uid, model)
+        shares = self._shares.get(key)
         if shares is None:
-            shares = call_shares(function, self._state.versions_of(function))
-            self._shares[function.metadata.uid] = shares
-        takers, weights = shares
+            shares = self._find_takers(function, model)
+            # A caller can make up any number of models that nobody serves.
+            if shares[0]:
+                self._shares[key] = shares
+        return shares
+
+    def _find_takers(self, function: Function, model: str) -> _Shares:
+        versions = self._state.versions_of(function)
+        takers, weights = call_shares(function, versions)
         if not model or not takers:
-            return shares
+            return takers, weights
         kept = [index for index, version in enumerate(takers) if serves(version, model)]
         if kept:
             return [takers[index] for index in kept], weights and [weights[index] for index in kept]
         # Only the version that is on trial has a model that an edit has just added.
-        versions = self._state.versions_of(function)
         return [one for one in versions if one.on_trial and takes_calls(one) and serves(one, model)], None
 
     def _nobody_takes(self, function: Function, pinned: FunctionVersion | None, model: str) -> ProblemError:

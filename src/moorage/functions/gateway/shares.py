@@ -1,6 +1,6 @@
 """A limit that teams share. One team may fill it, and each of the others still has a part of its own."""
 
-from collections import Counter
+from collections import defaultdict
 
 _OWN_PART = 1 / 16
 _RESERVE = 1 / 2
@@ -11,7 +11,7 @@ class SharedLimit:
         """Past `limit`, a team that holds little draws on a reserve, which is half as large again."""
         self._limit = limit
         self._own_part = max(limit * _OWN_PART, min(least_part, limit * _RESERVE))
-        self._by_team: Counter[str] = Counter()
+        self._by_team: dict[str, int] = defaultdict(int)
         self.total = 0
 
     def allows(self, team: str, more: int) -> bool:

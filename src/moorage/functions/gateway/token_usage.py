@@ -46,9 +46,10 @@ class TokenUsage:
     def count(self, call: Call, model: str, tokens: Tokens, first_output_at: float | None) -> None:
         if call.reservation:
             call.reservation.settle(tokens.input + tokens.output)
-        self._call_log.metered(call, model, tokens, first_output_at)
+        now = clock.now()
+        self._call_log.metered(call, model, tokens, first_output_at, now)
         team = call.caller.account or self._authenticator.account(call.version.metadata.namespace)
-        count, record = self._count_for(team, call.caller.subject, model)
+        count, record = self._count_for(team, call.caller.subject, model, now)
         count.calls += 1
         count.input_tokens += tokens.input
         count.cached_tokens += tokens.cached
@@ -56,8 +57,8 @@ class TokenUsage:
         count.estimated_calls += tokens.is_estimate
         self._unsaved[record.metadata.name] = record
 
-    def _count_for(self, team: str, key: str, model: str) -> tuple[TokenCount, TokenRecord]:
-        today = int(clock.now() // _DAY_SECONDS)
+    def _count_for(self, team: str, key: str, model: str, now: float) -> tuple[TokenCount, TokenRecord]:
+        today = int(now // _DAY_SECONDS)
         if today != self._day:
             self._day = today
             self._counts = {}
