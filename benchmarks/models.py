@@ -55,10 +55,10 @@ def hits(options):
             print(f"{capacity} blocks each, {method}: {replay(trace, method, len(HOSTS), capacity, prompts)}")
 
 
-async def deploy(serving, name, port, **spec):
+async def deploy(serving, name, port, namespace="default", **spec):
     """A function with an instance at each of HOSTS. Returns its id."""
     cluster, scale = serving.cluster, {"min": len(HOSTS), "max": len(HOSTS), "concurrency": 256}
-    stored = await cluster.create(function(name, scale=scale, inference={"port": port}, **spec))
+    stored = await cluster.create(function(name, namespace, scale=scale, inference={"port": port}, **spec))
 
     async def pods():
         found = [
@@ -73,8 +73,8 @@ async def deploy(serving, name, port, **spec):
     return stored["metadata"]["uid"]
 
 
-async def caller_headers(serving):
-    key = await serving.key("default", "bench", [KeyScope.INVOKE])
+async def caller_headers(serving, namespace="default"):
+    key = await serving.key(namespace, "bench", [KeyScope.INVOKE])
     return {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
 
@@ -103,8 +103,8 @@ def post_script(folder, **fields):
     return f"--script={script}"
 
 
-async def start_router(serving, program, port):
-    """With its own defaults for routing by cache."""
+async def start_router(serving, program, port, flags):
+    """Routing by cache, with its own defaults but for `flags`."""
     own_port, cluster = free_port(), serving.cluster
     command = [
         program,
@@ -118,7 +118,7 @@ async def start_router(serving, program, port):
         "--prometheus-host=127.0.0.1",
         f"--prometheus-port={free_port()}",
     ]
-    command += ["--worker-urls", *(f"http://{host}:{port}" for host in HOSTS)]
+    command += [*flags, "--worker-urls", *(f"http://{host}:{port}" for host in HOSTS)]
     # It would look for the model's tokenizer on Hugging Face.
     offline = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     process = cluster.run(ChildProcess(program.name, command, cluster.logs / f"{program.name}.txt", offline))
@@ -159,7 +159,9 @@ async def live(serving, options):
 
     for program in (None, *options.router):
         url, process = (
-            await start_router(serving, program, port) if program else (serving.gateways[0].url, None)
+            await start_router(serving, program, port, options.router_flag)
+            if program
+            else (serving.gateways[0].url, None)
         )
         engines.update({host: SimulatedEngine(options.blocks[0]) for host in HOSTS})
         began = time.monotonic()
@@ -177,17 +179,25 @@ async def live(serving, options):
 async def speed(serving, options):
     cluster, port = serving.cluster, start_instant_engines(serving.cluster)
     plain = await deploy(serving, "plain", port)
-    await deploy(serving, "llm", port, llm={"models": ["m"], "tokenRateLimit": "999999999999-M"})
+    await deploy(serving, "llm", port, llm={"models": ["m"]})
+    await cluster.namespace("limited")
+    await deploy(
+        serving, "limited", port, "limited", llm={"models": ["m"], "tokenRateLimit": "999999999999-M"}
+    )
     key = await caller_headers(serving)
     gateway = serving.gateways[0]
     paths = {
         "no proxy": (f"http://{HOSTS[0]}:{port}", key, None),
         "plain": (gateway.url, key | {"function-id": plain}, gateway),
         "routed and metered": (gateway.url, key, gateway),
+        "with a token limit too": (gateway.url, await caller_headers(serving, "limited"), gateway),
     }
     for program in options.router:
-        url, process = await start_router(serving, program, port)
+        url, process = await start_router(serving, program, port, options.router_flag)
         paths[program.name] = (url, key, process)
+    # The gateway takes its queues before there is another that could.
+    for url, headers, _ in paths.values():
+        await call_once(serving, url, headers)
     if options.before:
         before = await serving.start_gateway(env={"PYTHONPATH": str(options.before)})
         paths["plain, before"] = (
@@ -195,17 +205,17 @@ async def speed(serving, options):
             key | {"function-id": await owned_by(serving, before, port)},
             before,
         )
-    for name, (url, headers, _) in paths.items():
-        async with serving.session.post(
-            url + PATH, json={"model": "m", "prompt": "a"}, headers=headers
-        ) as reply:
-            assert reply.status == 200, (name, await reply.text())
     for size in options.prompt_bytes:
         print(f"Prompts of {size} bytes")
         compare(paths, post_script(cluster.logs, prompt="word " * (size // 5)), options)
     print("A chat of 40 messages of 250 bytes")
     chat = post_script(cluster.logs, prompt="", messages=messages(40, 250))
     compare({name: paths[name] for name in ("no proxy", "plain", "routed and metered")}, chat, options)
+
+
+async def call_once(serving, url, headers):
+    async with serving.session.post(url + PATH, json={"model": "m", "prompt": "a"}, headers=headers) as reply:
+        assert reply.status == 200, await reply.text()
 
 
 def messages(count, size):
@@ -308,6 +318,7 @@ def main():
         "--blocks", type=int, nargs="+", default=[2000, 500, 8000], help="Of 512 tokens, in each engine."
     )
     parser.add_argument("--router", type=Path, action="append", default=[])
+    parser.add_argument("--router-flag", action="append", default=[], help="Passed on to each router.")
     parser.add_argument("--speed", type=float, default=30, help="How much faster than it was recorded.")
     parser.add_argument("--before", type=Path)
     parser.add_argument("--prompt-bytes", type=int, nargs="+", default=[1000, 48_000])

@@ -86,7 +86,7 @@ class Engine:
 
 
 E = TypeVar("E", bound=Engine)
-BUSY = operator.attrgetter("busy")
+_BUSY = operator.attrgetter("busy")
 
 
 class Balancer:
@@ -107,7 +107,7 @@ class Balancer:
                 return random.choice(free)
             case Balancing.POWER_OF_TWO:
                 free = random.sample(free, min(len(free), 2))
-        return min(free, key=BUSY)
+        return min(free, key=_BUSY)
 
 
 class _PrefixBalancer:
@@ -122,7 +122,7 @@ class _PrefixBalancer:
     def choose(self, free: Sequence[E], ready: Sequence[E], blocks: Sequence[int]) -> E:
         if ready != self._ready:
             self._take_on(ready)
-        self._busy = sum(map(BUSY, ready)) / len(ready)
+        self._busy = sum(map(_BUSY, ready)) / len(ready)
         size = len(blocks)
         chosen = self._best(free, blocks)
         # The best of all is nearly always within the bounds, and then no other need be tested.

@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from moorage.functions.decisions.balancing import BUSY, Balancer, Engine, SeenBlocks
+from moorage.functions.decisions.balancing import Balancer, Engine, SeenBlocks
 from moorage.functions.gateway.rates import RateMeter, TokenMeter
 
 
@@ -154,11 +154,22 @@ class CallQueue:
         return self._engine_counts.add(now, min(self.engines_wanted, self.demand), seconds)
 
     def _occupy(self, blocks: Sequence[int]) -> Worker | None:
+        chosen = self._balanced(self.balancer, blocks) if self.balancer else self._least_busy()
+        if chosen:
+            chosen.busy += 1
+            self.running += 1
+        return chosen
+
+    def _least_busy(self) -> Worker | None:
+        best = None
+        for worker in self.workers.values():
+            if best and best.busy <= worker.busy:
+                continue
+            if worker.url and not worker.resting and worker.busy < worker.places:
+                best = worker
+        return best
+
+    def _balanced(self, balancer: Balancer, blocks: Sequence[int]) -> Worker | None:
         ready = [worker for worker in self.workers.values() if worker.url and not worker.resting]
         free = [worker for worker in ready if worker.busy < worker.places]
-        if not free:
-            return None
-        chosen = self.balancer.choose(free, ready, blocks) if self.balancer else min(free, key=BUSY)
-        chosen.busy += 1
-        self.running += 1
-        return chosen
+        return balancer.choose(free, ready, blocks) if free else None
