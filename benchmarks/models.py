@@ -13,6 +13,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import statistics
 import tempfile
 import time
@@ -79,6 +80,8 @@ async def caller_headers(serving, namespace="default"):
 
 
 async def serve_engines(handle, port):
+    # The routers try gRPC on each engine first, which aiohttp would log.
+    logging.getLogger("aiohttp.server").disabled = True
     runner = web.ServerRunner(web.Server(handle, access_log=None, handler_cancellation=True))
     await runner.setup()
     for host in HOSTS:

@@ -22,7 +22,7 @@ from moorage.functions.commands.listing import rows
 from moorage.functions.commands.lookup import Found, select
 from moorage.functions.controllers.edits import new_deployment
 from moorage.functions.decisions.pods import check_limits
-from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
+from moorage.functions.decisions.traffic import APPLIED, TrafficSplit, call_shares
 
 
 def version(name, state="active", namespace="a"):
@@ -47,6 +47,16 @@ def split(traffic, versions, kept=()):
 
 def takers(found):
     return [one.metadata.name for one in found.takers()[0]]
+
+
+@pytest.mark.parametrize(
+    ("phase", "queues"), [(Phase.DEPLOYING, True), (Phase.DEGRADED, True), (Phase.ERROR, False)]
+)
+def test_calls_queue_for_a_version_with_no_instance_yet_unless_another_can_answer(phase, queues):
+    function, empty, able = Function(ObjectMeta("f"), FunctionSpec()), version("empty"), version("able")
+    empty.status.phase, empty.status.deployment_id = phase, empty.spec.deployment.id
+    assert call_shares(function, [empty])[0] == ([empty] if queues else [])
+    assert call_shares(function, [empty, able])[0] == [able]
 
 
 @pytest.mark.parametrize(
