@@ -59,6 +59,11 @@ def test_a_body_that_is_no_call_is_refused_without_being_quoted(body):
     assert "private" not in str(refusal.value)
 
 
+def test_a_body_of_too_many_fields_is_refused_before_it_is_parsed():
+    with pytest.raises(InputError, match="over 200000 fields"):
+        Prompt(CHAT, b'{"model": "m"' + b', "a": 0' * 200_000 + b"}")
+
+
 def test_a_body_is_refused_when_it_is_read_or_not_at_all():
     with pytest.raises(InputError):
         Prompt(CHAT, b'{"model": "m", "stream": true, "stream_options": {"\xff": 1}}')

@@ -19,6 +19,8 @@ _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
 # Parsing more would hold up other calls. Past these, the bytes count as they were written.
 _LONGEST_SPLIT_BYTES = 2 * 2**20
 _LONGEST_PARSED_BYTES = 2**14
+_MOST_FIELDS = 200_000
+"""Reading a million would hold up every other call for a second."""
 _LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 _ASK_FOR_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 
@@ -60,6 +62,8 @@ class Prompt:
 
     def __init__(self, path: str, body: bytes, session: str = "") -> None:
         """Raises InputError, which quotes nothing of the body."""
+        if len(body) > _MOST_FIELDS and body.count(b":") > _MOST_FIELDS:
+            raise InputError(f"the body has over {_MOST_FIELDS} fields, counted by its colons")
         try:
             self._fields = fields = _read_fields(body)
             # The prompt is nearly all of the body, and is not gone through a second time.
