@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from itertools import compress
 
 from multidict import CIMultiDict
 
@@ -31,8 +30,8 @@ _RESERVED = ("nvcf-", "nvcf_", "moorage-", "moorage_", ":")
 
 
 def passed(headers: Mapping[str, str], *, inward: bool = False) -> CIMultiDict[str]:
-    passes = map(_passes_inward if inward else _passes_outward, headers)
-    kept = CIMultiDict(list(compress(headers.items(), passes)))
+    passes = _passes_inward if inward else _passes_outward
+    kept = CIMultiDict([header for header in headers.items() if passes(header[0])])
     named = headers.get("Connection", "keep-alive")
     if named != "keep-alive":
         for name in named.split(","):
