@@ -277,6 +277,11 @@ rules:
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
+    resources: ["registrylogins"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
     resources: ["functionversions"]
     verbs: ["create", "update", "patch", "delete"]
   {{- end }}
@@ -299,6 +304,11 @@ rules:
   - apiGroups: [""]
     resources: ["pods"]
     verbs: ["create", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
+  - apiGroups: [""]
+    resources: ["pods/log"]
+    verbs: ["get"]
   {{- end }}
   {{- if and .Values.functions.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
