@@ -461,7 +461,7 @@ async def test_a_member_that_a_budget_holds_back_does_not_keep_room_idle_for_eve
 async def test_deleting_a_node_does_not_put_its_broken_card_back_in_use(stage):
     shop = await open_workshop(stage, EVICT)
     await shop.xid("a", 0, 95)
-    await shop.reaches("NeedsPerson")
+    await shop.reaches("Drained")
     report = shop.node("a")["metadata"]["annotations"][AGENT_REPORT]
     boot = shop.node("a")["status"].get("nodeInfo", {})
 
@@ -470,5 +470,5 @@ async def test_deleting_a_node_does_not_put_its_broken_card_back_in_use(stage):
     again = node("a", 2, annotations={AGENT_REPORT: report})
     await stage.create(again | {"status": again["status"] | {"nodeInfo": boot}})
 
-    await shop.reaches("NeedsPerson")
-    assert [len(shop.faults(phase)) for phase in ("Released", "NeedsPerson")] == [1, 1]
+    await shop.reaches("Drained")
+    assert [len(shop.faults(phase)) for phase in ("Released", "Drained")] == [1, 1]

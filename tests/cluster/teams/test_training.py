@@ -64,7 +64,7 @@ async def test_a_job_takes_one_rack_in_rank_order_or_waits_and_a_lost_member_get
     await cluster.create(job("kueues", 16, {closeness.KUEUE_REQUIRED: "rack"}))
     first, *_ = await pods_of_job(cluster, "kueues", 16, bound=False)
     await cluster.waiting(first.metadata.name, saying="in one rack")
-    _, out, _ = await cluster.moorage("explain", "job/kueues")
+    _, out, _ = await cluster.moorage("explain", "job/kueues", "--set", FROM_OWNERS)
     assert "needs 16 members at once, in one rack" in out and "NodeAffinityMismatch" not in out
 
     rack = dict(zip(("block", "rack"), ours[3].spec.node_name.split("."), strict=False))

@@ -106,7 +106,7 @@ def _best_host(run: PipelineRun) -> Placement | Refusal:
                 cycle_state, host_state, cycle_state.ranking.preferred_cards(row)
             )
             if isinstance(fitted, Rejection):
-                reasons.append(fitted.reason)
+                reasons.append(Reason.KEPT if _is_only_kept_off(run, host_state) else fitted.reason)
                 continue
             scores = {name: float(part[row]) for name, part in parts.items()}
             leave_by = _next_start(host_state, cycle_state.window.end)
@@ -120,6 +120,17 @@ def _best_host(run: PipelineRun) -> Placement | Refusal:
                 leave_by,
             )
     return Refusal(_tally(hosts, pipeline_masks + room_masks, Counter(reasons)), filtered.copy())
+
+
+def _is_only_kept_off(run: PipelineRun, host_state: HostState) -> bool:
+    """Whether the host would take the request, but for the part of it that is kept for earlier work."""
+    usual = run.cycle_state
+    if not any(host_state.host.name in reservation.amounts for reservation in usual.reserved.backfill):
+        return False
+    with_nothing_kept = CycleState(usual.view, usual.request, usual.listers, usual.subject)
+    return not isinstance(
+        next(run.rejections(host_state), None) or fit(with_nothing_kept, host_state), Rejection
+    )
 
 
 def _passing(hosts: Mask, masks: list[FilterMask]) -> Mask:
