@@ -27,6 +27,7 @@ def _schema():
     schemas["GpuConfig"]["properties"] |= {
         name: {"type": "integer"} for name in ("minRamPerGpu", "minVcpuCountPerGpu")
     }
+    schemas["GpuConfig"]["properties"]["minCudaVersion"] = {"type": "string"}
     document["paths"]["/v2/pods"]["get"].setdefault("parameters", []).extend(
         [
             {"name": "limit", "in": "query", "schema": {"type": "integer", "maximum": 1000}},

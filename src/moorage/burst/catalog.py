@@ -14,6 +14,8 @@ BUILT_IN = Path(__file__).with_name("catalogs")
 CPU, MEMORY = "cpu", "memory"
 """Accelerator types that are none: the price of one vCPU, and of one GiB."""
 MOST_ROWS = 5000
+LIVE = "live"
+"""The date of a price that the provider itself has given."""
 
 _REQUIRED = ("accelerator_type", "capacity_type", "price_per_hour", "available")
 _OPTIONAL = ("accelerator_id", "gpu_count", "memory_gib", "vcpus", "ram_gib", "region", "updated")

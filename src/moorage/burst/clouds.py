@@ -60,6 +60,7 @@ class Cloud:
         """Whether the first listing has been tried. Until then, nothing is decided about this provider."""
         self.fresh = False
         """Whether the latest listing succeeded."""
+        self.deletions = 0
         self.errors: Counter[str] = Counter()
         self._installation, self._settings = installation, settings
         self._unregistered = self._bad_catalog = self._unreachable = ""
@@ -99,30 +100,36 @@ class Cloud:
     def note_deleted(self, instance_id: str) -> None:
         """A listing that was under way may still show it."""
         self._deleted[instance_id] = clock.now()
+        self.deletions += 1
 
     def is_deleted(self, instance_id: str) -> bool:
         return self._deleted.get(instance_id, -math.inf) >= self.observed.began
 
-    async def run(
-        self, regions: Callable[["Cloud"], Collection[str]], polled: Callable[["Cloud"], None]
-    ) -> None:
+    async def load(self) -> Provider | None:
         try:
-            self.provider = provider = await asyncio.to_thread(
+            self.provider = await asyncio.to_thread(
                 load_provider, self.name, self._installation, self._settings
             )
         except Exception as error:
             self._unregistered = str(error) if isinstance(error, MoorageError) else type(error).__name__
             self.known = True
             log.warning("provider is skipped", provider=self.name, reason=self._unregistered)
+        return self.provider
+
+    async def run(
+        self, regions: Callable[["Cloud"], Collection[str]], polled: Callable[["Cloud"], None]
+    ) -> None:
+        provider = await self.load()
+        if provider is None:
             polled(self)
             return
         seconds, priced = self._settings.poll_seconds or provider.capabilities.poll_seconds, False
         try:
             while True:
                 for poll in range(_POLLS_PER_CHORE):
-                    self.fresh = listed = await self._list(regions(self))
+                    self.fresh = listed = await self.refresh_listing(regions(self))
                     if not poll or (listed and not priced):
-                        priced = await self._price()
+                        priced = await self.refresh_prices()
                     self.known = True
                     polled(self)
                     if listed and poll == _POLLS_PER_CHORE - 1:
@@ -131,7 +138,7 @@ class Cloud:
         finally:
             await provider.close()
 
-    async def _list(self, regions: Collection[str]) -> bool:
+    async def refresh_listing(self, regions: Collection[str]) -> bool:
         began = clock.now()
         try:
             async with self.calling() as provider:
@@ -153,7 +160,7 @@ class Cloud:
         ours.sort(key=lambda instance: (instance.state is not State.GONE, instance.state is State.RUNNING))
         return ObservedCloud(began, {i.id: i for i in ours}, {i.name: i for i in ours}, listing.unlisted)
 
-    async def _price(self) -> bool:
+    async def refresh_prices(self) -> bool:
         """Returns whether there is no need to try again soon."""
         try:
             catalog = await asyncio.to_thread(

@@ -11,6 +11,7 @@ from moorage.api.v1alpha1.pools import NODE_POOL_DEFINITION, NODE_POOLS
 from moorage.api.v1alpha1.routing import wanted_pool
 from moorage.api.v1alpha1.sandboxes import SANDBOX_DEFINITION, SANDBOX_SET_DEFINITION, SANDBOX_SETS, SANDBOXES
 from moorage.burst.commands.convert import CONVERTERS
+from moorage.burst.decisions.routing import why_never
 from moorage.burst.leader import run_burst
 from moorage.burst.reports.dashboard_rows import pool_spend, rentals
 from moorage.burst.reports.explain import audit_burst, explain_burst
@@ -35,7 +36,7 @@ class BurstComponent(Component):
         Rule(GROUP, ("sandboxes",), ("create", "delete")),
         Rule(GROUP, tuple(f"{kind.plural}/status" for kind in _KINDS), ("update", "patch")),
         Rule("", ("pods",), ("create", "patch", "delete")),
-        Rule("", ("pods/binding",), ("create",)),
+        Rule("", ("pods/binding", "pods/eviction"), ("create",)),
         Rule("", ("pods/status", "nodes/status"), ("patch",)),
         Rule("", ("nodes",), ("create", "delete")),
         Rule("", ("secrets",), ("get", "create", "update")),
@@ -63,7 +64,8 @@ class BurstComponent(Component):
         claims = runtime.informer(NODE_CLAIMS).items.values()
         claim = next((claim for claim in claims if claim.spec.pod_ref.uid == pod.metadata.uid), None)
         pool = runtime.informer(NODE_POOLS).get(wanted_pool(pod) or "")
-        return list(explain_burst(pod, claim, pool, clock.now()))
+        never = why_never(pod, runtime.scheduler_names, runtime.gang_of(pod))
+        return list(explain_burst(pod, claim, pool, clock.now(), never))
 
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from moorage.api.k8s.nodes import NAMESPACES
 from moorage.burst.clouds import Cloud
 from moorage.burst.controllers.claims import ClaimController
+from moorage.burst.controllers.homecoming import HomecomingController
 from moorage.burst.controllers.orphans import OrphanController
 from moorage.burst.controllers.pods import PodController
 from moorage.burst.controllers.pools import PoolController
@@ -26,6 +27,7 @@ async def run_burst(runtime: Runtime, settings: BurstSettings, scheduler_names: 
     orphan_controller, kubelet, named = OrphanController(state), Kubelet(state), dict[str, set[str]]()
     claims, pods = ClaimController(state), PodController(state, scheduler_names)
     sandboxes = SandboxController(runtime, scheduler_names[0])
+    homecoming = HomecomingController(state)
     runtime.metrics.register(BurstCollector(state, orphan_controller))
 
     def regions(cloud: Cloud) -> Collection[str]:
@@ -49,6 +51,7 @@ async def run_burst(runtime: Runtime, settings: BurstSettings, scheduler_names: 
                 orphan_controller.work.queue.add(cloud.name)
             claims.wake_all()
             pools.wake_all()
+            homecoming.wake()
 
         for part in (
             claims.work,
@@ -56,6 +59,7 @@ async def run_burst(runtime: Runtime, settings: BurstSettings, scheduler_names: 
             pools.work,
             pools.node_work,
             orphan_controller.work,
+            homecoming.work,
             sandboxes.work,
             sandboxes.set_work,
         ):

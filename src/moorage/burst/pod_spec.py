@@ -7,6 +7,8 @@ import msgspec
 from moorage.api.k8s.pods import Named, Resources
 from moorage.api.meta import Kind, Object, Wire
 
+_DEFAULT_MODE = 0o644
+
 
 class KeyRef(Wire):
     name: str = ""
@@ -54,6 +56,75 @@ class Probe(Wire):
     grpc: ProbeTarget | None = None
 
 
+class ResourceRef(Wire):
+    resource: str
+    divisor: str = "1"
+
+
+class Item(Wire):
+    """One file of a volume: a key of a ConfigMap or a Secret, or a field of the pod."""
+
+    path: str
+    key: str = ""
+    mode: int | None = None
+    field_ref: FieldRef | None = None
+    resource_field_ref: ResourceRef | None = None
+
+
+class FileSource(Wire):
+    name: str = ""
+    secret_name: str = ""
+    optional: bool = False
+    items: tuple[Item, ...] = ()
+    default_mode: int = _DEFAULT_MODE
+
+
+class Projection(Wire):
+    config_map: FileSource | None = None
+    secret: FileSource | None = None
+    downward_api: FileSource | None = msgspec.field(name="downwardAPI", default=None)
+
+    @property
+    def source(self) -> FileSource | None:
+        """None for what only a kubelet can supply, such as a service account's token."""
+        return self.config_map or self.secret or self.downward_api
+
+
+class Projected(Wire):
+    sources: tuple[Projection, ...] | None = None
+    default_mode: int = _DEFAULT_MODE
+
+
+class EmptyDir(Wire):
+    medium: str = ""
+
+
+class ClaimRef(Wire):
+    claim_name: str
+    read_only: bool = False
+
+
+class FullVolume(Projection, kw_only=True):
+    name: str
+    projected: Projected | None = None
+    empty_dir: EmptyDir | None = None
+    persistent_volume_claim: ClaimRef | None = None
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        if self.projected:
+            return self.projected.sources or ()
+        return (self,) if self.source else ()
+
+
+class VolumeMount(Wire):
+    name: str
+    mount_path: str
+    sub_path: str = ""
+    sub_path_expr: str = ""
+    read_only: bool = False
+
+
 class FullContainer(Wire):
     name: str
     image: str = ""
@@ -63,6 +134,8 @@ class FullContainer(Wire):
     env: tuple[EnvVar, ...] = ()
     env_from: tuple[EnvSource, ...] = ()
     ports: tuple[DeclaredPort, ...] = ()
+    volume_mounts: tuple[VolumeMount, ...] = ()
+    volume_devices: tuple[Named, ...] = ()
     resources: Resources = msgspec.field(default_factory=Resources)
     readiness_probe: Probe | None = None
     liveness_probe: Any = None
@@ -75,7 +148,7 @@ class FullContainer(Wire):
 class FullSpec(Wire):
     containers: tuple[FullContainer, ...]
     init_containers: tuple[Named, ...] = ()
-    volumes: tuple[dict[str, Any], ...] = ()
+    volumes: tuple[FullVolume, ...] = ()
     node_name: str = ""
     restart_policy: str = "Always"
     active_deadline_seconds: int | None = None

@@ -4,6 +4,7 @@ A provider translates, and keeps no record. The controller never asks twice unde
 not be idempotent; it must only put the name where `instances` finds it again, and must never retry by itself.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from moorage.api.v1alpha1.pools import Egress, Scope, Tier
 from moorage.api.v1alpha1.routing import WITHOUT
 from moorage.burst.catalog import CPU, Price
 from moorage.burst.identity import Installation
-from moorage.burst.workload import Workload
+from moorage.burst.workload import Port, Workload
 from moorage.errors import InputError, MoorageError
 from moorage.runtime.settings import Section
 
@@ -40,6 +41,8 @@ class Fault(StrEnum):
     """This offer is refused to this pod, for now."""
     REJECTED = "Rejected"
     """This offer is refused to this pod, for a reason that is not recognised."""
+    UNEXPLAINED = "Unexplained"
+    """Refused in words that could mean a shortage as well as a bad request. It is tried again later."""
     UNKNOWN = "Unknown"
 
 
@@ -74,6 +77,12 @@ class Instance:
     exit_code: int | None = None
     fault: Fault | None = None
     message: str = ""
+    public_ports: Mapping[int, str] = field(default_factory=dict)
+    """HOST:PORT by the container's port, where the provider maps them."""
+    pending_at: float = math.inf
+    """For a provider that has to look: the last time at which it saw that nothing had started."""
+    may_have_run: bool = False
+    """For one that is gone with no exit code: whether its command may have run unseen."""
 
 
 class Listing(NamedTuple):
@@ -102,6 +111,7 @@ class Capabilities:
     connect: bool = False
     poll_seconds: float = 15
     create_seconds: float = 90
+    volumes: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,26 @@ class Process(Protocol):
         """Empty data closes stdin."""
 
     async def wait(self) -> int: ...
+
+
+class Doubts:
+    """What `moorage burst check` finds out about a provider, beyond whether a job works there.
+
+    Each method gives answers by question.
+    """
+
+    ports: tuple[Port, ...] = ()
+    """To publish on the check's instance."""
+
+    async def before(self, order: Order) -> Mapping[str, str]:
+        return {}
+
+    async def during(self, instance: Instance) -> Mapping[str, str]:
+        """At each poll, until the job has ended."""
+        return {}
+
+    async def after(self, instance: Instance) -> Mapping[str, str]:
+        return {}
 
 
 class Provider(ABC):
@@ -164,7 +194,10 @@ class Provider(ABC):
         return price.hourly_usd * (1 if price.gpu_count else max(units, 1))
 
     def objection(self, workload: Workload) -> str:
-        """What this provider cannot honour, if anything."""
+        """What this provider cannot honour, if anything.
+
+        It is asked when offers are ranked, and again once the workload has its variables and files.
+        """
         if workload.readiness:
             return f"it runs no readinessProbe. If the pod can do without, annotate it {WITHOUT}."
         return ""
@@ -185,6 +218,9 @@ class Provider(ABC):
     async def connect(self, instance_id: str, port: int, *, public: bool) -> tuple[str, str]:
         """A URL for the port, and the token that it needs, if any."""
         raise NotImplementedError
+
+    def doubts(self) -> Doubts:
+        return Doubts()
 
     async def tidy(self) -> None:  # noqa: B027
         """Remove what was made beside instances and is no longer used. It follows a listing."""

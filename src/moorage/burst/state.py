@@ -6,7 +6,7 @@ an offer counts from the moment that it is chosen.
 
 import asyncio
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import structlog
@@ -17,17 +17,22 @@ from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, ClaimStatus, NodeClaim
 from moorage.api.v1alpha1.pools import NODE_POOLS, Block, Failover, NodePool, Scope
 from moorage.burst.clouds import Cloud
+from moorage.burst.decisions import budgets
 from moorage.burst.decisions.blocks import instant, merged
-from moorage.burst.decisions.offers import Offer, PoolUsage
+from moorage.burst.decisions.budgets import PoolUsage
+from moorage.burst.decisions.offers import Offer
+from moorage.burst.decisions.shortages import Shortages
 from moorage.burst.decisions.transitions import finished
 from moorage.burst.identity import Installation
 from moorage.burst.provider import Instance, State
 from moorage.burst.settings import BurstSettings
+from moorage.burst.timings import Timings
 from moorage.kube.errors import KubeError, NotLeadingError, RefusedError
 from moorage.kube.reconciler import write_status
 from moorage.runtime.runtime import Runtime
 
 log = structlog.get_logger()
+
 
 
 class BurstState:
@@ -42,6 +47,16 @@ class BurstState:
         self.unstarted: asyncio.Queue[Cloud] = asyncio.Queue()
         stored = (block for pool in self.pools.items.values() for block in pool.status.blocks)
         self.blocks = merged(stored, clock.now())
+        self.shortages = Shortages(self.blocks)
+        self.timings = Timings(runtime.metrics)
+        self.fleet_room_since = {
+            name: since.timestamp()
+            for name, claim in self.claims.items()
+            if (since := claim.status.fleet_room_since)
+        }
+        """By claim. Each claim's own controller stores it."""
+        self._usages: dict[str, tuple[object, PoolUsage]] = {}
+        """By pool, each with what it rests on besides the claims."""
         self._open: set[str] = set()
         self._intents: dict[str, Offer] = {}
         self._storing_blocks = asyncio.Lock()
@@ -61,19 +76,37 @@ class BurstState:
     def claim_for(self, pod: Pod) -> NodeClaim | None:
         return self.claims.get(self.by_pod.get(pod.metadata.uid, ""))
 
+    def team(self, claim: NodeClaim) -> str:
+        return claim.status.team or self.runtime.ledger.teams.payer(claim.spec.pod_ref.namespace)
+
+    def claims_of(self, pool: NodePool) -> list[NodeClaim]:
+        return [claim for claim in self.claims.values() if claim.spec.pool_ref == pool.key]
+
     def block_seconds(self, claim: NodeClaim) -> float:
         pool = self.pools.get(claim.spec.pool_ref)
         return seconds((pool.spec.failover if pool else Failover()).blocklist_ttl)
 
     def intend(self, claim: NodeClaim, offer: Offer | None) -> None:
         """Count the offer until the claim is seen at a later version, or until None takes it back."""
+        self._usages.clear()
         if offer and claim.key in self.claims:
             self._intents[claim.key] = offer
         else:
             self._intents.pop(claim.key, None)
 
     def usage(self, pool: NodePool, besides: str = "") -> PoolUsage:
+        """Every claim asks after each poll, so one sum serves until something changes or a second passes."""
+        if besides in self._open or besides in self._intents:
+            return self._add_up(pool, besides)
+        listings = [(cloud.observed.began, cloud.deletions) for cloud in self.clouds.values()]
+        basis = (pool.metadata.resource_version, listings, int(clock.now()))
+        if pool.key not in self._usages or self._usages[pool.key][0] != basis:
+            self._usages[pool.key] = (basis, self._add_up(pool, ""))
+        return self._usages[pool.key][1]
+
+    def _add_up(self, pool: NodePool, besides: str) -> PoolUsage:
         hourly_usd, counts = 0.0, Counter[str]()
+        by_team = defaultdict[str, float](float)
         for name in self._open | self._intents.keys():
             claim = self.claims[name]
             attempt = claim.status.attempt
@@ -81,10 +114,21 @@ class BurstState:
             if offer and claim.spec.pool_ref == pool.key and name != besides:
                 hourly_usd += offer.hourly_usd
                 counts[offer.scope.provider] += 1
+                by_team[self.team(claim)] += offer.hourly_usd
         # An orphan's pool is not known, so it counts against every pool that could have rented it.
         clouds = (self.clouds[entry.name] for entry in pool.spec.providers if entry.name in self.clouds)
         hourly_usd += sum(instance.hourly_usd for cloud in clouds for instance in self.orphans(cloud))
-        return PoolUsage(hourly_usd, counts)
+        month_usd = {}
+        if pool.spec.has_monthly_budget:
+            month_usd = budgets.month_by_team(pool.status.spending, self.claims_of(pool), clock.now())
+        return PoolUsage(hourly_usd, counts, by_team, month_usd)
+
+    def why_stop(self, claim: NodeClaim) -> str:
+        """The monthly budget that the claim's instance would break, if any."""
+        pool, now = self.pools.get(claim.spec.pool_ref), clock.now()
+        if pool is None or not (claim.status.attempt and pool.spec.has_monthly_budget):
+            return ""
+        return budgets.why_stop(pool.spec, self.usage(pool), self.team(claim), now)
 
     def orphans(self, cloud: Cloud) -> Iterator[Instance]:
         """Instances of this installation that no open attempt accounts for."""
@@ -99,16 +143,19 @@ class BurstState:
         """Store a claim's status, by compare-and-swap."""
         status = finished(claim, status, clock.now())
         try:
-            return self.informer.record(await write_status(self.runtime.client, NODE_CLAIMS, claim, status))
+            written = await write_status(self.runtime.client, NODE_CLAIMS, claim, status)
         except (RefusedError, NotLeadingError):
             self.intend(claim, None)
             raise
+        self.timings.note_change(claim, written)
+        return self.informer.record(written)
 
     async def block(self, claim: NodeClaim, scope: Scope, reason: str) -> None:
         """It holds at once, for all pools. It is stored with the claim's pool, for the next leader."""
         now = clock.now()
         until = now + self.block_seconds(claim) + random.uniform(0, self.settings.block_jitter_seconds)
         self.blocks = merged((*self.blocks, Block(scope, reason, instant(until))), now)
+        self.shortages.blocked(scope)
         async with self._storing_blocks:
             if pool := self.pools.get(claim.spec.pool_ref):
                 patch = {"status": {"blocks": self.blocks_of(pool)}}
@@ -122,6 +169,8 @@ class BurstState:
         return tuple(b for b in merged(self.blocks, clock.now()) if b.scope.provider in names)
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
+        if not (old and new) or old.key in self._intents or _cost(old) != _cost(new):
+            self._usages.clear()
         if old:
             self._open.discard(old.key)
             self._intents.pop(old.key, None)
@@ -131,6 +180,11 @@ class BurstState:
                 self._open.add(new.key)
         elif old and self.by_pod.get(old.spec.pod_ref.uid) == old.key:
             del self.by_pod[old.spec.pod_ref.uid]
+
+
+def _cost(claim: NodeClaim) -> object:
+    attempt = claim.status.attempt
+    return attempt and (attempt.instance_name, attempt.instance_id, attempt.hourly_usd), claim.status.team
 
 
 def accounts_for(claim: NodeClaim | None, instance: Instance) -> bool:

@@ -1,6 +1,7 @@
 """What a pod asks a cloud to run. Whatever no cloud can honour is refused here, by name."""
 
 import math
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,16 +9,18 @@ from typing import Any, NamedTuple
 
 from moorage.api import hami, quantity
 from moorage.api.models import GPU_MODEL
-from moorage.api.v1alpha1.routing import NEBULA, NEBULA_ENABLED, PUBLISH_PORTS, WITHOUT
-from moorage.burst.pod_spec import FullContainer, FullPod
+from moorage.api.v1alpha1.pools import CloudVolume
+from moorage.api.v1alpha1.routing import MIN_CUDA, NEBULA, NEBULA_ENABLED, PUBLISH_PORTS, WITHOUT
+from moorage.burst.pod_spec import FullContainer, FullPod, FullVolume
 from moorage.errors import InputError, quoted
 
 ACCELERATOR_LABELS = ("moorage.dev/accelerator-type", f"{NEBULA}/accelerator-type")
 
 _WAIVABLE = (
     *("volumes", "securityContext", "lifecycle", "hostAliases", "dnsConfig"),
-    *("readinessProbe", "livenessProbe", "startupProbe"),
+    *("readinessProbe", "livenessProbe", "startupProbe", "readOnly"),
 )
+_ONE_VOLUME = "volumes/"
 _MOST_PORTS = 10
 _MOST_GPUS = 64
 _STANDARD_RESOURCES = frozenset({"cpu", "memory", "ephemeral-storage"})
@@ -43,6 +46,37 @@ class Login:
 
 
 @dataclass(frozen=True)
+class File:
+    path: str
+    """Inside its volume."""
+    content: bytes = field(repr=False)
+    mode: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A volume in the container. It is a claim if it has `claim`, and otherwise a folder with `files`."""
+
+    volume: str
+    path: str
+    sub_path: str = ""
+    read_only: bool = False
+    files: tuple[File, ...] = ()
+    is_empty_dir: bool = False
+    in_memory: bool = False
+    claim: str = ""
+    """NAMESPACE/NAME of a PersistentVolumeClaim."""
+    storage: CloudVolume | None = None
+    """What the pool maps the claim to, at the provider in question."""
+
+    @property
+    def storage_path(self) -> str:
+        """The folder of the storage that is mounted; empty for all of it."""
+        base = self.storage.path if self.storage else ""
+        return posixpath.normpath(posixpath.join("/", base, self.sub_path)).lstrip("/")
+
+
+@dataclass(frozen=True)
 class Workload:
     image: str
     command: tuple[str, ...] = field(default=(), repr=False)
@@ -65,6 +99,14 @@ class Workload:
     first_port: int = 0
     published: tuple[Port, ...] = ()
     readiness: Readiness | None = None
+    mounts: tuple[Mount, ...] = ()
+    """Outer ones first."""
+    waived_volumes: tuple[str, ...] = ()
+    min_cuda_version: str = ""
+
+    @property
+    def claims(self) -> list[Mount]:
+        return [mount for mount in self.mounts if mount.claim]
 
     @property
     def finite(self) -> bool:
@@ -73,12 +115,9 @@ class Workload:
 
 
 def read_workload(pod: FullPod) -> Workload:
-    """All but the environment and the login, which `environment` adds just before something is rented."""
+    """All but the environment, the login and the files, which are added just before something is rented."""
     meta, spec, main = pod.metadata, pod.spec, pod.spec.containers[0]
-    waived = hami.comma_list(meta.annotations.get(WITHOUT, ""))
-    for name in waived:
-        if name not in _WAIVABLE:
-            raise InputError(f"{WITHOUT} has the unknown value {quoted(name)}. Use: {', '.join(_WAIVABLE)}.")
+    waived = _waivers(pod)
     _refuse_unsupported(pod, waived)
     if not re.fullmatch(r"[A-Za-z0-9][\w.:/@+-]{0,1023}", main.image, re.ASCII):
         raise InputError(f"spec.containers[0].image, {quoted(main.image)}, is not an image reference.")
@@ -107,7 +146,65 @@ def read_workload(pod: FullPod) -> Workload:
         first_port=main.ports[0].container_port if main.ports else 0,
         published=_published(meta.annotations.get(PUBLISH_PORTS, "")),
         readiness=None if "readinessProbe" in waived else _readiness(main),
+        mounts=_mounts(pod, waived),
+        waived_volumes=tuple(v.name for v in _own_volumes(pod) if _ONE_VOLUME + v.name in waived),
+        min_cuda_version=_min_cuda_version(meta.annotations.get(MIN_CUDA, "")),
     )
+
+
+def _waivers(pod: FullPod) -> tuple[str, ...]:
+    """What the pod can do without. `volumes` stands for each of them."""
+    waived = hami.comma_list(pod.metadata.annotations.get(WITHOUT, ""))
+    volumes = [_ONE_VOLUME + volume.name for volume in _own_volumes(pod)]
+    for name in waived:
+        if name not in (*_WAIVABLE, *volumes):
+            known = ", ".join((*_WAIVABLE, *volumes))
+            raise InputError(f"{WITHOUT} has the unknown value {quoted(name)}. Use: {known}.")
+    return (*waived, *volumes) if "volumes" in waived else waived
+
+
+def _own_volumes(pod: FullPod) -> list[FullVolume]:
+    """Less the service account's, which Kubernetes adds to every pod."""
+    return [v for v in pod.spec.volumes if not (v.name.startswith("kube-api-access-") and v.projected)]
+
+
+def _is_deliverable(volume: FullVolume) -> bool:
+    if volume.projected:
+        return all(projection.source for projection in volume.projections)
+    if volume.empty_dir:
+        return volume.empty_dir.medium in ("", "Memory")
+    return bool(volume.source or volume.persistent_volume_claim)
+
+
+def _mounts(pod: FullPod, waived: tuple[str, ...]) -> tuple[Mount, ...]:
+    volumes = {v.name: v for v in _own_volumes(pod) if _ONE_VOLUME + v.name not in waived}
+    mounts = []
+    for wanted in pod.spec.containers[0].volume_mounts:
+        volume = volumes.get(wanted.name)
+        if volume is None:
+            continue
+        path = posixpath.normpath("/" + wanted.mount_path.lstrip("/"))
+        if path == "/" or ":" in path:
+            raise InputError(f"the volume {volume.name} cannot be mounted at {quoted(wanted.mount_path)}.")
+        claim = volume.persistent_volume_claim
+        read_only = wanted.read_only or bool(claim and claim.read_only)
+        mount = Mount(
+            volume.name,
+            path,
+            sub_path=wanted.sub_path,
+            read_only=bool(volume.projections) or (read_only and "readOnly" not in waived),
+            is_empty_dir=volume.empty_dir is not None,
+            in_memory=volume.empty_dir is not None and volume.empty_dir.medium == "Memory",
+            claim=f"{pod.metadata.namespace}/{claim.claim_name}" if claim else "",
+        )
+        mounts.append(mount)
+    return tuple(sorted(mounts, key=lambda mount: mount.path))
+
+
+def _min_cuda_version(text: str) -> str:
+    if text and not re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}", text):
+        raise InputError(f"{MIN_CUDA} is {quoted(text)}. Write a version such as 12.8.")
+    return text
 
 
 def _gpus(pod: FullPod, accelerator: str) -> int:
@@ -143,9 +240,10 @@ def _unsupported(pod: FullPod) -> Iterator[tuple[str, str]]:
         yield f"spec.containers[{index}] ({container.name})", ""
     for index, init in enumerate(spec.init_containers):
         yield f"spec.initContainers[{index}] ({init.name})", ""
-    for index, volume in enumerate(spec.volumes):
-        if not (volume["name"].startswith("kube-api-access-") and "projected" in volume):
-            yield f"spec.volumes[{index}] ({volume['name']})", "volumes"
+    devices = {device.name for device in main.volume_devices}
+    for volume in _own_volumes(pod):
+        if volume.name in devices or not _is_deliverable(volume):
+            yield f"spec.volumes[{spec.volumes.index(volume)}] ({volume.name})", _ONE_VOLUME + volume.name
     fields: dict[str, Any] = {
         "hostNetwork": spec.host_network,
         "hostPID": spec.host_pid,

@@ -17,6 +17,7 @@ from moorage.commitments.commands.convert import CONVERTERS
 from moorage.commitments.controllers.batches import Batches
 from moorage.commitments.controllers.commitments import CommitmentController
 from moorage.commitments.controllers.definitions import Definitions
+from moorage.commitments.controllers.flavor_discovery import FlavorDiscovery
 from moorage.commitments.controllers.hosts import HostController
 from moorage.commitments.controllers.scale_down import ScaleDownGuard
 from moorage.commitments.controllers.slots import SlotController
@@ -27,6 +28,7 @@ from moorage.commitments.reports.dashboard_rows import booking_lanes
 from moorage.commitments.reports.explain import explain
 from moorage.commitments.routes.authentication import OpenStackAuthenticator
 from moorage.commitments.routes.liquid.routes import VERSION_MAP, Liquid
+from moorage.commitments.routes.liquid.sync import LimesSync
 from moorage.commitments.routes.nova import NovaService
 from moorage.commitments.settings import CommitmentSettings
 from moorage.commitments.state import CommitmentsState
@@ -53,7 +55,7 @@ class CommitmentsComponent(Component):
     converters = CONVERTERS
     reads = reading(*(definition.kind for definition in _DEFINITIONS), HYPERVISORS)
     writes = (
-        Rule(GROUP, ("commitments", "reservations"), ("create", "update", "delete")),
+        Rule(GROUP, ("commitments", "reservations", "flavorgroups"), ("create", "update", "delete")),
         Rule(GROUP, ("commitmentchanges",), ("create", "delete")),
         Rule(GROUP, ("projectquotas",), ("create", "update")),
         Rule(GROUP, tuple(f"{definition.kind.plural}/status" for definition in _DEFINITIONS), ("update",)),
@@ -74,15 +76,26 @@ class CommitmentsComponent(Component):
         self._definitions, self._batches = Definitions(runtime, store), Batches(runtime, store)
         self._openstack = OpenStack(runtime.client, settings.keystone) if settings.keystone else None
         self._nova = NovaService(runtime, store, self._batches, self._openstack)
+        self._discovery = FlavorDiscovery(store, self._batches, self._openstack)
+        self._sync = LimesSync(runtime, self.state, self._batches, self._openstack)
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         authenticator = OpenStackAuthenticator(Access(self.runtime.client), self._openstack)
-        liquid = Liquid(self.runtime, self._store, self._batches, self._nova.require_inventory)
+        liquid = Liquid(
+            self.runtime,
+            self._store,
+            self._batches,
+            self._nova.require_inventory,
+            self._discovery,
+            self._sync,
+        )
         return [*liquid.routes(authenticator), *self._nova.routes(authenticator)]
 
     async def serve(self) -> None:
         if self._openstack:
             await self._openstack.credentials()
+        if self._nova.password:
+            await self._nova.password.read()
 
     async def lead(self) -> None:
         parts = (self.runtime, self._store, self._batches)
@@ -100,6 +113,8 @@ class CommitmentsComponent(Component):
         async with asyncio.TaskGroup() as group:
             for part in (promises, slots, HostController(*parts, look_at), self._definitions, self._nova):
                 group.create_task(part.run())
+            group.create_task(self._discovery.run())
+            group.create_task(self._sync.run())
             group.create_task(ScaleDownGuard(self.runtime, self.state.settings).work.run())
 
     def dashboard_rows(self) -> Iterable[DashboardRow]:

@@ -1,11 +1,13 @@
-"""Keystone, to check callers' tokens, and Nova, to list VMs."""
+"""Calls to Keystone, Nova and Limes. Their libraries block, so each call runs in a thread."""
 
 import asyncio
-from collections.abc import Mapping
+import ssl
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
-import aiohttp
 import msgspec
 
 from moorage.api.k8s.config_data import SECRETS
@@ -21,12 +23,39 @@ R = TypeVar("R")
 
 _KEYS = ("username", "password", "userDomainName", "projectName", "projectDomainName")
 _PAGE = 1000
+_CALL_SECONDS = 60
+_THREADS = 8
 # From this version on, a server comes with its flavor's size and extra specs.
 _NOVA_VERSION = {"OpenStack-API-Version": "compute 2.47"}
 
 
 class OpenStackError(MoorageError):
-    """Keystone or Nova gave no usable answer."""
+    """Keystone, Nova or Limes gave no usable answer."""
+
+
+class Project(NamedTuple):
+    id: str
+    domain_id: str
+    domain_name: str
+
+
+class LimesCommitment(msgspec.Struct):
+    """As Limes lists it. Times are Unix seconds."""
+
+    service_type: str
+    resource_name: str
+    availability_zone: str
+    amount: int
+    expires_at: int
+    uuid: str = ""
+    unit: str = ""
+    status: str = ""
+    confirm_by: int | None = None
+    confirmed_at: int | None = None
+
+
+class _Commitments(msgspec.Struct):
+    commitments: list[LimesCommitment] | None
 
 
 class _Role(msgspec.Struct):
@@ -66,30 +95,35 @@ class _Servers(msgspec.Struct):
     servers_links: list[dict[str, str]] = []
 
 
+async def read_secret(client: Client, setting: str, name: str, keys: tuple[str, ...]) -> dict[str, str]:
+    """Raises InputError, naming the setting, if the Secret is missing or lacks a key."""
+    secret = await client.get(SECRETS, name, SYSTEM_NAMESPACE)
+    where = f"commitments.{setting}: the Secret {SYSTEM_NAMESPACE}/{name}"
+    if secret is None:
+        raise InputError(f"{where} does not exist")
+    values = {key: secret.data.get(key, b"").decode(errors="replace").rstrip("\n") for key in keys}
+    if missing := [key for key, value in values.items() if not value]:
+        raise InputError(f"{where} lacks {', '.join(missing)}")
+    return values
+
+
 class OpenStack:
     def __init__(self, client: Client, settings: KeystoneSettings) -> None:
         self._client, self._settings = client, settings
-        self._tokens = f"{settings.url.rstrip('/').removesuffix('/v3')}/v3/auth/tokens"
-        self._own_token = ""
-        self._logging_in = asyncio.Lock()
+        self._keystone = f"{settings.url.rstrip('/').removesuffix('/v3')}/v3"
+        self._threads = ThreadPoolExecutor(_THREADS, "openstack")
+        self._session: Any = None
         self._verdicts: Answers[int] = Answers()
 
     async def credentials(self) -> dict[str, str]:
-        """Raises InputError, naming the setting, if the Secret is missing or lacks a key."""
-        name = self._settings.secret_ref
-        secret = await self._client.get(SECRETS, name, SYSTEM_NAMESPACE)
-        where = f"commitments.keystone.secretRef: the Secret {SYSTEM_NAMESPACE}/{name}"
-        if secret is None:
-            raise InputError(f"{where} does not exist")
-        if missing := [key for key in _KEYS if not secret.data.get(key)]:
-            raise InputError(f"{where} lacks {', '.join(missing)}")
-        return {key: secret.data[key].decode(errors="replace").rstrip("\n") for key in _KEYS}
+        return await read_secret(self._client, "keystone.secretRef", self._settings.secret_ref, _KEYS)
 
     async def check(self, token: str) -> None:
         """Raises AccessError unless the token is valid and carries one of the configured roles."""
         key, roles = token_digest(token), self._settings.roles
         if (verdict := self._verdicts.get(key)) is None:
-            status, body = await self._get(self._tokens, {"X-Subject-Token": token}, {"nocatalog": ""})
+            url = f"{self._keystone}/auth/tokens"
+            status, body = await self._get(url, {"X-Subject-Token": token}, {"nocatalog": ""})
             verdict = 401
             if status != 404:
                 held = _decode(status, body, _Validation, "Keystone").token.roles
@@ -100,6 +134,7 @@ class OpenStack:
             raise AccessError(verdict, "the token is not valid" if verdict == 401 else lacking)
 
     async def servers(self, nova_url: str) -> dict[str, Server]:
+        """Decoded here, since the SDK's objects would cost seconds for each listing of a large region."""
         found: dict[str, Server] = {}
         params = {"all_tenants": "1", "limit": str(_PAGE)}
         while True:
@@ -116,50 +151,79 @@ class OpenStack:
                 return found
             params["marker"] = page.servers[-1].id
 
+    async def flavors(self, nova_url: str) -> list[Flavor]:
+        """Private ones too."""
+
+        def read(session: Any) -> list[Flavor]:
+            compute = _connection(session, compute_endpoint_override=nova_url).compute
+            found = compute.flavors(details=True, get_extra_specs=True, is_public="None")
+            return [Flavor(f.name, f.vcpus, f.ram, f.disk, dict(f.extra_specs)) for f in found]
+
+        return await self._call(read)
+
+    async def projects(self) -> list[Project]:
+        def read(session: Any) -> list[Project]:
+            identity = _connection(session, identity_endpoint_override=self._keystone).identity
+            names = {domain.id: domain.name for domain in identity.domains()}
+            return [Project(p.id, p.domain_id, names.get(p.domain_id, "")) for p in identity.projects()]
+
+        return await self._call(read)
+
+    async def commitments(self, limes_url: str, project: Project) -> list[LimesCommitment] | None:
+        """Those that are neither superseded nor expired. None if Limes does not know the project."""
+        path = f"domains/{quote(project.domain_id, safe='')}/projects/{quote(project.id, safe='')}"
+        status, body = await self._get(f"{limes_url.rstrip('/').removesuffix('/v1')}/v1/{path}/commitments")
+        return None if status == 404 else _decode(status, body, _Commitments, "Limes").commitments or []
+
     async def _get(
-        self, url: str, headers: Mapping[str, str], params: Mapping[str, str]
+        self, url: str, headers: Mapping[str, str] | None = None, params: Mapping[str, str] | None = None
     ) -> tuple[int, bytes]:
-        for renew in (not self._own_token, True):
-            if renew:
-                await self._log_in(self._own_token)
-            status, _, body = await _call("GET", url, {"X-Auth-Token": self._own_token, **headers}, params)
-            if status != 401 or renew:
-                break
-        return status, body
+        reply = await self._call(
+            lambda session: session.get(url, headers=dict(headers or {}), params=params, raise_exc=False)
+        )
+        return reply.status_code, reply.content
 
-    async def _log_in(self, expired: str) -> None:
-        async with self._logging_in:
-            if self._own_token != expired:
-                return
+    async def _call(self, work: Callable[[Any], R]) -> R:
+        loop = asyncio.get_running_loop()
+        if self._session is None:
             keys = await self.credentials()
-            user = {
-                "name": keys["username"],
-                "password": keys["password"],
-                "domain": {"name": keys["userDomainName"]},
-            }
-            scope = {"project": {"name": keys["projectName"], "domain": {"name": keys["projectDomainName"]}}}
-            body = {
-                "auth": {"identity": {"methods": ["password"], "password": {"user": user}}, "scope": scope}
-            }
-            status, token, _ = await _call("POST", self._tokens, {}, {"nocatalog": ""}, body)
-            if status != 201 or not token:
-                raise OpenStackError(
-                    f"Keystone refused the credentials in commitments.keystone.secretRef (HTTP {status})"
-                )
-            self._own_token = token
+            self._session = await loop.run_in_executor(self._threads, _session, self._keystone, keys)
+        try:
+            return await loop.run_in_executor(self._threads, work, self._session)
+        except Exception as error:
+            if getattr(error, "http_status", None) != 401:
+                raise OpenStackError(f"OpenStack cannot be read: {error}") from error
+            # The Secret is read again, in case its password has been changed.
+            self._session = None
+            problem = "Keystone refused the credentials in commitments.keystone.secretRef (HTTP 401)"
+            raise OpenStackError(problem) from error
 
 
-async def _call(
-    method: str, url: str, headers: Mapping[str, str], params: Mapping[str, str], body: object = None
-) -> tuple[int, str, bytes]:
-    timeout = aiohttp.ClientTimeout(total=60, sock_connect=5)
-    try:
-        async with aiohttp.request(
-            method, url, headers=headers, params=params, json=body, timeout=timeout, allow_redirects=False
-        ) as reply:
-            return reply.status, reply.headers.get("X-Subject-Token", ""), await reply.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise OpenStackError(f"cannot reach {url}: {str(error) or 'no answer in time'}") from error
+def _session(keystone_url: str, keys: Mapping[str, str]) -> Any:
+    """It logs in when it must. The libraries are slow to import, and most installations never call them."""
+    from keystoneauth1 import session
+    from keystoneauth1.identity import v3
+
+    password = v3.Password(
+        auth_url=keystone_url,
+        username=keys["username"],
+        password=keys["password"],
+        user_domain_name=keys["userDomainName"],
+        project_name=keys["projectName"],
+        project_domain_name=keys["projectDomainName"],
+    )
+    # The system's authorities, as for every other call, and not those that come with `requests`.
+    paths = ssl.get_default_verify_paths()
+    verify = paths.cafile or paths.capath or True
+    made = session.Session(password, verify=verify, timeout=_CALL_SECONDS, redirect=False, app_name="moorage")
+    made.session.trust_env = False
+    return made
+
+
+def _connection(session: Any, **endpoints: str) -> Any:
+    from openstack import connection
+
+    return connection.Connection(session=session, **endpoints)
 
 
 def _decode(status: int, body: bytes, shape: type[R], service: str) -> R:

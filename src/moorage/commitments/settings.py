@@ -46,10 +46,25 @@ class KeystoneSettings(Section):
 class NovaSettings(Section):
     url: Url | None = None
     authenticate: bool = True
+    secret_ref: str = ""
+    """A Secret whose `password` Nova puts in the route's URL, since it can send no token."""
+    answer_seconds: Annotated[float, Meta(gt=0, le=25)] = 5
+    """Nova gives up after 10 s, and then ignores every commitment."""
+    discover_flavors: bool = False
+    external_domain_prefixes: tuple[Name, ...] = ()
+    """For `filter_external_customer` where a pipeline gives it none, as the built-in ones do not."""
     hold_seconds: Seconds = 300
     allocation_grace_seconds: Seconds = 900
     oversubscription_seconds: Seconds = 180
     inventory_seconds: Seconds = 60
+
+
+class LimesSettings(Section):
+    url: Url
+    service_type: Name = "compute"
+    interval_seconds: Seconds = 3600
+    settle_seconds: Seconds = 60
+    """How long Limes may take to commit a change that Moorage has accepted."""
 
 
 class FailoverSettings(Section):
@@ -80,10 +95,15 @@ class CommitmentSettings(ComponentSection):
     nova: NovaSettings = field(default_factory=NovaSettings)
     failover: FailoverSettings = field(default_factory=FailoverSettings)
     keystone: KeystoneSettings | None = None
+    limes: LimesSettings | None = None
 
     def __post_init__(self) -> None:
         if self.nova.url and not self.keystone:
             raise ValueError("nova.url needs keystone.url and keystone.secretRef")
+        if self.limes and not self.keystone:
+            raise ValueError("limes.url needs keystone.url and keystone.secretRef")
+        if self.nova.discover_flavors and not self.nova.url:
+            raise ValueError("nova.discoverFlavors needs nova.url")
 
     def vm_pipeline(self, group: str) -> str:
         named = self.flavor_group_pipelines

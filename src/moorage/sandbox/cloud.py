@@ -1,8 +1,9 @@
 """A simulated RunPod, on loopback. Nothing runs and nothing is billed.
 
 A container is played from the words of its command: `echo` gives its output, `sleep` its duration and `exit`
-its code. As at RunPod, one that exits is restarted. `/simulated/record` tells what was rented and when, and
-`/simulated/faults` makes calls fail.
+its code. As at RunPod, one that exits is restarted. `/simulated/record` tells what was rented and when,
+`/simulated/faults` makes calls fail, `/simulated/readings` switches between readings of RunPod's behaviour,
+and `/simulated/interrupt/ID` takes an instance away. Under `/spot` is a second account, at lower prices.
 
 Run as `python -m moorage.sandbox.cloud PORT STATE_FILE`, with the key in RUNPOD_API_KEY.
 """
@@ -26,12 +27,17 @@ from aiohttp import web
 
 from moorage import clock
 from moorage.sandbox import cloud_model as model
-from moorage.sandbox.cloud_model import CloudAccount, Rental, stamp
+from moorage.sandbox.cloud_model import CloudAccount, Readings, Rental, stamp
 from moorage.sandbox.control_plane import write_private
 from moorage.sandbox.echo import echo
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MOST_REMEMBERED = 20_000
+_LARGEST_BODY = 102_400
+_DISK_GB_PER_VCPU, _LARGEST_CPU_DISK_GB = 10, 80
+_SPOT_SHARE = 0.4
+_SHORTAGE = "There are no longer any instances available with the requested specifications."
+_UNKNOWN_SHORTAGE = "We could not place your pod right now."
 
 
 class Faults(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
@@ -64,6 +70,8 @@ class SimulatedCloud:
         self.faults, self._dice = Faults(), random.Random(0)
         self.calls: deque[tuple[float, str, str]] = deque(maxlen=_MOST_REMEMBERED)
         self.page_size, self.calls_per_minute, self.start_seconds = 1000, 6000, 1.0
+        self.log_poll_seconds, self.stream_seconds = 0.1, 100.0
+        self.spot: SimulatedCloud | None = None
         self.sold_out: set[tuple[str, str]] = set()
         """Pairs of GPU id and data centre. The catalog does not show it, as a real one lags too."""
         self.prices = {gpu.id: gpu.hourly_usd for gpu in model.GPUS}
@@ -75,12 +83,15 @@ class SimulatedCloud:
                 web.get("/v2/pods/{id}", self._get),
                 web.delete("/v2/pods/{id}", self._delete),
                 web.get("/v2/pods/{id}/logs", self._logs),
+                web.post("/v2/pods/{id}/action", self._act),
                 web.get("/v2/registries", self._list_registries),
                 web.post("/v2/registries", self._create_registry),
                 web.delete("/v2/registries/{id}", self._delete_registry),
                 web.get("/v2/catalog/{kind:gpus|cpus}", self._catalog),
                 web.get("/simulated/record", self._record),
                 web.put("/simulated/faults", self._put_faults),
+                web.put("/simulated/readings", self._put_readings),
+                web.post("/simulated/interrupt/{id}", self._interrupt),
                 web.get("/healthz", self._health),
                 web.route("*", "/proxy/{id}/{port}{path:.*}", self._proxy),
             ]
@@ -89,6 +100,29 @@ class SimulatedCloud:
     @property
     def live(self) -> list[Rental]:
         return [rental for rental in self.account.rentals.values() if rental.deleted_at is None]
+
+    @property
+    def readings(self) -> Readings:
+        return self.account.readings
+
+    def add_spot_market(self) -> None:
+        store = self._store and self._store.with_stem(f"{self._store.stem}-spot")
+        self.spot = SimulatedCloud(self.key, store)
+        self.spot.prices = {card: round(usd * _SPOT_SHARE, 3) for card, usd in self.prices.items()}
+        self.app.add_subapp("/spot", self.spot.app)
+
+    def interrupt(self, pod_id: str) -> bool:
+        """As when a spot machine is reclaimed: it goes without warning, and its logs with it."""
+        rental = self._visible(pod_id)
+        if rental is None:
+            return self.spot is not None and self.spot.interrupt(pod_id)
+        rental.deleted_at = clock.now()
+        self._save()
+        return True
+
+    def _save(self) -> None:
+        if self._store:
+            write_private(self._store, msgspec.json.encode(self.account))
 
     def set_faults(self, faults: Faults) -> None:
         self.faults, self._dice = faults, random.Random(faults.seed)
@@ -120,16 +154,17 @@ class SimulatedCloud:
 
     @web.middleware
     async def _gate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path.startswith(("/healthz", "/proxy/")):
+        path = request.path.removeprefix("/spot")
+        if request.match_info.apps[-1] is not self.app or path.startswith(("/healthz", "/proxy/")):
             return await handler(request)
         if not hmac.compare_digest(
             request.headers.get("Authorization", "").encode(errors="replace"), f"Bearer {self.key}".encode()
         ):
             return problem(401, "the API key is missing or wrong")
-        if not request.path.startswith("/v2/"):
+        if not path.startswith("/v2/"):
             return await handler(request)
         now, faults, roll, quota = clock.now(), self.faults, self._dice.random, self.calls_per_minute
-        self.calls.append((now, request.method, request.path))
+        self.calls.append((now, request.method, path))
         policy = f'"minute";q={quota};w=60, "hour";q={quota * 50};w=3600'
         excess = self.calls[-quota - 1][0] + 60 - now if len(self.calls) > quota else 0
         if excess > 0 or roll() < faults.throttle:
@@ -137,11 +172,11 @@ class SimulatedCloud:
         if roll() < faults.error_before:
             return problem(503, "simulated outage")
         response = await handler(request)
-        if self._store and request.method != "GET":
-            write_private(self._store, msgspec.json.encode(self.account))
+        if request.method != "GET":
+            self._save()
         if response.prepared:
             return response
-        if request.path == "/v2/pods" and request.method == "GET" and roll() < faults.slow_listing:
+        if path == "/v2/pods" and request.method == "GET" and roll() < faults.slow_listing:
             await asyncio.sleep(faults.slow_seconds)
         if roll() < faults.lost_reply and request.transport:
             request.transport.abort()
@@ -166,10 +201,15 @@ class SimulatedCloud:
         more = len(rest) > size
         pagination = {"hasNextPage": more, "nextCursor": f"+/={rest[size - 1].id}" if more else None}
         return web.json_response(
-            {"pods": [r.shown(clock.now()) for r in rest[:size]], "pagination": pagination}
+            {
+                "pods": [r.shown(clock.now(), self.readings, listed=True) for r in rest[:size]],
+                "pagination": pagination,
+            }
         )
 
     async def _create(self, request: web.Request) -> web.Response:
+        if len(await request.read()) > _LARGEST_BODY:
+            return problem(413, "the request body is too large")
         try:
             body = msgspec.to_builtins(msgspec.json.decode(await request.read(), type=model.CreatePod))
         except msgspec.DecodeError as error:
@@ -180,21 +220,36 @@ class SimulatedCloud:
             return problem(400, "unknown gpu type")
         if body.get("registry") and body["registry"] not in self.account.registries:
             return problem(400, "the registry does not exist")
-        if not self._centres(body):
-            return problem(
-                400, "There are no longer any instances available with the requested specifications."
-            )
-        return web.json_response(self.rent(body).shown(clock.now()), status=201)
+        if "cpu" in body and self.readings.cpu_disk_cap:
+            most = min(body["cpu"]["vcpuCount"] * _DISK_GB_PER_VCPU, _LARGEST_CPU_DISK_GB)
+            if body.get("disk", 0) > most:
+                return problem(400, f"Container Disk must be less than or equal to {most}")
+        cuda = tuple(map(int, body.get("gpu", {}).get("minCudaVersion", "0.0").split(".")))
+        if cuda > model.CUDA_VERSION or not self._centres(body):
+            return problem(400, _UNKNOWN_SHORTAGE if self.readings.unknown_shortage_text else _SHORTAGE)
+        return web.json_response(self.rent(body).shown(clock.now(), self.readings), status=201)
 
     async def _get(self, request: web.Request) -> web.Response:
         rental = self._visible(request.match_info["id"])
-        return web.json_response(rental.shown(clock.now())) if rental else problem(404, "no such pod")
+        return (
+            web.json_response(rental.shown(clock.now(), self.readings))
+            if rental
+            else problem(404, "no such pod")
+        )
 
     async def _delete(self, request: web.Request) -> web.Response:
         if (rental := self._visible(request.match_info["id"])) is None:
             return problem(404, "no such pod")
         rental.deleted_at = clock.now()
         return web.Response(status=204)
+
+    async def _act(self, request: web.Request) -> web.Response:
+        if (rental := self._visible(request.match_info["id"])) is None:
+            return problem(404, "no such pod")
+        if await request.json() != {"action": "restart"}:
+            return problem(422, "only the action restart is simulated")
+        rental.restarts.append((clock.now(), self.readings.restart_wipes_disk))
+        return web.json_response(rental.shown(clock.now(), self.readings))
 
     async def _logs(self, request: web.Request) -> web.StreamResponse:
         if (rental := self._visible(request.match_info["id"])) is None:
@@ -204,14 +259,15 @@ class SimulatedCloud:
             request.query.get("tail", ""),
         )
         sent = max(len(rental.output(clock.now())) - (int(tail) if tail.isdecimal() else 100), 0)
+        cut_at = clock.now() + self.stream_seconds if self.readings.log_streams_cut else math.inf
         with contextlib.suppress(ConnectionError):
             await stream.prepare(request)
-            while rental.deleted_at is None and request.transport:
+            while rental.deleted_at is None and request.transport and clock.now() < cut_at:
                 for line in rental.output(now := clock.now())[sent:]:
                     event = msgspec.json.encode({"source": "container", "line": line, "ts": stamp(now)})
                     await stream.write(b"id: %s\ndata: %s\n\n" % (stamp(now).encode(), event))
                     sent += 1
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(self.log_poll_seconds)
         return stream
 
     async def _list_registries(self, _: web.Request) -> web.Response:
@@ -251,6 +307,18 @@ class SimulatedCloud:
             return problem(422, str(error))
         return web.Response(status=204)
 
+    async def _put_readings(self, request: web.Request) -> web.Response:
+        try:
+            self.account.readings = msgspec.json.decode(await request.read(), type=Readings)
+        except msgspec.DecodeError as error:
+            return problem(422, str(error))
+        self._save()
+        return web.Response(status=204)
+
+    async def _interrupt(self, request: web.Request) -> web.Response:
+        is_known = self.interrupt(request.match_info["id"])
+        return web.Response(status=204) if is_known else problem(404, "no such pod")
+
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="simulated\n")
 
@@ -270,7 +338,9 @@ class SimulatedCloud:
 
 
 async def _main(port: int, store: Path) -> None:
-    async with SimulatedCloud(os.environ["RUNPOD_API_KEY"], store).serving(port):
+    cloud = SimulatedCloud(os.environ["RUNPOD_API_KEY"], store)
+    cloud.add_spot_market()
+    async with cloud.serving(port):
         await asyncio.Event().wait()
 
 

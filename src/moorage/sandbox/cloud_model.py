@@ -1,10 +1,12 @@
 """What the simulated cloud sells and remembers, in RunPod's wire format."""
 
 import contextlib
+import math
 import re
 import shlex
+import zlib
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +22,23 @@ CPU |= {"ramGbPerVcpu": 2, "price": {"securePerVcpu": VCPU_USD, "serverlessPerVc
 _JOB_SECONDS = 2
 _RESTART_SECONDS = 2
 _WRAPPER_WORDS = 5
+_FIRST_PUBLIC_PORT = 20_000
+CUDA_VERSION = (12, 8)
+"""What every simulated host's driver supports."""
+
+
+class Readings(msgspec.Struct, rename="camel", forbid_unknown_fields=True, frozen=True):
+    """Where it is in doubt what RunPod does, each switch picks the harder reading."""
+
+    listing_without_runtime: bool = False
+    running_while_pulling: bool = False
+    cpu_disk_cap: bool = False
+    unknown_shortage_text: bool = False
+    restart_wipes_disk: bool = False
+    log_streams_cut: bool = False
+
+
+AS_DOCUMENTED = Readings()
 
 
 class SimulatedGpu(NamedTuple):
@@ -64,11 +83,21 @@ class _GpuWish(_Request):
     count: int
     min_ram_per_gpu: int = 0
     min_vcpu_count_per_gpu: int = 0
+    min_cuda_version: Annotated[str, msgspec.Meta(pattern=r"^\d{1,3}\.\d{1,3}$")] | None = None
 
 
 class _CpuWish(_Request):
     id: str
     vcpu_count: int
+
+
+class _NetworkMount(_Request):
+    volume_id: str
+    path: str
+
+
+class _Mounts(_Request):
+    network: Annotated[list[_NetworkMount], msgspec.Meta(max_length=1)]
 
 
 class CreatePod(_Request):
@@ -82,6 +111,7 @@ class CreatePod(_Request):
     env: dict[str, str] | None = None
     ports: list[str] | None = None
     registry: str | None = None
+    mounts: _Mounts | None = None
     entrypoint: list[str] | None = None
     cmd: list[str] | None = None
 
@@ -93,11 +123,15 @@ class Registry(_Request):
 
 
 class ScriptedRun(msgspec.Struct):
-    """What a container does: it prints `lines`, and after `seconds`, if ever, `last_lines`, and exits."""
+    """What a container does: it prints `lines`, and after `seconds`, if ever, `last_lines`."""
 
     lines: list[str] = []
     seconds: float | None = None
     last_lines: list[str] = []
+    mark: str = ""
+    """That of a shell around the command which says when it starts."""
+    stays: bool = False
+    """Whether the container lives on after the command. Otherwise it exits, and is restarted."""
 
 
 def play(body: dict[str, Any]) -> ScriptedRun:
@@ -105,6 +139,9 @@ def play(body: dict[str, Any]) -> ScriptedRun:
     mark = words[3] if len(words) > _WRAPPER_WORDS and words[3].startswith("moorage-exit-") else ""
     text = " ".join(words[_WRAPPER_WORDS:] if mark else words)
     run = ScriptedRun([f"simulated: {body['image']} does not really run"])
+    if mark:
+        run.mark = mark if '"$0 start' in words[2] else ""
+        run.stays = "while :" in words[2]
     for said in re.findall(r"\becho ([^;&|\n]*)", text):
         with contextlib.suppress(ValueError):
             run.lines.append(" ".join(shlex.split(said)))
@@ -127,22 +164,54 @@ class Rental(msgspec.Struct):
     run: ScriptedRun = msgspec.field(default_factory=ScriptedRun)
     status: str = ""
     """Stages a state, in place of the one that follows from the clock."""
+    restarts: list[tuple[float, bool]] = []
+    """When the container was restarted on request, and whether that wiped its disk."""
 
     def output(self, now: float) -> list[str]:
         if self.starts_at is None or now < self.starts_at:
             return []
-        over = self.run.seconds is not None and now >= self.starts_at + self.run.seconds
-        return self.run.lines + self.run.last_lines * over
+        run, lines = self.run, []
+        boots = [(self.starts_at, True), *self.restarts]
+        ends = [*(at for at, _ in self.restarts), now]
+        noted: list[str] = []
+        for number, ((began, is_fresh), end) in enumerate(zip(boots, ends, strict=True)):
+            if run.mark and not is_fresh:
+                lines += noted
+                continue
+            lines += [f"{run.mark} start {number}"] if run.mark else []
+            is_over = run.seconds is not None and end >= began + run.seconds
+            lines += run.lines + run.last_lines * is_over
+            noted = run.last_lines if is_over else [f"{run.mark} 137"]
+        return lines
 
-    def shown(self, now: float) -> dict[str, Any]:
+    def runs(self, now: float, readings: Readings) -> int:
+        """How often its command has been started."""
+        end = self.deleted_at or now
+        if self.starts_at is None or end < self.starts_at:
+            return 0
+        runs = 1 + sum(is_wiped for _, is_wiped in self.restarts)
+        if readings.restart_wipes_disk and self.run.seconds is not None and not self.run.stays:
+            runs += int((end - self.starts_at) / (self.run.seconds + _RESTART_SECONDS))
+        return runs
+
+    def public_port(self, private: int) -> int:
+        return _FIRST_PUBLIC_PORT + zlib.crc32(f"{self.id}:{private}".encode()) % 40_000
+
+    def shown(
+        self, now: float, readings: Readings = AS_DOCUMENTED, *, listed: bool = False
+    ) -> dict[str, Any]:
         body, age = self.body, -1 if self.starts_at is None else now - self.starts_at
-        if self.run.seconds is not None and age >= self.run.seconds:
+        if self.restarts:
+            age = now - self.restarts[-1][0]
+        if self.run.seconds is not None and age >= self.run.seconds and not self.run.stays:
             age = (age - self.run.seconds) % _RESTART_SECONDS
-        status = self.status or ("RUNNING" if age >= 0 else "PROVISIONING")
+        status = self.status or ("RUNNING" if age >= 0 or readings.running_while_pulling else "PROVISIONING")
         numbers = [int(port[:-4]) for port in body.get("ports", ()) if re.fullmatch(r"[0-9]+/tcp", port)]
         ports = [
-            {"private": number, "public": number, "type": "tcp", "ip": "192.0.2.1"} for number in numbers
+            {"private": n, "public": self.public_port(n), "type": "tcp", "ip": "192.0.2.1"} for n in numbers
         ]
+        runtime = {"uptime": math.ceil(age), "ports": ports} if age >= 0 else {"uptime": 0, "ports": []}
+        has_runtime = status == "RUNNING" and not (listed and readings.listing_without_runtime)
         gpu, cpu = body.get("gpu"), body.get("cpu", {})
         size = {"gpu": {"id": gpu["id"], "count": gpu["count"]}} if gpu else {"cpu": cpu | {"memory": 4}}
         return size | {
@@ -153,7 +222,7 @@ class Rental(msgspec.Struct):
             "image": body["image"],
             "args": "",
             "disk": body.get("disk", 50),
-            "mounts": {},
+            "mounts": body.get("mounts", {}),
             "ports": body.get("ports", ["8888/http", "22/tcp"]),
             "env": body.get("env", {}),
             "registry": body.get("registry"),
@@ -163,7 +232,7 @@ class Rental(msgspec.Struct):
             "cost": self.hourly_usd,
             "locked": False,
             "globalNetworking": {"enabled": False},
-            "runtime": {"uptime": int(age), "ports": ports} if status == "RUNNING" else None,
+            "runtime": runtime if has_runtime else None,
             "createdAt": stamp(self.created_at),
             "startedAt": stamp(self.starts_at) if self.starts_at and age >= 0 else None,
         }
@@ -176,6 +245,7 @@ class Rental(msgspec.Struct):
 class CloudAccount(msgspec.Struct):
     rentals: dict[str, Rental] = {}
     registries: dict[str, Registry] = {}
+    readings: Readings = AS_DOCUMENTED
 
 
 def stamp(seconds: float) -> str:

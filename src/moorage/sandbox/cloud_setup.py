@@ -28,8 +28,10 @@ KUBELET_ACCESS: Manifest = {
 def cloud_settings(url: str) -> list[str]:
     """They keep the controller from every real cloud, whatever keys the user's environment holds."""
     runpod = {"url": f"{url}/v2", "proxyUrl": url + "/proxy/{id}/{port}"}
+    spot = {"url": f"{url}/spot/v2", "proxyUrl": url + "/spot/proxy/{id}/{port}"}
     return [
-        "burst.allowedProviders=[runpod]",
+        "burst.allowedProviders=[runpod, sandbox-spot]",
+        f"burst.providers.sandbox-spot={json.dumps(spot)}",
         f"burst.providers.runpod={json.dumps(runpod)}",
         "burst.kubeletHost=127.0.0.1",
         "burst.pollSeconds=1",

@@ -10,6 +10,7 @@ class Secret(Object):
 
 class ConfigMap(Object):
     data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
 
 
 SECRETS = Kind("v1", "Secret", "secrets", Secret, namespaced=True)

@@ -71,6 +71,7 @@ class CommitmentSpec(Wire):
     project_id: Text = field(name="projectID", default="")
     domain_id: Text = field(name="domainID", default="")
     state: CommitmentState = CommitmentState.CONFIRMED
+    domain_name: Annotated[Text, Meta(description="Decides which hosts the slots may be on.")] = ""
 
     @property
     def owner(self) -> str:

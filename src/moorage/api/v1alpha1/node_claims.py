@@ -78,6 +78,8 @@ class Ending(Wire):
     message: str = ""
     exit_code: int | None = None
     started_at: datetime | None = None
+    disruption: str = ""
+    """The reason of the pod's DisruptionTarget condition, if the end was not the pod's own doing."""
 
 
 class Skipped(Wire):
@@ -99,6 +101,14 @@ class ClaimStatus(Wire):
     cost_usd: float = msgspec.field(name="costUSD", default=0.0)
     closed_cost_usd: float = msgspec.field(name="closedCostUSD", default=0.0)
     """The part of the cost that closed attempts make up."""
+    month: str = ""
+    month_cost_usd: float = msgspec.field(name="monthCostUSD", default=0.0)
+    """The part of `closedCostUSD` that fell in that month."""
+    team: str = ""
+    """Whose budget pays."""
+    public_ports: dict[str, str] = {}
+    fleet_room_since: datetime | None = None
+    """Since when the fleet has had room for the pod again."""
     attempt: Attempt | None = None
     attempts: int = 0
     history: tuple[Attempt, ...] = ()

@@ -54,8 +54,73 @@ class Failover(Wire):
     ] = "15m"
 
 
-class PoolBudget(Wire):
-    max_hourly_usd: Annotated[float, Meta(ge=0, le=1e9)] = msgspec.field(name="maxHourlyUSD")
+Usd = Annotated[float, Meta(ge=0, le=1e9)]
+EACH_TEAM = "*"
+
+
+class Budget(Wire, kw_only=True):
+    max_hourly_usd: Usd | None = msgspec.field(name="maxHourlyUSD", default=None)
+    max_monthly_usd: Annotated[
+        Usd | None, Meta(description="For a calendar month in UTC. Instances are ended to stay inside it.")
+    ] = msgspec.field(name="maxMonthlyUSD", default=None)
+
+
+class TeamBudget(Budget):
+    team: Annotated[
+        str,
+        Meta(min_length=1, max_length=253, description="A Team, namespace/NAME, or * for each other team."),
+    ]
+
+
+_HAS_LIMIT = "has(self.maxHourlyUSD) || has(self.maxMonthlyUSD)"
+
+
+class PoolBudget(Budget):
+    teams: Annotated[
+        tuple[Annotated[TeamBudget, rule(_HAS_LIMIT, "give maxHourlyUSD, maxMonthlyUSD or both")], ...],
+        Meta(
+            max_length=1024,
+            extra_json_schema={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["team"]},
+        ),
+    ] = ()
+
+    def of_team(self, team: str) -> Budget:
+        by_name = {entry.team: entry for entry in self.teams}
+        return by_name.get(team) or by_name.get(EACH_TEAM) or Budget()
+
+    @property
+    def is_monthly(self) -> bool:
+        return any(budget.max_monthly_usd is not None for budget in (self, *self.teams))
+
+
+class CloudVolume(Wire):
+    """What one provider mounts in place of a PersistentVolumeClaim."""
+
+    claim: Annotated[
+        str,
+        Meta(max_length=317, pattern="^[-a-z0-9]+/[-.a-z0-9]+$", description="NAMESPACE/NAME of the claim."),
+    ]
+    provider: Annotated[str, Meta(min_length=1, max_length=63)]
+    source: Annotated[
+        str,
+        Meta(
+            max_length=128,
+            pattern="^(s3://)?[A-Za-z0-9][-A-Za-z0-9_.]*$",
+            description="A RunPod network volume's id, a Modal volume's name, s3://BUCKET or an EFS id.",
+        ),
+    ]
+    path: Annotated[
+        str,
+        Meta(max_length=512, description="A folder inside the source. Default: all of it."),
+        rule(
+            "!self.startsWith('/') && !('/' + self + '/').contains('/../')", "write a path inside the source"
+        ),
+    ] = ""
+    region: Annotated[str, Meta(max_length=32, description="Pods that mount it are rented only there.")] = ""
+
+
+class ComeHome(Wire):
+    after: Annotated[Duration, Meta(description="How long the fleet must have had room for the pod.")] = "5m"
 
 
 class PoolSpec(Wire):
@@ -78,12 +143,51 @@ class PoolSpec(Wire):
         ),
     ] = msgspec.field(default_factory=Egress)
     burst_after: Annotated[Duration, Meta(description="How long a pod waits for the fleet first.")] = "30s"
-    budget: PoolBudget | None = None
+    budget: Annotated[
+        PoolBudget | None,
+        rule(f"{_HAS_LIMIT} || has(self.teams)", "give maxHourlyUSD, maxMonthlyUSD or teams"),
+    ] = None
     teams: Annotated[
         tuple[Annotated[str, Meta(min_length=1, max_length=253)], ...],
         Meta(max_length=1024, description="Teams, or namespace/NAME, that may use the pool. Default: all."),
     ] = ()
     paused: Annotated[bool, Meta(description="Rent nothing new. What runs keeps running.")] = False
+    volumes: Annotated[
+        tuple[
+            Annotated[
+                CloudVolume,
+                rule(
+                    "self.provider != 'aws' || self.source.startsWith('s3://') || "
+                    "self.source.startsWith('fs-')",
+                    "for aws, source is s3://BUCKET or the id of an EFS file system",
+                    (
+                        "has(self.region) || !(self.provider == 'runpod' || "
+                        "self.provider == 'aws' && self.source.startsWith('fs-'))",
+                        "a RunPod volume or an EFS file system needs its region",
+                    ),
+                ),
+            ],
+            ...,
+        ],
+        Meta(
+            max_length=256,
+            extra_json_schema={
+                "x-kubernetes-list-type": "map",
+                "x-kubernetes-list-map-keys": ["claim", "provider"],
+            },
+        ),
+    ] = ()
+    come_home: Annotated[
+        ComeHome | None, Meta(description="Evict restartable pods when the fleet has room for them again.")
+    ] = None
+
+    @property
+    def max_hourly_usd(self) -> float | None:
+        return self.budget.max_hourly_usd if self.budget else None
+
+    @property
+    def has_monthly_budget(self) -> bool:
+        return self.budget is not None and self.budget.is_monthly
 
 
 class Scope(FrozenWire, frozen=True):
@@ -126,6 +230,18 @@ class Orphan(Wire):
     delete_at: datetime | None = None
 
 
+class Spending(Wire):
+    """One month's cost. Claims go with their pods, so each is added here before it is let go."""
+
+    month: str = ""
+    total_usd: float = msgspec.field(name="totalUSD", default=0.0)
+    team_usd: dict[str, float] = msgspec.field(name="teamUSD", default_factory=dict)
+    settled_usd: dict[str, float] = msgspec.field(name="settledUSD", default_factory=dict)
+    """By team, the part that deleted claims make up."""
+    settled_claims: tuple[str, ...] = ()
+    """The UIDs of those among them that still exist, so that none is counted twice."""
+
+
 class PoolStatus(Wire):
     observed_generation: int = 0
     conditions: tuple[Condition, ...] = ()
@@ -135,6 +251,8 @@ class PoolStatus(Wire):
     blocks: tuple[Block, ...] = ()
     offers: tuple[ListedOffer, ...] = ()
     orphans: tuple[Orphan, ...] = ()
+    spending: Spending | None = None
+    """Kept while the pool or one of its teams has a monthly budget."""
 
 
 class NodePool(Object):

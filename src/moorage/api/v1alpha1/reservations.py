@@ -83,6 +83,7 @@ class VmSlot(Wire):
     project_id: Text = field(name="projectID", default="")
     domain_id: Text = field(name="domainID", default="")
     allocations: dict[str, Allocation] = {}
+    domain_name: Text = ""
 
 
 class Cover(Wire):

@@ -1,1 +1,1 @@
-"""What `moorage convert` does for Nebula's objects."""
+"""What `moorage convert` does for Nebula's objects, and what `moorage burst check` does."""

@@ -10,9 +10,8 @@ from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, TERMINATE_INSTANCE, At
 from moorage.api.v1alpha1.pools import NodePool
 from moorage.burst.controllers import handoff, instance_secrets
 from moorage.burst.controllers.renting import MOST_CREATES, Renter
-from moorage.burst.decisions import transitions
+from moorage.burst.decisions import budgets, transitions
 from moorage.burst.decisions.blocks import instant
-from moorage.burst.decisions.offers import TOLERANCE_USD, within_budget
 from moorage.burst.decisions.steps import (
     Choose,
     ClearUp,
@@ -71,6 +70,10 @@ class ClaimController:
 
         if terms(old) != terms(new) or (old and new and new.status.hourly_usd < old.status.hourly_usd):
             self.wake_all()
+        # These may wait for the pool to take their cost over, or to stop caring about it.
+        for claim in self._state.claims.values():
+            if claim.metadata.deletion_timestamp and claim.status.month_cost_usd:
+                self.work.queue.add(claim.key)
 
     async def _reconcile(self, name: str) -> Requeue | None:
         state, now = self._state, clock.now()
@@ -79,7 +82,7 @@ class ClaimController:
             return None
         pod, attempt = state.pod(claim), claim.status.attempt
         observed = state.cloud(attempt.offer.provider).observed if attempt else ObservedCloud()
-        match next_step(claim, pod, observed, now, state.block_seconds(claim)):
+        match next_step(claim, pod, observed, now, state.block_seconds(claim), state.why_stop(claim)):
             case Record(status):
                 await state.record(claim, status)
             case Observe(instance):
@@ -119,6 +122,8 @@ class ClaimController:
             assert status.attempt is not None
             dearer = max(attempt.hourly_usd, instance.hourly_usd)
             return replace(status, attempt=replace(status.attempt, hourly_usd=dearer))
+        since = state.fleet_room_since.get(claim.key)
+        status = replace(status, fleet_room_since=instant(since) if since else None, team=state.team(claim))
         return transitions.observed(status, instance, pod.spec.restart_policy, now)
 
     def _misfit(self, claim: NodeClaim, instance: Instance) -> tuple[Why, str] | None:
@@ -131,9 +136,9 @@ class ClaimController:
             entries = (entry for entry in pool.spec.providers if entry.name == attempt.offer.provider)
             if not any(instance.region in provider.regions(entry.regions) for entry in entries):
                 return Why.WRONG_REGION, f"instance {instance.id} was put in {instance.region}"
-        if instance.hourly_usd > attempt.hourly_usd + TOLERANCE_USD:
-            others = self._state.usage(pool, besides=claim.key).hourly_usd
-            if not within_budget(pool.spec, others + instance.hourly_usd):
+        if instance.hourly_usd > attempt.hourly_usd + budgets.TOLERANCE_USD:
+            others, team = self._state.usage(pool, besides=claim.key), self._state.team(claim)
+            if budgets.why_not_rent(pool.spec, others, team, instance.hourly_usd, clock.now()):
                 return Why.PRICE_RAISED, f"at ${instance.hourly_usd:.2f}/h, {instance.id} is over the budget"
         return None
 
@@ -144,7 +149,9 @@ class ClaimController:
         self._verified[claim.key] = observed.began
         async with self._state.cloud(attempt.offer.provider).calling() as provider:
             instance = await provider.get(attempt.instance_id, attempt.offer.region)
-        if instance or not may_be_hidden(attempt, clock.now()):
+        if instance and transitions.is_overdue(attempt, instance, observed.began):
+            await self._state.record(claim, transitions.never_started(claim.status))
+        elif instance or not may_be_hidden(attempt, clock.now()):
             await self._state.record(claim, await self._observe(claim, instance))
 
     async def _release(self, claim: NodeClaim, pod: Pod | None) -> ClaimStatus:
@@ -192,10 +199,16 @@ class ClaimController:
         if pod and withdrawn:
             await handoff.give_back(self._runtime, pod)
         if claim.metadata.deletion_timestamp:
-            if pod is None or pod.ended or withdrawn:
+            if (pod is None or pod.ended or withdrawn) and not self._awaits_settling(claim):
                 await set_finalizer(client, NODE_CLAIMS, claim, TERMINATE_INSTANCE, present=False)
         elif pod is None or withdrawn:
             await client.delete(NODE_CLAIMS, claim)
+
+    def _awaits_settling(self, claim: NodeClaim) -> bool:
+        pool = self._state.pools.get(claim.spec.pool_ref)
+        if pool is None or not pool.spec.has_monthly_budget:
+            return False
+        return budgets.awaits_settling(claim, pool.status.spending, clock.now())
 
 
 def may_still_exist(attempt: Attempt, seen: Instance | None, now: float, *, was_known: bool) -> bool:

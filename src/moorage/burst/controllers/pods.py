@@ -12,7 +12,7 @@ from moorage.api.v1alpha1.pools import NodePool, PoolSpec
 from moorage.api.v1alpha1.routing import wanted_pool
 from moorage.burst.controllers import handoff
 from moorage.burst.decisions.pod_status import CLOUD, Patch, pod_patch
-from moorage.burst.decisions.routing import is_taken, is_the_clouds, refused_since
+from moorage.burst.decisions.routing import is_taken, is_the_clouds, refused_since, why_never
 from moorage.burst.decisions.transitions import Why
 from moorage.burst.identity import virtual_node_name
 from moorage.burst.state import BurstState
@@ -73,14 +73,7 @@ class PodController:
             await handoff.give_back(self._runtime, pod)
             await self._clear_report(pod)
             return None
-        if pod.spec.scheduler_name not in self._scheduler_names:
-            message = (
-                f"{pod.spec.scheduler_name} could place it at any time. Set spec.schedulerName: moorage."
-            )
-            await self._report(pod, _notice(Why.UNSUPPORTED, message))
-            return None
-        if gang := self._runtime.gang_of(pod):
-            message = f"It is in the gang {gang}, which starts whole on the fleet or not at all."
+        if message := why_never(pod, self._scheduler_names, self._runtime.gang_of(pod)):
             await self._report(pod, _notice(Why.UNSUPPORTED, message))
             return None
         self._unclaimed.add(pod.key)

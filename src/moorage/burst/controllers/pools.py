@@ -12,7 +12,8 @@ from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, ClaimPhase, NodeClaim
 from moorage.api.v1alpha1.pools import NODE_POOLS, NodePool, PoolStatus
 from moorage.burst.controllers import virtual_node
 from moorage.burst.controllers.orphans import OrphanController
-from moorage.burst.decisions.offers import Skip
+from moorage.burst.decisions.budgets import next_spending
+from moorage.burst.decisions.offers import Skip, cannot_serve
 from moorage.burst.identity import virtual_node_name
 from moorage.burst.state import BurstState
 from moorage.kube.heartbeat import HEARTBEAT_SECONDS, renew_lease
@@ -69,12 +70,21 @@ class PoolController:
             for claim in state.claims.values()
             if claim.spec.pool_ref == name and claim.status.attempt and claim.status.phase is ClaimPhase.BOUND
         )
+        regions = {
+            cloud.name: {"", *(cloud.provider.regions(entry.regions) if cloud.provider else ())}
+            for cloud, entry in zip(clouds, pool.spec.providers, strict=True)
+        }
         offers = [
             price.listed(cloud.name)
             for cloud in clouds
             for price in cloud.prices
-            if price.tier in pool.spec.capacity_types
+            if price.tier in pool.spec.capacity_types and price.region in regions[cloud.name]
         ]
+        spending = (
+            next_spending(pool.status.spending, state.claims_of(pool), clock.now())
+            if pool.spec.has_monthly_budget
+            else None
+        )
         status = PoolStatus(
             observed_generation=pool.metadata.generation,
             conditions=with_condition(pool.status.conditions, self._readiness(pool, node), clock.now()),
@@ -86,8 +96,20 @@ class PoolController:
             orphans=tuple(
                 orphan for cloud in clouds for orphan in self._orphan_controller.orphan_statuses(cloud)
             )[:MOST_LISTED],
+            spending=spending,
         )
         await write_status(self._runtime.client, NODE_POOLS, pool, status)
+
+    def _mismatches(self, pool: NodePool) -> list[str]:
+        """Why no provider that is loaded can ever rent for the pool. Empty if one can."""
+        found = [
+            cannot_serve(pool.spec, entry.name, provider, tier)
+            for entry in pool.spec.providers
+            if (provider := self._state.cloud(entry.name).provider)
+            for tier in pool.spec.capacity_types
+        ]
+        reasons = [f"{skipped.offer}: {skipped.message}" for skipped in found if skipped]
+        return list(dict.fromkeys(reasons)) if len(reasons) == len(found) else []
 
     def _readiness(self, pool: NodePool, node: Node | None) -> Condition:
         problems = [
@@ -95,6 +117,7 @@ class PoolController:
             for entry in pool.spec.providers
             if (problem := self._state.cloud(entry.name).market.problem)
         ]
+        problems += [("NoUsableProvider", mismatch) for mismatch in self._mismatches(pool)]
         if len(pool.key) > _LONGEST_NAME:
             problems.insert(
                 0, ("InvalidName", f"pods name a pool in a label, of at most {_LONGEST_NAME} characters")

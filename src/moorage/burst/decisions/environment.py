@@ -1,4 +1,4 @@
-"""Works out a container's environment, command and registry login as a kubelet would."""
+"""Works out a container's environment, command, files and registry login as a kubelet would."""
 
 import base64
 import dataclasses
@@ -6,28 +6,22 @@ import fnmatch
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
-from moorage.api.k8s.config_data import ConfigMap, Secret
+from moorage.api.k8s.config_data import Secret
 from moorage.api.v1alpha1 import handover
+from moorage.burst.decisions import volumes
+from moorage.burst.decisions.sources import SUBSCRIPT, Sources, pod_field
 from moorage.burst.pod_spec import EnvVar, FullPod, KeyRef
 from moorage.burst.workload import Login, Workload
 from moorage.errors import InputError
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _LEGAL_NAME = re.compile(r"[ -<>-~]+")
-_SUBSCRIPT = re.compile(r"metadata\.(labels|annotations)\['(.+)'\]")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]{12,}")
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
 _SHORTEST_SECRET = 4
-
-
-class Sources(NamedTuple):
-    """The objects that a pod names, less those that do not exist."""
-
-    secrets: Mapping[str, Secret]
-    config_maps: Mapping[str, ConfigMap]
 
 
 class _Auth(msgspec.Struct):
@@ -40,14 +34,18 @@ class _DockerConfig(msgspec.Struct):
     auths: dict[str, _Auth] = {}
 
 
-def referenced(pod: FullPod) -> tuple[set[str], set[str]]:
+def referenced(workload: Workload, pod: FullPod) -> tuple[set[str], set[str]]:
     """The names of the Secrets, and of the ConfigMaps, that `complete` needs."""
     main = pod.spec.containers[0]
     values = [variable.value_from for variable in main.env if variable.value_from]
     secrets = [*(s.secret_ref for s in main.env_from), *(v.secret_key_ref for v in values)]
     maps = [*(s.config_map_ref for s in main.env_from), *(v.config_map_key_ref for v in values)]
     pulls = {secret.name for secret in pod.spec.image_pull_secrets if secret.name}
-    return {ref.name for ref in secrets if ref} | pulls, {ref.name for ref in maps if ref}
+    mounted_secrets, mounted_maps = volumes.referenced(workload, pod)
+    return (
+        {ref.name for ref in secrets if ref} | pulls | mounted_secrets,
+        {ref.name for ref in maps if ref} | mounted_maps,
+    )
 
 
 def complete(workload: Workload, pod: FullPod, sources: Sources, node_name: str) -> Workload:
@@ -68,7 +66,9 @@ def complete(workload: Workload, pod: FullPod, sources: Sources, node_name: str)
     command, args = (
         tuple(_text("the command", expand(w, env)) for w in part) for part in (main.command, main.args)
     )
-    return dataclasses.replace(workload, env=env, command=command, args=args, login=_login(pod, sources))
+    mounts = volumes.filled(workload, pod, sources, lambda text: expand(text, env))
+    login = _login(pod, sources)
+    return dataclasses.replace(workload, env=env, command=command, args=args, login=login, mounts=mounts)
 
 
 def expand(text: str, env: Mapping[str, str]) -> str:
@@ -77,11 +77,17 @@ def expand(text: str, env: Mapping[str, str]) -> str:
 
 
 def confidential(workload: Workload) -> list[str]:
-    return [*workload.env.values(), *([workload.login.password] if workload.login else [])]
+    values = list(workload.env.values())
+    if workload.login:
+        values.append(workload.login.password)
+    for mount in workload.mounts:
+        for file in mount.files:
+            values += [file.content.decode(errors="replace"), base64.b64encode(file.content).decode()]
+    return values
 
 
 def redact(text: str, values: Iterable[str]) -> str:
-    """Providers quote requests in their errors: as they are, escaped, or a line at a time."""
+    """Providers quote requests in their errors: as they are, escaped, a line at a time, or cut short."""
     forms = {
         form
         for value in values
@@ -90,7 +96,7 @@ def redact(text: str, values: Iterable[str]) -> str:
     }
     for form in sorted(forms, key=len, reverse=True):
         text = text.replace(form, "***")
-    return text
+    return _BASE64.sub(lambda run: "***" if any(run[0] in form for form in forms) else run[0], text)
 
 
 def _text(what: str, value: str | bytes) -> str:
@@ -117,7 +123,7 @@ def _entries(sources: Sources, secret: KeyRef | None, config_map: KeyRef | None)
 
 
 def _sourced(variable: EnvVar, pod: FullPod, sources: Sources, node_name: str) -> str | bytes | None:
-    source, meta = variable.value_from, pod.metadata
+    source = variable.value_from
     assert source is not None
     if ref := source.secret_key_ref or source.config_map_key_ref:
         return _entries(sources, source.secret_key_ref, source.config_map_key_ref).get(ref.key)
@@ -126,16 +132,14 @@ def _sourced(variable: EnvVar, pod: FullPod, sources: Sources, node_name: str) -
             f"env {variable.name}: a cloud has values only from Secrets, ConfigMaps and fieldRef"
         )
     path = source.field_ref.field_path
-    if match := _SUBSCRIPT.fullmatch(path):
-        found = (meta.labels if match[1] == "labels" else meta.annotations).get(match[2])
+    found = pod_field(pod, path, node_name)
+    if found is not None:
+        return found
+    if match := SUBSCRIPT.fullmatch(path):
         # The webhook points variables at a card allocation. A cloud pod has none, and an empty
         # NVIDIA_VISIBLE_DEVICES would hide the card that was rented for it.
-        return found if found is not None or match[2].startswith(handover.PREFIX) else ""
-    fields = {"metadata.name": meta.name, "metadata.namespace": meta.namespace, "metadata.uid": meta.uid}
-    fields |= {"spec.nodeName": node_name, "spec.serviceAccountName": pod.spec.service_account_name}
-    if path not in fields:
-        raise InputError(f"env {variable.name}: {path} is not known before the instance exists")
-    return fields[path]
+        return None if match[2].startswith(handover.PREFIX) else ""
+    raise InputError(f"env {variable.name}: {path} is not known before the instance exists")
 
 
 def _login(pod: FullPod, sources: Sources) -> Login | None:

@@ -6,20 +6,21 @@ the order of the pool's lists. A pod that names no card tries each provider's ch
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
 from moorage.api.models import is_model
 from moorage.api.v1alpha1.node_claims import Skipped
 from moorage.api.v1alpha1.pools import Block, EgressMode, PoolProvider, PoolSpec, PoolStrategy, Scope, Tier
+from moorage.api.v1alpha1.routing import WITHOUT
 from moorage.burst.catalog import CPU, MEMORY, Price, folded
 from moorage.burst.decisions.blocks import blocking, expiry
+from moorage.burst.decisions.budgets import PoolUsage, why_not_rent
+from moorage.burst.decisions.volumes import with_storage
 from moorage.burst.provider import Provider
 from moorage.burst.workload import Workload
-
-# Prices are decimal, and their sums in binary are not exact.
-TOLERANCE_USD = 1e-6
+from moorage.errors import InputError
 
 
 class Skip(StrEnum):
@@ -47,14 +48,6 @@ class Market:
     unlisted: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class PoolUsage:
-    """What the pool's open attempts and orphan instances amount to."""
-
-    hourly_usd: float = 0
-    by_provider: Mapping[str, int] = field(default_factory=dict)
-
-
 class Offer(NamedTuple):
     scope: Scope
     hourly_usd: float
@@ -72,10 +65,6 @@ def label(scope: Scope) -> str:
     return " ".join(filter(None, (scope.provider, scope.capacity_type, scope.region, card)))
 
 
-def within_budget(pool: PoolSpec, hourly_usd: float) -> bool:
-    return pool.budget is None or hourly_usd <= pool.budget.max_hourly_usd + TOLERANCE_USD
-
-
 def choose(
     workload: Workload,
     pool: PoolSpec,
@@ -83,6 +72,7 @@ def choose(
     blocks: Sequence[Block],
     usage: PoolUsage,
     now: float,
+    team: str = "",
 ) -> Choice:
     skipped: list[Skipped] = []
     retry_at = math.inf
@@ -102,8 +92,7 @@ def choose(
                 until = f", until {block.until:%H:%M:%S} UTC" if block.until else ""
                 reason = Skip.BLOCKED if block.until else Skip.REJECTED
                 skipped.append(Skipped(label(offer.scope), reason, f"{block.reason}{until}"))
-            elif not within_budget(pool, usage.hourly_usd + offer.hourly_usd):
-                message = f"${offer.hourly_usd:.2f}/h is more than is left of the pool's budget"
+            elif message := why_not_rent(pool, usage, team, offer.hourly_usd, now):
                 skipped.append(Skipped(label(offer.scope), Skip.OVER_BUDGET, message))
             else:
                 return Choice(offer, skipped)
@@ -120,19 +109,56 @@ def _providers(pool: PoolSpec, usage: PoolUsage) -> Sequence[PoolProvider]:
     )
 
 
+def cannot_serve(pool: PoolSpec, name: str, provider: Provider, tier: Tier) -> Skipped | None:
+    """Why the provider is of no use to the pool in this tier, whatever the pod."""
+    if tier not in provider.capabilities.tiers:
+        return Skipped(f"{name} {tier}", Skip.CAPACITY_TYPE_UNSUPPORTED, f"it has no {tier} tier")
+    if pool.egress.mode is not EgressMode.OPEN and not provider.capabilities.egress_policy:
+        return Skipped(name, Skip.EGRESS_POLICY_UNSUPPORTED, f"it cannot enforce egress {pool.egress.mode}")
+    return None
+
+
+def for_provider(workload: Workload, pool: PoolSpec, name: str, provider: Provider) -> Workload:
+    """The workload with this provider's storage. Raises InputError for what the provider cannot honour."""
+    if workload.mounts and not provider.capabilities.volumes:
+        volume = workload.mounts[0].volume
+        raise InputError(
+            f'it mounts no volumes. If the pod can do without, annotate it {WITHOUT}: "volumes/{volume}".'
+        )
+    workload = with_storage(workload, pool, name)
+    if objection := provider.objection(workload):
+        raise InputError(objection)
+    return workload
+
+
+def _regions(workload: Workload, allowed: list[str]) -> list[str]:
+    """Storage that has a region is mounted only there."""
+    for mount in workload.claims:
+        if region := mount.storage.region if mount.storage else "":
+            # One candidate may stand for several regions, and "" for all.
+            if not any(not names or region in names.split(",") for names in allowed):
+                raise InputError(f"the claim {mount.claim} is in {region}, where this pod cannot be rented")
+            allowed = [region]
+    return allowed
+
+
 def _offers(
     workload: Workload, pool: PoolSpec, entry: PoolProvider, market: Market, tier: Tier
 ) -> Iterator[Offer | Skipped]:
     provider, name = market.provider, entry.name
     if provider is None or market.problem:
         yield Skipped(name, *(market.problem or (Skip.PROVIDER_UNREGISTERED, "")))
-    elif tier not in provider.capabilities.tiers:
-        yield Skipped(f"{name} {tier}", Skip.CAPACITY_TYPE_UNSUPPORTED, f"it has no {tier} tier")
-    elif pool.egress.mode is not EgressMode.OPEN and not provider.capabilities.egress_policy:
-        yield Skipped(name, Skip.EGRESS_POLICY_UNSUPPORTED, f"it cannot enforce egress {pool.egress.mode}")
-    elif objection := provider.objection(workload):
-        yield Skipped(name, Skip.FIELD_UNSUPPORTED, objection)
-    elif found := list(_priced(workload, entry, market, provider, tier)):
+        return
+    if mismatch := cannot_serve(pool, name, provider, tier):
+        yield mismatch
+        return
+    try:
+        workload = for_provider(workload, pool, name, provider)
+        regions = _regions(workload, provider.regions(entry.regions))
+    except InputError as error:
+        yield Skipped(name, Skip.FIELD_UNSUPPORTED, str(error))
+        return
+    if found := list(_priced(workload, entry, market, provider, tier, regions)):
         if not workload.accelerator:
             found.sort(key=lambda item: item.hourly_usd if isinstance(item, Offer) else 0)
         yield from found
@@ -141,14 +167,19 @@ def _offers(
 
 
 def _priced(
-    workload: Workload, entry: PoolProvider, market: Market, provider: Provider, tier: Tier
+    workload: Workload,
+    entry: PoolProvider,
+    market: Market,
+    provider: Provider,
+    tier: Tier,
+    regions: Sequence[str],
 ) -> Iterator[Offer | Skipped]:
-    matching = [p for p in market.prices if p.tier is tier and p.available and _suits(p, workload)]
-    for region in provider.regions(entry.regions):
+    matching = [p for p in market.prices if p.tier is tier and _suits(p, workload)]
+    for region in regions:
         # A row for the very region replaces the general row of the same id.
         local = {price.accelerator_id for price in matching if region and price.region == region}
         for price in matching:
-            if price.region != (region if price.accelerator_id in local else ""):
+            if not price.available or price.region != (region if price.accelerator_id in local else ""):
                 continue
             card = f"{price.accelerator_type.lower()}:{workload.gpus}" if workload.gpus else CPU
             scope = Scope(entry.name, tier, region, card, price.accelerator_id)

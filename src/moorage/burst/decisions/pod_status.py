@@ -7,7 +7,7 @@ from typing import Any
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import GROUP, find_condition, moment
 from moorage.api.v1alpha1.node_claims import ClaimStatus, Ending, NodeClaim
-from moorage.api.v1alpha1.routing import ENDPOINT, NEBULA
+from moorage.api.v1alpha1.routing import ENDPOINT, NEBULA, PUBLIC_PORTS
 from moorage.burst.decisions.routing import is_the_clouds
 from moorage.burst.decisions.transitions import Why
 
@@ -49,6 +49,11 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
     started = bool(status.restarts or (attempt and attempt.started_at))
     if ending:
         reason, message = ending.reason, ending.message
+    if ending and ending.disruption:
+        # A Job's podFailurePolicy tells an interruption from a failure by this.
+        conditions.append(
+            condition("DisruptionTarget", True) | {"reason": ending.disruption, "message": message}
+        )
     main = pod.spec.containers[0]
     container = {"name": main.name, "image": main.image, "imageID": "", "restartCount": status.restarts}
     container |= {"ready": ready, "started": ready, "state": _state(status, ending)}
@@ -61,10 +66,14 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
         "capacity-type": where and where.offer.capacity_type,
         "region": where and (where.region or where.offer.region),
     }
-    address = {"podIP": status.endpoint, "podIPs": [{"ip": status.endpoint}, {"$patch": "replace"}]}
+    host = status.endpoint if _is_address(status.endpoint) else status.endpoint.rpartition(":")[0]
+    address = {"podIP": host, "podIPs": [{"ip": host}, {"$patch": "replace"}]}
+    ports = ",".join(f"{port}={at}" for port, at in sorted(status.public_ports.items()))
     annotations = {f"{NEBULA}/{key}": value for key, value in notes.items() if value}
     return {
-        "metadata": {"annotations": {**annotations, ENDPOINT: status.endpoint or None}},
+        "metadata": {
+            "annotations": {**annotations, ENDPOINT: status.endpoint or None, PUBLIC_PORTS: ports or None}
+        },
         "status": {
             "phase": ("Succeeded" if ending.exit_code == 0 else "Failed")
             if ending
@@ -76,7 +85,7 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
             "startTime": _whole(status.bound_at),
             "conditions": conditions,
             "containerStatuses": [container],
-            **(address if _is_address(status.endpoint) else {}),
+            **(address if _is_address(host) else {}),
         },
     }
 

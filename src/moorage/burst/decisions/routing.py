@@ -1,5 +1,7 @@
 """Whether a pod is the fleet's to place, or the cloud's."""
 
+from collections.abc import Collection
+
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import find_condition
 from moorage.api.v1alpha1.routing import TAKEN_BY, cloud_at_once
@@ -24,3 +26,14 @@ def refused_since(pod: Pod) -> float | None:
 
 def is_the_clouds(pod: Pod) -> bool:
     return is_taken(pod) or cloud_at_once(pod)
+
+
+def why_never(pod: Pod, scheduler_names: Collection[str], gang: str | None) -> str:
+    """Why a pod that opts in will not burst, however long it waits."""
+    if pod.spec.scheduler_name not in scheduler_names:
+        return f"{pod.spec.scheduler_name} could place it at any time. Set spec.schedulerName: moorage."
+    if gang:
+        return (
+            f"It is in the gang {gang}, and gangs do not burst: one starts whole on the fleet or not at all."
+        )
+    return ""

@@ -72,8 +72,14 @@ Step = Record | Observe | Verify | Release | Choose | ClearUp | Wait
 
 
 def next_step(
-    claim: NodeClaim, pod: Pod | None, observed: ObservedCloud, now: float, block_seconds: float
+    claim: NodeClaim,
+    pod: Pod | None,
+    observed: ObservedCloud,
+    now: float,
+    block_seconds: float,
+    stop: str = "",
 ) -> Step:
+    """`stop` is the monthly budget that is used up, if one is."""
     status, attempt = claim.status, claim.status.attempt
     if not status.ending and (why := _why_over(claim, pod, now)):
         return Record(transitions.ended(status, *why, now))
@@ -88,12 +94,12 @@ def next_step(
         return Wait()
     if status.ending or attempt.outcome:
         return Wait(retry_at) if now < retry_at else Release()
+    if stop:
+        return Record(transitions.out_of_money(status, stop, now))
     instance = observed.by_id.get(attempt.instance_id)
     fresh = observed.covers(attempt, (attempt.created_at or attempt.requested_at).timestamp())
-    starting = instance is None or instance.state in (State.QUEUED, State.PENDING)
-    if starting and not attempt.started_at and observed.covers(attempt, attempt.start_by.timestamp()):
-        message = f"instance {attempt.instance_id} was not running by the pool's failover.startDeadline"
-        return Record(transitions.given_up(status, Why.NEVER_STARTED, message))
+    if instance and fresh and transitions.is_overdue(attempt, instance, observed.began):
+        return Record(transitions.never_started(status))
     if not fresh:
         return Wait()
     return Observe(instance) if instance and instance.state is not State.GONE else Verify()

@@ -11,6 +11,7 @@ from moorage.api.meta import with_condition
 from moorage.api.v1alpha1.node_claims import Attempt, ClaimPhase, ClaimStatus, Ending, NodeClaim, Skipped
 from moorage.api.v1alpha1.pools import Block, Scope
 from moorage.backoff import Backoff
+from moorage.burst.decisions import budgets
 from moorage.burst.decisions.blocks import instant, merged
 from moorage.burst.decisions.offers import label
 from moorage.burst.identity import virtual_node_name
@@ -19,6 +20,7 @@ from moorage.burst.provider import CloudError, Fault, Instance, State
 _RESTART_BACKOFF = Backoff(10, 300)
 """A kubelet's, for a container that keeps ending."""
 _CALL_BACKOFF = Backoff(0.5, 60)
+_LONGEST_UNEXPLAINED_SECONDS = 600
 
 MOST_HISTORY = 10
 MOST_SKIPPED = 40
@@ -62,6 +64,13 @@ class Why(StrEnum):
     WITHDRAWN = "Withdrawn"
 
 
+class Disruption(StrEnum):
+    """The reasons of a pod's DisruptionTarget condition."""
+
+    INSTANCE_LOST = "InstanceLost"
+    OVER_BUDGET = "OverBudget"
+
+
 def shared_scope(fault: str, offer: Scope) -> Scope | None:
     """What a refusal or an abandoned instance blocks for every pod."""
     if fault in _WHOLE_PROVIDER:
@@ -73,9 +82,12 @@ def deferred(status: ClaimStatus, reason: str, message: str, skipped: Sequence[S
     return replace(status, reason=reason, message=message, skipped=tuple(skipped[:MOST_SKIPPED]))
 
 
-def requested(status: ClaimStatus, attempt: Attempt, skipped: Sequence[Skipped]) -> ClaimStatus:
+def requested(
+    status: ClaimStatus, attempt: Attempt, skipped: Sequence[Skipped], team: str = ""
+) -> ClaimStatus:
     status = deferred(status, Why.PROVISIONING, f"asking {label(attempt.offer)}", skipped)
-    return replace(status, attempt=attempt, attempts=status.attempts + 1, retry_at=None, endpoint="")
+    status = replace(status, team=status.team or team, retry_at=None, endpoint="", public_ports={})
+    return replace(status, attempt=attempt, attempts=status.attempts + 1)
 
 
 def refused(
@@ -109,6 +121,8 @@ def closed(status: ClaimStatus, now: float, block_seconds: float) -> ClaimStatus
     history = (*status.history, attempt)[-MOST_HISTORY:]
     status = replace(status, attempt=None, history=history, retry_at=None)
     status = replace(status, closed_cost_usd=round(status.closed_cost_usd + attempt.cost_usd(now), 6))
+    month_usd = budgets.closed_this_month(status, now) + budgets.cost_this_month(attempt, now)
+    status = replace(status, month=budgets.month_of(now), month_cost_usd=round(month_usd, 6))
     if status.ending:
         return replace(status, reason=status.ending.reason, message=status.ending.message)
     why = f"{outcome}: {attempt.message}" if attempt.message else outcome
@@ -122,6 +136,14 @@ def closed(status: ClaimStatus, now: float, block_seconds: float) -> ClaimStatus
         )
     if outcome == Fault.UNKNOWN and doubts < _DOUBTS_BEFORE_MOVING_ON:
         return replace(status, retry_at=instant(now + _CALL_BACKOFF.after(doubts)))
+    if outcome == Fault.UNEXPLAINED:
+        repeats = sum(past.outcome == outcome for past in history)
+        pause = Backoff(max(block_seconds, 1), max(block_seconds, _LONGEST_UNEXPLAINED_SECONDS)).after(
+            repeats
+        )
+        return replace(
+            status, blocks=merged((*status.blocks, Block(attempt.offer, why, instant(now + pause))), now)
+        )
     if outcome in (Fault.REJECTED, Fault.DENIED, Fault.UNKNOWN, Why.NEVER_STARTED, Why.VANISHED):
         block = Block(
             attempt.offer, why, None if outcome == Fault.REJECTED else instant(now + max(block_seconds, 1))
@@ -134,6 +156,31 @@ def ended(status: ClaimStatus, reason: str, message: str, now: float, code: int 
     began = status.attempt.started_at if status.attempt else None
     ending = Ending(reason, instant(now), message, code, began)
     return replace(status, ending=ending, reason=reason, message=message, retry_at=None)
+
+
+def disrupted(status: ClaimStatus, cause: Disruption, message: str, now: float) -> ClaimStatus:
+    """An end that is not the pod's own doing."""
+    status = ended(status, Why.TERMINATED, message, now)
+    assert status.ending is not None
+    return replace(status, ending=replace(status.ending, disruption=cause))
+
+
+def out_of_money(status: ClaimStatus, message: str, now: float) -> ClaimStatus:
+    """A pod that no provider has held an instance for yet can still wait."""
+    if status.bound_at:
+        return disrupted(status, Disruption.OVER_BUDGET, message, now)
+    return given_up(status, Why.OVER_BUDGET, message)
+
+
+def is_overdue(attempt: Attempt, instance: Instance, looked_at: float) -> bool:
+    """Whether it was seen, after its start deadline, not to have started."""
+    starting = instance.state in (State.QUEUED, State.PENDING) and not attempt.started_at
+    return starting and min(looked_at, instance.pending_at) > attempt.start_by.timestamp()
+
+
+def never_started(status: ClaimStatus) -> ClaimStatus:
+    message = f"instance {_open(status).instance_id} was not running by the pool's failover.startDeadline"
+    return given_up(status, Why.NEVER_STARTED, message)
 
 
 def delete_failed(status: ClaimStatus, error: CloudError, now: float) -> ClaimStatus:
@@ -163,9 +210,11 @@ def observed(status: ClaimStatus, instance: Instance | None, restart_policy: str
         status,
         attempt=attempt,
         endpoint=instance.endpoint or status.endpoint,
+        public_ports={str(port): at for port, at in instance.public_ports.items()} or status.public_ports,
         bound_at=status.bound_at or (instant(now) if held else None),
         reason=Why.RUNNING if attempt.started_at else Why.INITIALIZING if held else Why.PROVISIONING,
-        message=f"instance {instance.id} of {label(attempt.offer)}",
+        message=f"instance {instance.id} of {label(attempt.offer)}"
+        + (f": {instance.message}" if instance.message else ""),
     )
 
 
@@ -185,8 +234,13 @@ def _over(status: ClaimStatus, instance: Instance | None, restart_policy: str, n
         return given_up(status, Why.RESTARTING, message)
     if instance and instance.state is State.FAILED:
         return ended(status, Why.FAILED, f"{subject} failed{detail}", now)
-    if attempt.started_at:
-        return ended(status, Why.TERMINATED, f"{subject} was ended at the provider{detail}", now)
+    # A job may start and end between two polls, and must not run again because nobody saw it.
+    may_have_run = instance.may_have_run if instance else bool(status.bound_at)
+    if attempt.started_at or (may_have_run and restart_policy != "Always"):
+        status = replace(status, bound_at=status.bound_at or instant(now))
+        return disrupted(
+            status, Disruption.INSTANCE_LOST, f"{subject} was ended at the provider{detail}", now
+        )
     return given_up(status, Why.VANISHED, f"{subject} went away before it started{detail}")
 
 
@@ -207,6 +261,7 @@ def finished(claim: NodeClaim, status: ClaimStatus, now: float) -> ClaimStatus:
         conditions=with_condition(status.conditions, ready, now),
         instance_id=attempt.instance_id if attempt else status.instance_id if status.ending else "",
         node_name=virtual_node_name(claim.spec.pool_ref) if status.bound_at else "",
+        fleet_room_since=status.fleet_room_since if attempt and not status.ending else None,
         hourly_usd=attempt.hourly_usd if attempt else 0.0,
         cost_usd=max(round(status.cost_at(stepped), 6), status.cost_usd),
     )

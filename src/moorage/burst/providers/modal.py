@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import ipaddress
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
@@ -24,6 +25,7 @@ from moorage.burst.provider import (
     Setup,
     State,
 )
+from moorage.burst.providers import start_script
 from moorage.burst.workload import Workload
 from moorage.errors import InputError
 from moorage.runtime.settings import Section
@@ -34,7 +36,14 @@ INSTALLATION_TAG, NAME_TAG, PRICE_TAG = (
 LONGEST_LIFE_SECONDS = 24 * 3600
 _BROAD_REGIONS = ("us", "eu", "ap")
 _LEAST_VCPUS, _LEAST_MIB = 0.25, 128
-_TERMINATED, _TIMED_OUT = 137, 124
+_KILLED, _TIMED_OUT = 137, 124
+_LARGEST_COMMAND = 2**16
+_LARGEST_REQUEST = 120_000
+"""A sandbox's arguments and variables share 128 KiB."""
+_UNMOUNTABLE = ("/root", "/tmp")
+_OUT_OF_MEMORY = ("memory_limit", "memory_thrashing")
+_NOT_TO_REPEAT = ("timeout", "idle_timeout", "security_policy")
+"""Endings that are no interruption, since another try would end alike."""
 _BACKLOG_SECONDS = 1
 _STATES = {"created": State.QUEUED, "ready": State.RUNNING}
 # ConflictError is an InvalidError, but is also what a sandbox that ends at once raises.
@@ -49,14 +58,19 @@ _FAULTS = (
 
 class ModalSettings(Section):
     app: str = ""
+    add_python: str = "3.11"
+    """The Python to add to an image that cannot be imported as it is. Empty: none."""
 
 
 class Modal(Provider):
-    capabilities = Capabilities(egress_policy=True, logs=True, exec=True, connect=True, create_seconds=300)
+    capabilities = Capabilities(
+        egress_policy=True, logs=True, exec=True, connect=True, create_seconds=300, volumes=True
+    )
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._app_name = setup.read(ModalSettings).app or setup.environ.get("MODAL_APP_NAME") or "moorage"
+        self._settings = setup.read(ModalSettings)
+        self._app_name = self._settings.app or setup.environ.get("MODAL_APP_NAME") or "moorage"
         self._token = [setup.environ.get(f"MODAL_TOKEN_{part}", "").strip() for part in ("ID", "SECRET")]
         if not all(self._token):
             raise InputError("MODAL_TOKEN_ID and MODAL_TOKEN_SECRET are not both set")
@@ -73,7 +87,16 @@ class Modal(Provider):
             return "it does not run an image's CMD, so the pod needs spec.containers[0].command or args"
         if (workload.deadline_seconds or 0) > LONGEST_LIFE_SECONDS:
             return "activeDeadlineSeconds is over its limit of 24 hours"
-        return ""
+        if odd := start_script.odd_variables(workload):
+            return f"it takes only letters, digits and _ in a variable's name, and the pod has {odd[0]}"
+        if problem := start_script.objection(workload) or _objection_to_claims(workload):
+            return problem
+        argv, env = _command(workload)
+        argv_size = sum(len(word.encode()) for word in argv)
+        if argv_size > _LARGEST_COMMAND:
+            return f"the command makes {argv_size} bytes, and it takes {_LARGEST_COMMAND}"
+        env_size = sum(len(f"{name}={value}".encode()) for name, value in env.items())
+        return start_script.too_large(workload, argv_size + env_size, _LARGEST_REQUEST)
 
     def quote(self, price: Price, region: str, workload: Workload, catalog: Sequence[Price]) -> float:
         rates = {row.accelerator_type: row.hourly_usd for row in catalog}
@@ -88,8 +111,9 @@ class Modal(Provider):
         try:
             async with asyncio.timeout_at(deadline):
                 with _translated():
-                    app, image = await self._open(), _image(order.workload)
-                    await image.build.aio(app)
+                    app = await self._open()
+                    image = await self._import(order.workload)
+                    volumes = await self._volumes(order.workload)
         except TimeoutError:
             raise CloudError(Fault.UNAVAILABLE, "Modal is still importing the image") from None
         except CloudError as error:
@@ -99,7 +123,7 @@ class Modal(Provider):
             NAME_TAG: order.name,
             PRICE_TAG: str(order.hourly_usd),
         }
-        argv = (*order.workload.command, *order.workload.args)
+        argv, env = _command(order.workload)
         try:
             # The SDK returns only once the sandbox has left Modal's queue, and ends it if it is cancelled.
             async with asyncio.timeout_at(deadline):
@@ -110,6 +134,8 @@ class Modal(Provider):
                         image=image,
                         name=order.name,
                         tags=tags,
+                        env=env,
+                        volumes=volumes,
                         client=self._client,
                         **_options(order),
                     )
@@ -120,6 +146,34 @@ class Modal(Provider):
         instance = Instance(sandbox.object_id, order.name, State.PENDING, hourly_usd=order.hourly_usd)
         self._known[instance.id] = instance
         return instance
+
+    async def _import(self, workload: Workload) -> Any:
+        """Modal's older builders need Python in the image. It is not added at once, since it would replace
+        the image's own.
+        """
+        try:
+            image = _image(workload, None)
+            await image.build.aio(self._app)
+        except errors.ImageBuildError:
+            if not self._settings.add_python:
+                raise
+            image = _image(workload, self._settings.add_python)
+            await image.build.aio(self._app)
+        return image
+
+    async def _volumes(self, workload: Workload) -> dict[str, Any]:
+        volumes = {}
+        for mount in workload.claims:
+            assert mount.storage is not None
+            volume = modal.Volume.from_name(mount.storage.source, client=self._client)
+            try:
+                await volume.hydrate.aio(self._client)
+            except errors.NotFoundError:
+                problem = f"the claim {mount.claim} is mapped to {mount.storage.source}, which does not exist"
+                raise CloudError(Fault.DENIED, problem) from None
+            sub_path = f"/{mount.storage_path}" if mount.storage_path else None
+            volumes[mount.path] = volume.with_mount_options(read_only=mount.read_only, sub_path=sub_path)
+        return volumes
 
     async def instances(self, regions: Collection[str]) -> Listing:
         with _translated():
@@ -146,13 +200,11 @@ class Modal(Provider):
             name, price = tags.get(NAME_TAG, ""), 0.0
             with contextlib.suppress(ValueError):
                 price = float(tags.get(PRICE_TAG, ""))
-        if (code := sandbox.returncode) is None:
-            state = _STATES.get((await sandbox.status.aio()).state.value, State.PENDING)
+        status = await sandbox.status.aio()
+        if sandbox.returncode is None and status.state.value != "terminated":
+            state = _STATES.get(status.state.value, State.PENDING)
             return Instance(sandbox.object_id, name, state, hourly_usd=price)
-        message = {_TERMINATED: "it was terminated", _TIMED_OUT: "its time limit was reached"}.get(code, "")
-        return Instance(
-            sandbox.object_id, name, State.GONE, exit_code=None if message else code, message=message
-        )
+        return _ended(Instance(sandbox.object_id, name, State.GONE), status, sandbox.returncode)
 
     async def get(self, instance_id: str, region: str) -> Instance | None:
         with _translated(), contextlib.suppress(errors.NotFoundError):
@@ -265,13 +317,52 @@ class _Command:
         return int(code)
 
 
-def _image(workload: Workload) -> Any:
+def _ended(instance: Instance, status: Any, returncode: int | None) -> Instance:
+    """A program may exit with 137 or 124 itself, so Modal's own reason comes first."""
+    reason = status.termination_reason.value if status.termination_reason else "unknown"
+    code = returncode if status.exit_code is None else status.exit_code
+    if reason in ("exited", "failed") or (reason == "unknown" and code not in (None, _KILLED, _TIMED_OUT)):
+        return dataclasses.replace(instance, exit_code=code)
+    if reason == "unknown":
+        reason = "timeout" if code == _TIMED_OUT else "terminated"
+    instance = dataclasses.replace(instance, message=": ".join(filter(None, (reason, status.message))))
+    if reason in _OUT_OF_MEMORY:
+        return dataclasses.replace(instance, exit_code=_KILLED)
+    if reason == "start_failed":
+        return dataclasses.replace(instance, fault=Fault.INVALID_REQUEST)
+    if reason in _NOT_TO_REPEAT:
+        return dataclasses.replace(instance, state=State.FAILED)
+    return dataclasses.replace(instance, may_have_run=reason != "scheduling_timeout")
+
+
+def _command(workload: Workload) -> tuple[list[str], dict[str, str]]:
+    """The sandbox's arguments and variables. The variables, and so the files, travel as a Modal Secret."""
+    files = start_script.file_variables(workload)
+    if not files:
+        return [*workload.command, *workload.args], dict(workload.env)
+    shell = ["/bin/sh", "-c", start_script.runner(files), "moorage"]
+    return [*shell, *start_script.arguments(workload), *workload.args], {**workload.env, **files}
+
+
+def _objection_to_claims(workload: Workload) -> str:
+    sources = [mount.storage.source for mount in workload.claims if mount.storage]
+    for mount in workload.claims:
+        if mount.path in _UNMOUNTABLE:
+            return f"it cannot mount the claim {mount.claim} at {mount.path}"
+        if mount.storage and sources.count(mount.storage.source) > 1:
+            return (
+                f"it cannot mount its volume {mount.storage.source} twice, as the claim {mount.claim} needs"
+            )
+    return ""
+
+
+def _image(workload: Workload, add_python: str | None) -> Any:
     login, secret = workload.login, None
     if login:
         secret = modal.Secret.from_dict(
             {"REGISTRY_USERNAME": login.username, "REGISTRY_PASSWORD": login.password}
         )
-    image = modal.Image.from_registry(workload.image, secret)
+    image = modal.Image.from_registry(workload.image, secret, add_python=add_python)
     # Modal passes a sandbox's arguments to the image's entrypoint, which a pod's command replaces.
     return image.entrypoint([]) if workload.command else image
 
@@ -282,8 +373,8 @@ def _options(order: Order) -> dict[str, Any]:
     if probe:
         probe = modal.Probe.with_exec(*probe.command) if probe.command else modal.Probe.with_tcp(probe.port)
     return {
-        "env": dict(workload.env),
-        "workdir": workload.working_dir or None,
+        # With files, the shell enters the folder, since it may be one that the shell makes.
+        "workdir": None if start_script.file_variables(workload) else workload.working_dir or None,
         "gpu": offer.accelerator_id + count if workload.gpus else None,
         # Modal counts physical cores, of two vCPUs each.
         "cpu": max(workload.vcpus, _LEAST_VCPUS) / 2,

@@ -6,7 +6,8 @@ from moorage.api.fields import READY
 from moorage.api.meta import find_condition
 from moorage.api.v1alpha1.node_claims import ClaimPhase, NodeClaim
 from moorage.api.v1alpha1.pools import NodePool
-from moorage.burst.decisions.offers import label, within_budget
+from moorage.burst.decisions.budgets import within_budget
+from moorage.burst.decisions.offers import label
 from moorage.runtime.dashboard_rows import PoolRow, RentalRow, Tone
 
 
@@ -25,8 +26,7 @@ def pool_spend(pools: Iterable[NodePool]) -> Iterator[PoolRow]:
             state, tone, detail = ready.reason, Tone.BAD, ready.message
         else:
             state, tone = READY, Tone.GOOD
-        budget = spec.budget.max_hourly_usd if spec.budget else None
-        yield PoolRow(pool.key, state, tone, detail, status.hourly_usd, budget)
+        yield PoolRow(pool.key, state, tone, detail, status.hourly_usd, spec.max_hourly_usd)
 
 
 def rentals(claims: Iterable[NodeClaim], now: float) -> Iterator[RentalRow]:

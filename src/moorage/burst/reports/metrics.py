@@ -43,8 +43,8 @@ class BurstCollector(Collector):
         for name, pool in state.pools.items.items():
             spend.add_metric([name], state.usage(pool).hourly_usd)
             undeleted.add_metric([name], failing[name])
-            if pool.spec.budget:
-                budget.add_metric([name], pool.spec.budget.max_hourly_usd)
+            if pool.spec.max_hourly_usd is not None:
+                budget.add_metric([name], pool.spec.max_hourly_usd)
         counts = Counter(
             (c.spec.pool_ref, c.status.phase or "", c.status.reason) for c in state.claims.values()
         )
@@ -71,7 +71,19 @@ class BurstCollector(Collector):
             # A series that appears at 1 shows no increase, so each starts at 0.
             for fault in Fault:
                 errors.add_metric([name, fault], cloud.errors[fault])
-        yield from (*families, errors)
+        yield from (*families, errors, *self._months())
         yield CounterMetricFamily(
             "moorage_burst_orphans_deleted", "Orphans deleted.", self._orphan_controller.deleted
         )
+
+    def _months(self) -> Iterator[Metric]:
+        spent = GaugeMetricFamily("moorage_burst_month_usd", "This month's cost.", labels=["pool", "team"])
+        budget = GaugeMetricFamily(
+            "moorage_burst_budget_monthly_usd", "budget.maxMonthlyUSD.", labels=["pool"]
+        )
+        for name, pool in self._state.pools.items.items():
+            for team, usd in self._state.usage(pool).team_month_usd.items():
+                spent.add_metric([name, team], usd)
+            if pool.spec.budget and pool.spec.budget.max_monthly_usd is not None:
+                budget.add_metric([name], pool.spec.budget.max_monthly_usd)
+        yield from (spent, budget)

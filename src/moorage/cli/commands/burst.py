@@ -1,17 +1,31 @@
-"""`moorage burst`. The controller publishes what it sees in the pools, so no cloud key is needed here."""
+"""`moorage burst`. The controller publishes what it sees in the pools, so only `check` needs a cloud key."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moorage import clock
-from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, Yes, confirm, with_cluster
+from moorage.cli.options import (
+    Config,
+    Context,
+    DryRun,
+    Format,
+    Kubeconfig,
+    Output,
+    Overrides,
+    Yes,
+    confirm,
+    run_until_stopped,
+    with_cluster,
+)
 from moorage.cli.output import print_json, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
     from moorage.api.v1alpha1.pools import NodePool
+    from moorage.burst.commands.check import Plan, Report
     from moorage.kube.client import Client
 
 PoolFilter = Annotated[str | None, typer.Option("--pool", help="Only this NodePool.")]
@@ -111,6 +125,7 @@ def claims(
                 }
                 | {"hourlyUSD": status.hourly_usd, "costUSD": round(status.cost_at(clock.now()), 4)}
                 | {"instanceID": status.instance_id, "claim": claim.key}
+                | {"fleetHasRoom": status.fleet_room_since is not None}
             )
     if pool and not rows:
         # A mistyped name must not read as a pool that rents nothing.
@@ -132,9 +147,16 @@ def claims(
             "USD",
             "INSTANCE",
             "CLAIM",
+            "FLEET",
         ),
-        ([f"{v:.2f}" if isinstance(v, float) else v or "-" for v in row.values()] for row in rows),
+        ([_cell(value) for value in row.values()] for row in rows),
     )
+
+
+def _cell(value: object) -> object:
+    if value is True:
+        return "has room"
+    return f"{value:.2f}" if isinstance(value, float) else value or "-"
 
 
 def orphans(
@@ -210,9 +232,93 @@ def resume(
     _switch(False, pool, dry_run, yes, kubeconfig, context)
 
 
+def check(
+    pool: Annotated[str, typer.Argument(metavar="POOL", help="The NodePool whose providers to use.")],
+    provider: Annotated[str | None, typer.Option(help="Default: the one with the cheapest instance.")] = None,
+    gpu: Annotated[str, typer.Option(help="Rent this type of card. Default: whatever is cheapest.")] = "",
+    image: Annotated[str, typer.Option(help="A public image with sh and coreutils.")] = "ubuntu:24.04",
+    job_seconds: Annotated[int, typer.Option(min=1, max=3000, help="How long the job runs.")] = 120,
+    minutes: Annotated[int, typer.Option(min=1, max=60, help="When to give up, and delete it.")] = 15,
+    config: Config = None,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
+) -> None:
+    """Rent the cheapest instance with your own key, test the provider on it, and delete it."""
+    from moorage.burst.commands.check import Check, cheapest, open_clouds
+    from moorage.burst.settings import BurstSettings
+    from moorage.runtime.settings import Settings
+
+    if job_seconds >= minutes * 60:
+        raise InputError("--job-seconds must be less than --minutes")
+    settings = Settings(config, overrides or ()).section("burst", BurstSettings)
+    spec = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))[0].spec
+    names = [entry.name for entry in spec.providers]
+    if provider and provider not in names:
+        raise InputError(
+            f"--provider: NodePool {pool} has no {quoted(provider)}. Use one of: {', '.join(names)}."
+        )
+    agreed: list[Plan] = []
+    reports: list[Report] = []
+
+    async def with_plan(*, rent: bool) -> None:
+        clouds = await open_clouds(spec, settings, provider)
+        try:
+            plan = cheapest(spec, clouds, image=image, gpu=gpu, job_seconds=job_seconds, seconds=minutes * 60)
+            if not rent:
+                agreed.append(plan)
+            elif plan.most_usd > agreed[0].most_usd:
+                raise MoorageError("the price has risen since it was shown. Nothing was rented.")
+            else:
+                reports.append(await Check(plan, settings, tell).run())
+        finally:
+            for cloud in clouds.values():
+                if cloud.provider:
+                    await cloud.provider.close()
+
+    # The question is asked between two event loops, where Ctrl-C answers it.
+    run_until_stopped(with_plan(rent=False))
+    if not agreed:
+        raise typer.Abort
+    _show_plan(agreed[0])
+    if dry_run:
+        return
+    confirm("Rent it?", yes=yes)
+    run_until_stopped(with_plan(rent=True))
+    if not reports:
+        raise typer.Abort
+    _show_report(reports[0], output)
+    if not reports[0].passed:
+        raise typer.Exit(1)
+
+
+def _show_plan(plan: "Plan") -> None:
+    from moorage.burst.decisions.offers import label
+
+    tell(f"The check rents {label(plan.offer.scope)} at ${plan.offer.hourly_usd:.3f}/h.")
+    most_usd = math.ceil(plan.most_usd * 100) / 100
+    tell(
+        f"It gives up after {plan.seconds / 60:.0f} minutes, so it costs at most ${most_usd:.2f}, plus disk."
+    )
+
+
+def _show_report(report: "Report", output: Format) -> None:
+    if output is Format.JSON:
+        print_json(report)
+        return
+    verdicts = {True: "ok", False: "FAILED", None: "-"}
+    say(f"{report.offer} at ${report.hourly_usd:.3f}/h. The check cost about ${report.cost_usd:.3f}.")
+    print_table(
+        ("RESULT", "QUESTION", "ANSWER"), ((verdicts[r.ok], r.question, r.answer) for r in report.results)
+    )
+
+
 def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help="Look at the clouds, and stop or start renting.")
     group.command("list")(claims)
-    for command in (offers, orphans, pause, resume):
+    for command in (offers, orphans, pause, resume, check):
         group.command()(command)
     app.add_typer(group, name="burst", rich_help_panel="Run the fleet")

@@ -11,6 +11,7 @@ from moorage.api.v1alpha1.flavors import MIB, Flavor, FlavorGroup
 from moorage.api.v1alpha1.reservations import (
     Allocation,
     ReservationSpec,
+    SlotType,
     VmSlot,
     read_resources,
     written_resources,
@@ -70,12 +71,37 @@ def host_trouble(state: CommitmentsState, slot: ReservationSpec) -> str:
     return "" if host.in_service or occupied else f"hypervisor {slot.target_host} is out of service"
 
 
+def _vm_for(slot: ReservationSpec, flavor: Flavor, domain: str) -> Vm:
+    project = slot.committed_resource_reservation.project_id if slot.committed_resource_reservation else ""
+    hints = {"domain_name": domain} if domain else {}
+    return Vm(flavor, project, zone=slot.availability_zone, intent=Intent.COMMITTED, hints=hints)
+
+
+def _is_on_wrong_host(draft: Draft, name: str, slot: ReservationSpec) -> bool:
+    """Whether an empty slot has come to a domain whose VMs the pipeline keeps off its host."""
+    state, part = draft.state, slot.committed_resource_reservation or VmSlot()
+    before = state.slots[name].committed_resource_reservation if name in state.slots else None
+    if not part.domain_name or part.allocations or (before and before.domain_name == part.domain_name):
+        return False
+    flavor, host_state = flavor_of(state, part), draft.view.host_state(hypervisor_host(slot.target_host))
+    if flavor is None or host_state is None:
+        return False
+    options = Options(assume_empty_hosts=True, ignored_reservation_types=tuple(SlotType))
+    pipeline, offered = state.settings.vm_pipeline(flavor.group), {slot.target_host: 0.0}
+
+    def passes(domain: str) -> bool:
+        ranked = rank_hosts(draft, _vm_for(slot, flavor, domain), pipeline, options, offered=offered)
+        return bool(ranked.allowed[host_state.row])
+
+    return not passes(part.domain_name) and passes("")
+
+
 def place_slot(draft: Draft, name: str, slot: ReservationSpec) -> bool:
     """Give a slot a host, or a new one. It stays as it is if there is none."""
     state, part = draft.state, slot.committed_resource_reservation
     if part is None or (flavor := flavor_of(state, part)) is None:
         return False
-    vm = Vm(flavor, part.project_id, zone=slot.availability_zone, intent=Intent.COMMITTED)
+    vm = _vm_for(slot, flavor, part.domain_name)
     options = Options(lock_reservations=True)
     pipeline = state.settings.vm_pipeline(flavor.group)
     ranked = rank_hosts(draft, vm, pipeline, options, amounts=read_resources(slot.resources))
@@ -140,10 +166,13 @@ class VmCutter:
                 spec.owner,
                 spec.domain_id,
                 allocations,
+                spec.domain_name,
             ),
         )
 
     def clashes(self, name: str, slot: ReservationSpec) -> bool:
+        if _is_on_wrong_host(self._draft, name, slot):
+            return True
         view = self._draft.view
         host_state, old = view.host_state(hypervisor_host(slot.target_host)), view.claim(slot_id(name))
         claim = vm_claims(name, slot, self._draft.state.listed.get(slot.target_host, ()))[0]

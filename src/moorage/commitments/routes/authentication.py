@@ -1,6 +1,8 @@
 """What the LIQUID and Nova routes share: a request id, authentication, and errors as plain text."""
 
 import asyncio
+import base64
+import hmac
 import re
 from collections.abc import Awaitable, Callable
 
@@ -10,9 +12,10 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from moorage.commitments.controllers.batches import new_request_id
-from moorage.commitments.openstack import OpenStack
+from moorage.commitments.openstack import OpenStack, read_secret
 from moorage.errors import InputError, MoorageError
-from moorage.kube.authentication import Access, AccessError, Action, bearer_token
+from moorage.kube.authentication import Access, AccessError, Action, Answers, bearer_token
+from moorage.kube.client import Client
 from moorage.placement.framework.steps import StepError
 
 log = structlog.get_logger()
@@ -29,17 +32,60 @@ def _text(status: int, message: str) -> web.Response:
     return web.Response(status=status, text=f"{message[:1000]}\n")
 
 
+class UrlPassword:
+    """Nova can be given only a URL. A password in it arrives as Basic authentication."""
+
+    def __init__(self, client: Client, secret_name: str) -> None:
+        self._client, self._secret_name = client, secret_name
+        self._known: Answers[str] = Answers()
+
+    async def read(self) -> str:
+        if (password := self._known.get("")) is None:
+            secret = await read_secret(self._client, "nova.secretRef", self._secret_name, ("password",))
+            password = secret["password"]
+            self._known.put("", password, allowed=True)
+        return password
+
+    async def admits(self, request: web.Request) -> bool:
+        """False if the request has no password. Raises AccessError if it has a wrong one."""
+        scheme, _, encoded = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        if scheme.lower() != "basic":
+            return False
+        try:
+            given = base64.b64decode(encoded).partition(b":")[2]
+        except ValueError:
+            given = b""
+        try:
+            password = await self.read()
+        except InputError as error:
+            raise MoorageError(str(error)) from error
+        if not hmac.compare_digest(given, password.encode()):
+            raise AccessError(401, "the password is not the one in commitments.nova.secretRef")
+        return True
+
+
 class OpenStackAuthenticator:
     def __init__(self, access: Access, openstack: OpenStack | None) -> None:
         self._access, self._openstack = access, openstack
         self._working: set[asyncio.Task[web.Response]] = set()
 
-    def guard(self, route: Route, action: Action | None, *, setting: str = "", on: bool = True) -> Handler:
-        """`action` is what a Kubernetes caller must be allowed; None lets anybody in."""
+    def guard(
+        self,
+        route: Route,
+        action: Action | None,
+        *,
+        setting: str = "",
+        on: bool = True,
+        password: UrlPassword | None = None,
+    ) -> Handler:
+        """`action` is what a Kubernetes caller must be allowed; None lets anybody in.
+
+        A caller that knows `password` needs no token.
+        """
 
         async def answer(request: web.Request, request_id: str) -> web.Response:
             try:
-                if action:
+                if action and not (password and await password.admits(request)):
                     await self._check(request, action)
                 if not on:
                     return _text(503, f"this route is switched off by {setting}")

@@ -7,6 +7,7 @@ import random
 import msgspec
 import structlog
 from aiohttp import web
+from prometheus_client import Counter
 
 from moorage import clock
 from moorage.api.fields import seconds
@@ -14,11 +15,11 @@ from moorage.api.meta import GROUP
 from moorage.api.v1alpha1.reservations import RESERVATIONS
 from moorage.commitments.controllers.batches import Batches, settle_on
 from moorage.commitments.controllers.store import Store
-from moorage.commitments.decisions.nova.answer import answer
+from moorage.commitments.decisions.nova.answer import Answer, answer
 from moorage.commitments.decisions.nova.failover import Pass
 from moorage.commitments.decisions.nova.wire import Question
 from moorage.commitments.openstack import OpenStack
-from moorage.commitments.routes.authentication import OpenStackAuthenticator
+from moorage.commitments.routes.authentication import MOST_WAITING, OpenStackAuthenticator, UrlPassword
 from moorage.errors import MoorageError
 from moorage.http.server import json_response
 from moorage.kube.authentication import Action
@@ -27,6 +28,7 @@ from moorage.runtime.runtime import Runtime
 log = structlog.get_logger()
 
 _MISSED_LISTINGS = 5
+_STATUSES = (200, 400, 401, 403, 429, 500, 503)
 
 
 class NovaService:
@@ -35,10 +37,27 @@ class NovaService:
         self._state, self._settings = store.state, store.state.settings
         self._dice = random.Random()
         self._listed_at: float | None = None
+        self._holding: set[asyncio.Task[None]] = set()
+        secret_name = self._settings.nova.secret_ref
+        self.password = UrlPassword(runtime.client, secret_name) if secret_name else None
+        self._replies = Counter(
+            "moorage_nova_replies", "Replies to Nova's scheduler.", ("status",), registry=runtime.metrics
+        )
+        # A series that appears at 1 shows no increase, so each starts at 0.
+        for status in _STATUSES:
+            self._replies.labels(status)
 
     def routes(self, authenticator: OpenStackAuthenticator) -> list[web.RouteDef]:
         action = Action("create", GROUP, RESERVATIONS.plural) if self._settings.nova.authenticate else None
-        return [web.post("/scheduler/nova/external", authenticator.guard(self._schedule, action))]
+        guarded = authenticator.guard(self._schedule, action, password=self.password)
+
+        async def counted(request: web.Request) -> web.StreamResponse:
+            """Nova only logs a refusal, and boots the VM as if there were no commitments."""
+            response = await guarded(request)
+            self._replies.labels(response.status).inc()
+            return response
+
+        return [web.post("/scheduler/nova/external", counted)]
 
     def require_inventory(self) -> None:
         """Raises MoorageError if Nova is configured and its list of VMs is missing or stale."""
@@ -53,15 +72,44 @@ class NovaService:
         if question.checked_options().read_only:
             self._runtime.advance_ledger()
             return json_response({"hosts": answer(self._state, question, self._dice).hosts})
-        async with self._batches.exclusive():
-            hosts, holds, decisions = answer(self._state, question, self._dice)
-            with self._store.assuming(holds):
-                for name, hold in holds.items():
-                    await self._store.write(self._store.reservations, name, hold, request_id)
-                self._store.decisions |= decisions
+        hosts = await self._answer_in_time(question, request_id)
         theirs = question.context and question.context.request_id
         log.info("VM scheduled", vm=question.spec.data.instance_uuid, hosts=hosts[:3], nova_request_id=theirs)
         return json_response({"hosts": hosts})
+
+    async def _answer_in_time(self, question: Question, request_id: str) -> list[str]:
+        """The hold is stored first, unless that would take so long that Nova gives up. Then it follows."""
+        if len(self._holding) >= MOST_WAITING:
+            raise MoorageError(f"{MOST_WAITING} holds are waiting to be stored already")
+        decided: list[Answer] = []
+
+        def decide() -> Answer:
+            if not decided:
+                decided.append(answer(self._state, question, self._dice))
+            return decided[0]
+
+        async def hold() -> None:
+            async with self._batches.exclusive():
+                _, holds, decisions = decide()
+                with self._store.assuming(holds):
+                    for name, spec in holds.items():
+                        await self._store.write(self._store.reservations, name, spec, request_id)
+                    self._store.decisions |= decisions
+
+        holding = asyncio.create_task(hold())
+        self._holding.add(holding)
+        holding.add_done_callback(self._on_held)
+        await asyncio.wait([holding], timeout=self._settings.nova.answer_seconds)
+        if holding.done():
+            holding.result()
+        else:
+            log.warning("VM is answered before its hold is stored", vm=question.spec.data.instance_uuid)
+        return decide().hosts
+
+    def _on_held(self, holding: asyncio.Task[None]) -> None:
+        self._holding.discard(holding)
+        if not holding.cancelled() and (error := holding.exception()):
+            log.info("no hold is stored", error=str(error))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:

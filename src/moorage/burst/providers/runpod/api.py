@@ -1,11 +1,13 @@
 """Calls to RunPod, and the parts of its replies that are read."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from aiohttp.http_exceptions import HttpProcessingError
 
 from moorage import clock
 from moorage.api.meta import Wire
@@ -15,6 +17,8 @@ from moorage.burst.providers.runpod.limits import RateLimits
 
 R = TypeVar("R")
 
+JOB_SUFFIX = "-once"
+"""Ends the name of a pod that runs to completion."""
 _CALL_SECONDS = 60
 _LARGEST_ERROR = 64 * 1024
 
@@ -22,11 +26,19 @@ _LARGEST_ERROR = 64 * 1024
 class RuntimePort(Wire):
     type: str = ""
     ip: str | None = None
+    private: int = 0
+    public: int | None = None
 
 
 class PodRuntime(Wire):
     uptime: int | None = None
-    ports: tuple[RuntimePort, ...] = ()
+    ports: tuple[RuntimePort, ...] | None = None
+
+    @property
+    def public_ports(self) -> dict[int, str]:
+        """RunPod gives each TCP port a public one at random."""
+        mapped = (port for port in self.ports or () if port.type == "tcp" and port.ip and port.public)
+        return {port.private: f"{port.ip}:{port.public}" for port in mapped}
 
 
 class RunPodPod(Wire):
@@ -38,6 +50,23 @@ class RunPodPod(Wire):
     data_center_id: str | None = None
     cost: float | None = None
     runtime: PodRuntime | None = None
+
+    @property
+    def instance_name(self) -> str:
+        return self.name.removesuffix(JOB_SUFFIX)
+
+    @property
+    def is_job(self) -> bool:
+        return self.name.endswith(JOB_SUFFIX)
+
+    @property
+    def has_tcp_port(self) -> bool:
+        return any(port.endswith("/tcp") for port in self.ports or ())
+
+
+class _LogEvent(Wire):
+    line: str = ""
+    source: str = "container"
 
 
 class Pagination(Wire):
@@ -56,7 +85,12 @@ class RunPodError(CloudError):
         super().__init__(classify(status, text), message, retry_seconds=retry_seconds)
         self.status = status
         # A gateway's own 404 page says nothing about the thing that was asked for.
-        self.not_found = status == 404 and bool(text)
+        self.from_runpod = bool(text)
+        self.not_found = status == 404 and self.from_runpod
+
+
+def pod_path(pod_id: str) -> str:
+    return f"/pods/{quote(pod_id, safe='')}"
 
 
 class Api:
@@ -101,7 +135,7 @@ class Api:
                 text = problem_text((await response.read())[:_LARGEST_ERROR])
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise CloudError(Fault.UNAVAILABLE, f"{action}: {error}") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, HttpProcessingError, TimeoutError) as error:
             raise CloudError(Fault.UNKNOWN, f"{action}: {str(error) or 'no answer in time'}") from None
         raise RunPodError(
             action, response.status, text, self.limits.wait_seconds(clock.monotonic(), urgent=True)
@@ -114,6 +148,25 @@ class Api:
             return msgspec.json.decode(data, type=shape)
         except (msgspec.DecodeError, ValueError) as error:
             raise CloudError(Fault.UNKNOWN, f"{method} {path}: the reply cannot be read: {error}") from None
+
+    async def pod(self, pod_id: str, seconds: float = _CALL_SECONDS) -> RunPodPod:
+        return await self.call("GET", pod_path(pod_id), RunPodPod, urgent=True, seconds=seconds)
+
+    async def log_lines(
+        self, pod_id: str, tail: int, *, urgent: bool = False
+    ) -> AsyncGenerator[str | None, None]:
+        """None comes first, once RunPod has answered."""
+        path, params = f"{pod_path(pod_id)}/logs", {"source": "container", "tail": str(tail)}
+        async with self.open("GET", path, params=params, urgent=urgent, seconds=None) as response:
+            yield None
+            async for raw in response.content:
+                if raw.startswith(b"data:"):
+                    try:
+                        event = msgspec.json.decode(raw[5:], type=_LogEvent)
+                    except (msgspec.DecodeError, ValueError):
+                        continue
+                    if event.source == "container":
+                        yield event.line.removesuffix("\n")
 
     async def delete(self, path: str, *, urgent: bool = False) -> bool:
         try:

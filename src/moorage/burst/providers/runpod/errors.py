@@ -16,6 +16,7 @@ _SHORTAGE = re.compile(
     r"no longer any instances|no instances? (currently )?available|out of capacity|no capacity|sold out"
     r"|does not have the resources"
 )
+_DISK_CAP = re.compile(r"disk must be less than")
 _NAMED_CARD = re.compile(r"invalid gpu|unknown gpu|gpu type")
 
 
@@ -42,6 +43,8 @@ def classify(status: int, text: str) -> Fault:
     shortage = Fault.DENIED if "disk space" in text else Fault.NO_CAPACITY
     if status == 429:
         return Fault.THROTTLED
+    if status in (400, 500) and _DISK_CAP.search(text):
+        return Fault.REJECTED
     if not 400 <= status < 500 or status == 408:
         return (
             shortage
@@ -61,6 +64,7 @@ def classify(status: int, text: str) -> Fault:
         return shortage
     if status == 403:
         return Fault.DENIED
-    return (
-        Fault.UNSUPPORTED_ACCELERATOR if _NAMED_CARD.search(text) or "unsupported" in text else Fault.REJECTED
-    )
+    if _NAMED_CARD.search(text) or "unsupported" in text:
+        return Fault.UNSUPPORTED_ACCELERATOR
+    # A shortage has no code, and its words change.
+    return Fault.UNEXPLAINED if status == 400 else Fault.REJECTED

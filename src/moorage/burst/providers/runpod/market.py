@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from moorage.api.meta import Wire
 from moorage.api.v1alpha1.pools import Tier
-from moorage.burst.catalog import CPU, Price, folded
+from moorage.burst.catalog import CPU, LIVE, Price, folded
 
 DATA_CENTRES = (
     *(f"US-{site}" for site in ("CA-2", "DE-1", "GA-1", "GA-2", "IL-1", "KS-2", "KS-3", "NC-1")),
@@ -14,7 +14,6 @@ DATA_CENTRES = (
 )
 """Used until the live catalog has been read."""
 _GROUPS = {"us": ("US-",), "ca": ("CA-",), "eu": ("EU-", "EUR-"), "ap": ("AP-", "OC-", "SEA-")}
-_LIVE = "live"
 
 
 class Stock(Wire):
@@ -90,12 +89,10 @@ def live_prices(catalog: Sequence[Price], gpus: Sequence[Gpu], cpus: Sequence[Cp
                 memory_mib=gpu.memory * 1024,
                 available=row.available if row else True,
                 sold_out_in=frozenset(sold_out),
-                updated=_LIVE,
+                updated=LIVE,
             )
     for cpu in cpus:
         if cpu.price.secure_per_vcpu > 0 and cpu.ram_gb_per_vcpu > 0:
             ram_mib = int(cpu.vcpu.max * cpu.ram_gb_per_vcpu * 1024)
             price = cpu.price.secure_per_vcpu
-            yield Price(
-                CPU, cpu.id, Tier.ON_DEMAND, price, vcpus=cpu.vcpu.max, ram_mib=ram_mib, updated=_LIVE
-            )
+            yield Price(CPU, cpu.id, Tier.ON_DEMAND, price, vcpus=cpu.vcpu.max, ram_mib=ram_mib, updated=LIVE)

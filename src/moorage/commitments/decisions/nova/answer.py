@@ -11,6 +11,7 @@ from moorage.commitments.decisions.nova.cases import INTERNAL, Case, Intent, fli
 from moorage.commitments.decisions.nova.ranking import rank_hosts
 from moorage.commitments.decisions.nova.wire import Question
 from moorage.commitments.state import CommitmentsState
+from moorage.errors import MoorageError, some
 
 _SHUFFLED = 3
 
@@ -22,14 +23,20 @@ class Answer(NamedTuple):
 
 
 def answer(state: CommitmentsState, question: Question, dice: random.Random) -> Answer:
-    """Raises InputError for a bad request, and StepError if the pipeline is unknown or fails."""
+    """Raises InputError for a bad request, and StepError if the pipeline is unknown or fails.
+
+    Nova trusts an empty list, and on an error uses its own order. So not knowing its hosts is an error.
+    """
     ledger, vm, offered, options = (
         state.ledger,
         question.vm(),
         question.offered(),
         question.checked_options(),
     )
-    ranked = rank_hosts(Draft(state), vm, question.pipeline_name(), options, offered=offered)
+    pipeline = question.pipeline_name()
+    if offered and state.hypervisors.keys().isdisjoint(offered):
+        raise MoorageError(f"there is no Hypervisor for any of the hosts {some(sorted(offered))}")
+    ranked = rank_hosts(Draft(state), vm, pipeline, options, offered=offered)
     host_states = [a for row in ranked.order() if (a := ledger.at(row)).host.bare_name in offered]
     host_states = host_states[: options.max_candidates or None]
     if vm.intent is Intent.EVACUATE:
@@ -40,6 +47,10 @@ def answer(state: CommitmentsState, question: Question, dice: random.Random) -> 
         return Answer(hosts, {}, {})
     case, name, target = Case.of(ranked.cycle_state), flight_name(vm.id), next(iter(hosts), "")
     known = state.slots[name].in_flight_reservation if name in state.slots else None
+    is_on_its_way = known and not known.arrived_at and state.slots[name].target_host
+    if vm.is_of_batch and vm.intent is Intent.CREATE and is_on_its_way and not vm.ignore_hosts:
+        # After a batch, Nova asks about its last VM again, only to find hosts to fall back on.
+        return Answer(hosts, {}, {})
     home = next(iter(state.hosts_listing(vm.id)), "")
     flight = Flight(
         vm.id,

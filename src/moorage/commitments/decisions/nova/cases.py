@@ -49,7 +49,8 @@ class Vm:
     project: str = ""
     id: str = ""
     zone: str = ""
-    count: int = 1
+    is_of_batch: bool = False
+    """Whether it was booted with others. Nova still asks for each by itself, on every later move too."""
     intent: Intent = Intent.CREATE
     hints: dict[str, str] = field(default_factory=dict)
     image: dict[str, str] = field(default_factory=dict)

@@ -97,7 +97,8 @@ class _Customers(Params, frozen=True):
 
 def _external_customer(case: Case, host_state: HostState, params: _Customers) -> bool:
     domain = case.vm.hints.get("domain_name", "")
-    external = domain.startswith(params.domain_name_prefixes) and domain not in params.ignored_domain_names
+    prefixes = params.domain_name_prefixes or case.state.settings.nova.external_domain_prefixes
+    external = domain.startswith(prefixes) and domain not in params.ignored_domain_names
     return not external or "CUSTOM_EXTERNAL_CUSTOMER_EXCLUSIVE" in case.hypervisor(host_state).traits
 
 

@@ -31,7 +31,7 @@ def rank_hosts(
     state, view = draft.state, draft.view
     pipeline = state.engine.named(pipeline_name, Domain.NOVA)
     if amounts is None:
-        amounts = {name: value * vm.count for name, value in vm.flavor.amounts.items()}
+        amounts = vm.flavor.amounts
     request = Request(tuple(sorted(amounts.items())), host_kind=HYPERVISORS.name)
     cycle_state = state.engine.cycle_state(view, request, Case(state, vm, options, amounts, draft.changed))
     if offered is None or pipeline.ignore_preselection:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 
 from moorage.api.v1alpha1.flavors import Flavor
 from moorage.commitments.decisions.nova.cases import Intent, Options, ServerGroup, Vm
+from moorage.commitments.decisions.nova.flavor_groups import KVM_TYPES
 from moorage.commitments.decisions.pipelines import GENERAL_PURPOSE, HANA
 from moorage.errors import InputError, quoted
 
@@ -104,7 +105,7 @@ class Question(Struct):
         name = {"required": HANA, "forbidden": GENERAL_PURPOSE}.get(
             specs.get("trait:CUSTOM_HANA_EXCLUSIVE_HOST", "forbidden")
         )
-        if name and kind in ("qemu", "ch"):
+        if name and kind in KVM_TYPES:
             return name
         if name and kind == "vmware vcenter server":
             return name.replace("kvm-", "vmware-")
@@ -126,7 +127,7 @@ class Question(Struct):
             project=spec.project_id or (self.context and self.context.project_id) or "",
             id=vm_id,
             zone=spec.availability_zone or "",
-            count=spec.num_instances or 1,
+            is_of_batch=(spec.num_instances or 1) > 1,
             intent=next((i for i in Intent if i == hints.get("_nova_check_type")), Intent.CREATE),
             hints=hints,
             image={key: value for key, value in image.items() if isinstance(value, str)},

@@ -103,6 +103,28 @@ def _times(state: CommitmentsState, item: Item, field: str) -> tuple[datetime | 
     return start if start < end else None, end
 
 
+def item_spec(
+    state: CommitmentsState, resource: Resource, project: str, zone: str, item: Item, field: str
+) -> CommitmentSpec:
+    assert item.new_status is not None
+    start, end = _times(state, item, field)
+    return msgspec.structs.replace(
+        _spec(resource, project, zone, item.amount, f"{field}.amount"),
+        commitment_uuid=item.uuid,
+        start=start,
+        end=end,
+        state=item.new_status,
+        allow_rejection=False,
+    )
+
+
+def _in_domain(spec: CommitmentSpec, changes: ProjectChange) -> CommitmentSpec:
+    if changes.project_metadata is None:
+        return spec
+    domain = changes.project_metadata.domain
+    return msgspec.structs.replace(spec, domain_id=domain.uuid, domain_name=domain.name)
+
+
 def desired_specs(
     state: CommitmentsState, request: ChangeRequest, catalogue: dict[str, Resource]
 ) -> list[DesiredSpec]:
@@ -122,16 +144,8 @@ def desired_specs(
                 continue
             if name in found and found[name].spec:
                 raise InputError(f"{field}.uuid: {item.uuid} is given a new status twice")
-            start, end = _times(state, item, field)
-            spec = msgspec.structs.replace(
-                _spec(resource, project, request.az, item.amount, f"{field}.amount"),
-                commitment_uuid=item.uuid,
-                domain_id=changes.project_metadata.domain.uuid if changes.project_metadata else "",
-                start=start,
-                end=end,
-                state=item.new_status,
-                allow_rejection=firm,
-            )
+            spec = item_spec(state, resource, project, request.az, item, field)
+            spec = msgspec.structs.replace(_in_domain(spec, changes), allow_rejection=firm)
             found[name] = DesiredSpec(name, spec, firm, write=True)
     return list(found.values())
 
@@ -141,10 +155,11 @@ def probes(request: ChangeRequest, catalogue: dict[str, Resource]) -> list[Desir
     growth: Counter[str] = Counter()
     for *_, resource, change in _parts(request, catalogue):
         growth[resource.name] += change.growth
+    first = min(request.by_project, default="")
     return [
         DesiredSpec(
             f"dry-run.{name}",
-            _spec(catalogue[name], min(request.by_project), request.az, amount, name),
+            _in_domain(_spec(catalogue[name], first, request.az, amount, name), request.by_project[first]),
             firm=True,
         )
         for name, amount in sorted(growth.items())

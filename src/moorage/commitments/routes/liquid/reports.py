@@ -16,7 +16,7 @@ from moorage.commitments.claims import team_of
 from moorage.commitments.decisions.nova.quota import quota_name
 from moorage.commitments.decisions.nova.ranking import group_hosts
 from moorage.commitments.decisions.vm_slots import amount_of
-from moorage.commitments.routes.liquid.catalogue import Measure, Resource, ratios
+from moorage.commitments.routes.liquid.catalogue import Measure, Resource
 from moorage.commitments.state import CommitmentsState, Server
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS, CPU, MEMORY
 from moorage.ledger.claims import Claim, Window
@@ -28,17 +28,15 @@ _VIDEO_MIB = 16
 
 
 def _measured(resource: Resource, flavors: Mapping[tuple[int, int], int]) -> int:
-    """The amount of a resource in so many VMs of each (vCPUs, MiB)."""
-    smallest = resource.group.flavors[-1].memory_mib
-    fixed = len(ratios(resource.group)) == 1
+    """The amount of a resource in so many VMs of each (vCPUs, MiB), in the unit that `/info` declares."""
 
     def each(vcpus: int, mib: int) -> int:
         if resource.measure is Measure.RAM:
-            return mib // smallest if fixed else (mib + _VIDEO_MIB) // 1024
+            return mib + _VIDEO_MIB if (mib + _VIDEO_MIB) % 1024 == 0 else mib
         return vcpus if resource.measure is Measure.CORES else 1
 
     total = sum(each(*size) * count for size, count in flavors.items())
-    return total // resource.unit_gib if resource.measure is Measure.RAM and not fixed else total
+    return total // (1024 * resource.unit_gib) if resource.measure is Measure.RAM else total
 
 
 def _sizes(servers: Iterable[Server]) -> Counter[tuple[int, int]]:

@@ -15,6 +15,7 @@ from moorage.api.operators.hypervisors import ZONE
 from moorage.api.v1alpha1.commitments import CHANGES, COMMITMENTS
 from moorage.api.v1alpha1.flavors import PROJECT_QUOTAS, ProjectQuotaSpec
 from moorage.commitments.controllers.batches import Batches, settle_on
+from moorage.commitments.controllers.flavor_discovery import FlavorDiscovery
 from moorage.commitments.controllers.store import Store
 from moorage.commitments.decisions.draft import RejectionError
 from moorage.commitments.decisions.nova.quota import quota_name
@@ -22,6 +23,7 @@ from moorage.commitments.decisions.plan import plan
 from moorage.commitments.routes.authentication import OpenStackAuthenticator
 from moorage.commitments.routes.liquid import changes, reports
 from moorage.commitments.routes.liquid.catalogue import Resource, describe, resources
+from moorage.commitments.routes.liquid.sync import LimesSync
 from moorage.commitments.routes.liquid.wire import ChangeRequest, QuotaRequest, ReportRequest
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.http.server import json_response
@@ -38,10 +40,17 @@ VERSION_MAP = "moorage-liquid"
 
 class Liquid:
     def __init__(
-        self, runtime: Runtime, store: Store, batches: Batches, require_inventory: Callable[[], None]
+        self,
+        runtime: Runtime,
+        store: Store,
+        batches: Batches,
+        require_inventory: Callable[[], None],
+        discovery: FlavorDiscovery,
+        sync: LimesSync,
     ) -> None:
         self._runtime, self._store, self._batches, self._state = runtime, store, batches, store.state
         self._require_inventory = require_inventory
+        self._discovery, self._sync = discovery, sync
         self._known = ("", -1)
         self._versioning = asyncio.Lock()
 
@@ -88,12 +97,14 @@ class Liquid:
             return self._known[1]
 
     def _catalogue(self) -> dict[str, Resource]:
+        """Never empty: Limes would store that, and delete every resource."""
+        self._discovery.require_done()
         if catalogue := resources(self._state):
             return catalogue
         raise MoorageError("no flavors are loaded. Create a FlavorGroup.")
 
     async def _info(self, *_: object) -> web.Response:
-        catalogue = resources(self._state)
+        catalogue = self._catalogue()
         return json_response({"version": await self._version(catalogue), **describe(catalogue)})
 
     async def _zones(self, request: web.Request) -> list[str]:
@@ -150,5 +161,8 @@ class Liquid:
                 log.info("change rejected", commitment=error.commitment, why=str(error), dry_run=body.dry_run)
                 return json_response({"rejectionReason": str(error)})
             if not body.dry_run:
-                await self._batches.commit(planned, request_id)
+                try:
+                    await self._batches.commit(planned, request_id)
+                finally:
+                    self._sync.note_change((desired.name for desired in desired_specs), body.by_project)
         return json_response({})

@@ -20,6 +20,7 @@ class LiquidBody(msgspec.Struct, rename="camel"):
 
 class KeystoneDomain(LiquidBody):
     uuid: Short = ""
+    name: Short = ""
 
 
 class ProjectMetadata(LiquidBody):

@@ -1,0 +1,69 @@
+"""Says which settings do what Cortex's configuration did. Its switches are off where Moorage's are on."""
+
+import json
+from collections.abc import Iterator
+
+import msgspec
+
+from moorage.api.crd import Manifest
+from moorage.errors import InputError
+
+_SECTION = "committedResourceAPI"
+
+
+class _Switches(msgspec.Struct, rename="camel"):
+    handles_commitments: bool = False
+    handles_dry_run: bool = False
+    has_capacity: bool = False
+    has_quota: bool = False
+
+
+class _Ram(_Switches):
+    ram_unit_gib: int = msgspec.field(name="ramUnitGiB", default=1)
+
+
+class _Group(msgspec.Struct):
+    ram: _Ram = msgspec.field(default_factory=_Ram)
+    cores: _Switches = msgspec.field(default_factory=_Switches)
+    instances: _Switches = msgspec.field(default_factory=_Switches)
+
+
+class _Api(msgspec.Struct, rename="camel"):
+    enable_change_commitments: bool = False
+    enable_report_capacity: bool = False
+    enable_report_usage: bool = False
+    enable_quota: bool = False
+    flavor_group_resource_config: dict[str, _Group] | None = None
+
+
+class _Config(msgspec.Struct):
+    api: _Api = msgspec.field(name=_SECTION)
+
+
+def is_cortex_config(source: Manifest) -> bool:
+    data = source.get("data")
+    return isinstance(data, dict) and f'"{_SECTION}"' in str(data.get("conf.json"))
+
+
+def convert_config(source: Manifest) -> Iterator[Manifest | str]:
+    """The ConfigMap itself passes through, as any other does."""
+    try:
+        api = msgspec.json.decode(str(source["data"]["conf.json"]), type=_Config).api
+    except msgspec.DecodeError as error:
+        raise InputError(f"conf.json: {error}") from error
+    groups = {"*": _Group(), **(api.flavor_group_resource_config or {})}
+    liquid = {
+        "changeCommitments": api.enable_change_commitments,
+        "reportCapacity": api.enable_report_capacity,
+        "reportUsage": api.enable_report_usage,
+        "quota": api.enable_quota,
+        "groups": {name: _group(group) for name, group in groups.items()},
+    }
+    yield source
+    yield f"to offer Limes what Cortex did, set commitments.liquid={json.dumps(liquid)}"
+
+
+def _group(group: _Group) -> Manifest:
+    settings: Manifest = msgspec.to_builtins(group)
+    settings["ramUnitGiB"] = settings["ram"].pop("ramUnitGiB") or 1
+    return settings
