@@ -99,6 +99,10 @@ commitments:
   nova:
     url: null
     authenticate: true
+    secretRef: ''
+    answerSeconds: 5
+    discoverFlavors: false
+    externalDomainPrefixes: []
     holdSeconds: 300
     allocationGraceSeconds: 900
     oversubscriptionSeconds: 180
@@ -112,6 +116,7 @@ commitments:
     revalidationSeconds: 1800
     useLargestFlavor: false
   keystone: null
+  limes: null
   enabled: true
 dashboard:
   enabled: true

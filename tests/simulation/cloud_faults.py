@@ -2,8 +2,8 @@
 
     python -m tests.simulation.cloud_faults [--seed 5] [--every 1]
 
-It runs every combination of the simulated cloud's switches, or every Nth, on the virtual clock. The judge reads
-the cloud's own record. Exits 1 on a breach.
+It runs every combination of the simulated cloud's switches, or every Nth, on the virtual clock. The judge
+reads the cloud's own record. Exits 1 on a breach.
 """
 
 import argparse
@@ -78,7 +78,12 @@ class Run:
     def _pod(self, number):
         dice, name = self._dice, f"p{number}"
         kind = dice.choices(("job", "cpu job", "server"), (7, 1, 2))[0]
-        wish = Wish(dice.choice(("default", "default", "default", "small")), kind, dice.randrange(130) if number % 5 == 0 else 10, dice.choice((0, 0, 3)))
+        wish = Wish(
+            dice.choice(("default", "default", "default", "small")),
+            kind,
+            dice.randrange(130) if number % 5 == 0 else 10,
+            dice.choice((0, 0, 3)),
+        )
         self._cloud.pull_seconds[name] = dice.choices((1, 20, 200), (7, 2, 1))[0]
         if number < 3:
             wish = wish._replace(namespace="thrifty", kind="job", seconds=100_000)
@@ -118,7 +123,11 @@ class Run:
                 "server": phase == "Running",
                 "bad image": any(past["outcome"] == "NeverStarted" for past in claim.get("history", ())),
             }.get(wish.kind)
-            is_broke = wish.namespace == "thrifty" and claim.get("reason") == "OverBudget" and self.happened["OverBudget"]
+            is_broke = (
+                wish.namespace == "thrifty"
+                and claim.get("reason") == "OverBudget"
+                and self.happened["OverBudget"]
+            )
             if name not in self._endings and (is_done or is_broke or phase in ("Succeeded", "Failed")):
                 self._endings[name] = pod
                 self.happened[(condition(pod, "DisruptionTarget") or {}).get("reason", phase)] += 1
@@ -159,7 +168,9 @@ class Run:
         everything = list(itertools.chain(*by_team.values()))
 
         def cost(rentals):
-            return sum(r["hourlyUSD"] * ((r["deletedAt"] or clock.now()) - r["createdAt"]) / 3600 for r in rentals)
+            return sum(
+                r["hourlyUSD"] * ((r["deletedAt"] or clock.now()) - r["createdAt"]) / 3600 for r in rentals
+            )
 
         for what, spent, budget in (
             ("the pool, an hour", peak_hourly_usd(everything), POOL_HOURLY_USD),

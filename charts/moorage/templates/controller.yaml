@@ -162,7 +162,7 @@ rules:
   {{- end }}
   {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
-    resources: ["pods/binding"]
+    resources: ["pods/binding", "pods/eviction"]
     verbs: ["create"]
   {{- end }}
   {{- if and .Values.burst.enabled (not .Values.install.shadow) }}
@@ -202,7 +202,7 @@ rules:
   {{- end }}
   {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
-    resources: ["commitments", "reservations"]
+    resources: ["commitments", "reservations", "flavorgroups"]
     verbs: ["create", "update", "delete"]
   {{- end }}
   {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}

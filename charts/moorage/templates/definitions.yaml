@@ -112,11 +112,45 @@ spec:
                 budget:
                   type: "object"
                   properties:
+                    teams:
+                      x-kubernetes-list-type: "map"
+                      x-kubernetes-list-map-keys: ["team"]
+                      type: "array"
+                      items:
+                        type: "object"
+                        properties:
+                          team:
+                            description: "A Team, namespace/NAME, or * for each other team."
+                            type: "string"
+                            maxLength: 253
+                            minLength: 1
+                          maxHourlyUSD:
+                            type: "number"
+                            minimum: 0
+                            maximum: 1000000000.0
+                          maxMonthlyUSD:
+                            type: "number"
+                            minimum: 0
+                            maximum: 1000000000.0
+                            description: "For a calendar month in UTC. Instances are ended to stay inside it."
+                        required: ["team"]
+                        x-kubernetes-validations:
+                          - rule: "has(self.maxHourlyUSD) || has(self.maxMonthlyUSD)"
+                            message: "give maxHourlyUSD, maxMonthlyUSD or both"
+                      maxItems: 1024
                     maxHourlyUSD:
                       type: "number"
                       minimum: 0
                       maximum: 1000000000.0
-                  required: ["maxHourlyUSD"]
+                    maxMonthlyUSD:
+                      type: "number"
+                      minimum: 0
+                      maximum: 1000000000.0
+                      description: "For a calendar month in UTC. Instances are ended to stay inside it."
+                  required: []
+                  x-kubernetes-validations:
+                    - rule: "has(self.maxHourlyUSD) || has(self.maxMonthlyUSD) || has(self.teams)"
+                      message: "give maxHourlyUSD, maxMonthlyUSD or teams"
                 teams:
                   description: "Teams, or namespace/NAME, that may use the pool. Default: all."
                   type: "array"
@@ -128,6 +162,57 @@ spec:
                 paused:
                   description: "Rent nothing new. What runs keeps running."
                   type: "boolean"
+                volumes:
+                  x-kubernetes-list-type: "map"
+                  x-kubernetes-list-map-keys: ["claim", "provider"]
+                  type: "array"
+                  items:
+                    description: "What one provider mounts in place of a PersistentVolumeClaim."
+                    type: "object"
+                    properties:
+                      claim:
+                        description: "NAMESPACE/NAME of the claim."
+                        type: "string"
+                        maxLength: 317
+                        pattern: "^[-a-z0-9]+/[-.a-z0-9]+$"
+                      provider:
+                        type: "string"
+                        maxLength: 63
+                        minLength: 1
+                      source:
+                        description: "A RunPod network volume's id, a Modal volume's name, s3://BUCKET or an EFS id."
+                        type: "string"
+                        maxLength: 128
+                        pattern: "^(s3://)?[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                      path:
+                        description: "A folder inside the source. Default: all of it."
+                        x-kubernetes-validations:
+                          - rule: "!self.startsWith('/') && !('/' + self + '/').contains('/../')"
+                            message: "write a path inside the source"
+                        type: "string"
+                        maxLength: 512
+                      region:
+                        description: "Pods that mount it are rented only there."
+                        type: "string"
+                        maxLength: 32
+                    required: ["claim", "provider", "source"]
+                    x-kubernetes-validations:
+                      - rule: "self.provider != 'aws' || self.source.startsWith('s3://') || self.source.startsWith('fs-')"
+                        message: "for aws, source is s3://BUCKET or the id of an EFS file system"
+                      - rule: "has(self.region) || !(self.provider == 'runpod' || self.provider == 'aws' && self.source.startsWith('fs-'))"
+                        message: "a RunPod volume or an EFS file system needs its region"
+                  maxItems: 256
+                comeHome:
+                  type: "object"
+                  properties:
+                    after:
+                      description: "How long the fleet must have had room for the pod."
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                      default: "5m"
+                  required: []
+                  description: "Evict restartable pods when the fleet has room for them again."
               required: ["providers"]
               x-kubernetes-validations:
                 - rule: "!has(self.strategy) || self.strategy != 'Weighted' || self.providers.all(p, has(p.weight))"
@@ -234,6 +319,27 @@ spec:
                       deleteAt:
                         type: "string"
                     required: ["provider", "instanceID", "name"]
+                spending:
+                  description: "One month's cost. Claims go with their pods, so each is added here before it is let go."
+                  type: "object"
+                  properties:
+                    month:
+                      type: "string"
+                    totalUSD:
+                      type: "number"
+                    teamUSD:
+                      type: "object"
+                      additionalProperties:
+                        type: "number"
+                    settledUSD:
+                      type: "object"
+                      additionalProperties:
+                        type: "number"
+                    settledClaims:
+                      type: "array"
+                      items:
+                        type: "string"
+                  required: []
               required: []
             apiVersion:
               type: "string"
@@ -361,6 +467,18 @@ spec:
                   type: "number"
                 closedCostUSD:
                   type: "number"
+                month:
+                  type: "string"
+                monthCostUSD:
+                  type: "number"
+                team:
+                  type: "string"
+                publicPorts:
+                  type: "object"
+                  additionalProperties:
+                    type: "string"
+                fleetRoomSince:
+                  type: "string"
                 attempt:
                   description: "One request for an instance. It is stored before the request is sent, and counts until it is closed."
                   type: "object"
@@ -520,6 +638,8 @@ spec:
                       type: "integer"
                     startedAt:
                       type: "string"
+                    disruption:
+                      type: "string"
                   required: ["reason", "at"]
                 ending:
                   type: "object"
@@ -533,6 +653,8 @@ spec:
                     exitCode:
                       type: "integer"
                     startedAt:
+                      type: "string"
+                    disruption:
                       type: "string"
                   required: ["reason", "at"]
               required: []
@@ -998,6 +1120,10 @@ spec:
                   enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                   default: "confirmed"
                   type: "string"
+                domainName:
+                  description: "Decides which hosts the slots may be on."
+                  type: "string"
+                  maxLength: 253
               required: []
               x-kubernetes-validations:
                 - rule: "!has(self.start) || !has(self.end) || self.end > self.start"
@@ -1176,6 +1302,10 @@ spec:
                       enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                       default: "confirmed"
                       type: "string"
+                    domainName:
+                      description: "Decides which hosts the slots may be on."
+                      type: "string"
+                      maxLength: 253
                   required: []
                 acceptedAt:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
@@ -1442,6 +1572,9 @@ spec:
                               x-kubernetes-int-or-string: true
                             maxProperties: 16
                         required: []
+                    domainName:
+                      type: "string"
+                      maxLength: 253
                   required: []
                 failoverReservation:
                   description: "Room to evacuate any one of some VMs to."
@@ -1820,6 +1953,10 @@ spec:
                             enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                             default: "confirmed"
                             type: "string"
+                          domainName:
+                            description: "Decides which hosts the slots may be on."
+                            type: "string"
+                            maxLength: 253
                         required: []
                       write:
                         description: "Store that spec too, or with none delete the object."
@@ -2001,6 +2138,9 @@ spec:
                                           x-kubernetes-int-or-string: true
                                         maxProperties: 16
                                     required: []
+                                domainName:
+                                  type: "string"
+                                  maxLength: 253
                               required: []
                             failoverReservation:
                               description: "Room to evacuate any one of some VMs to."

@@ -112,6 +112,19 @@ spec:
             severity: "critical"
           annotations:
             summary: "{{ "{{" }} $value }} commitments hold less than they were promised."
+        - alert: "MoorageNovaRefused"
+          expr: "sum by (status) (increase(moorage_nova_replies_total{status!=\"200\"}[10m])) > 0"
+          labels:
+            severity: "critical"
+          annotations:
+            summary: "Nova got HTTP {{ "{{" }} $labels.status }}, and placed VMs without regard to commitments."
+        - alert: "MoorageLimesSyncFailing"
+          expr: "max(moorage_limes_sync_failing) > 0"
+          for: "15m"
+          labels:
+            severity: "warning"
+          annotations:
+            summary: "Commitments cannot be read from Limes, so one that it rolled back keeps its room."
         - alert: "MoorageOverBudget"
           expr: "max by (pool) (moorage_burst_hourly_usd - moorage_burst_budget_hourly_usd) > 0.01"
           for: "5m"

@@ -34,7 +34,6 @@ from moorage.runtime.runtime import Runtime
 log = structlog.get_logger()
 
 
-
 class BurstState:
     def __init__(self, runtime: Runtime, settings: BurstSettings, installation: Installation) -> None:
         self.runtime, self.settings, self.installation = runtime, settings, installation

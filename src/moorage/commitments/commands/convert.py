@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from moorage.api.conversion import Converter, rewritten
+from moorage.api.conversion import Converter, JointConverter, rewritten
 from moorage.api.crd import Manifest
 from moorage.api.v1alpha1.commitments import COMMITMENTS, CommitmentSpec
 from moorage.api.v1alpha1.pipelines import PIPELINES, Domain, PipelineSpec
 from moorage.api.v1alpha1.reservations import RESERVATIONS, ReservationSpec, read_resources
-from moorage.commitments.commands.convert_settings import convert_config, is_cortex_config
+from moorage.commitments.commands.convert_settings import convert_config
 from moorage.commitments.decisions.pipelines import UnknownStepError, compile_pipeline
 from moorage.commitments.routes.liquid.changes import commitment_name
 from moorage.errors import InputError, quoted
@@ -114,13 +114,15 @@ def _pipeline(source: Manifest) -> Iterator[Manifest | str]:
         raise InputError(str(error).partition(". Use one of")[0]) from error
     yield rewritten(source, PIPELINES, spec)
     if any(param.key == "domainNamePrefixes" for step in typed.filters for param in step.params):
-        yield ("a converted commitment has no domainName. Set commitments.limes.url, "
-"so that its slots keep to the hosts of its domain too")
+        yield (
+            "a converted commitment has no domainName. Set commitments.limes.url, "
+            "so that its slots keep to the hosts of its domain too"
+        )
 
 
 CONVERTERS = (
     Converter(CORTEX, "CommittedResource", _committed_resource),
     Converter(CORTEX, "Reservation", _reservation),
     Converter(CORTEX, "Pipeline", _pipeline),
-    Converter("", "ConfigMap", convert_config, only=is_cortex_config),
+    JointConverter("", "ConfigMap", convert_config),
 )

@@ -1,7 +1,7 @@
 """Says which settings do what Cortex's configuration did. Its switches are off where Moorage's are on."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -40,15 +40,15 @@ class _Config(msgspec.Struct):
     api: _Api = msgspec.field(name=_SECTION)
 
 
-def is_cortex_config(source: Manifest) -> bool:
+def convert_config(source: Manifest, _: Sequence[Manifest]) -> Iterator[Manifest | str]:
+    """Every ConfigMap passes through. Cortex's own also gets a note."""
+    yield source
     data = source.get("data")
-    return isinstance(data, dict) and f'"{_SECTION}"' in str(data.get("conf.json"))
-
-
-def convert_config(source: Manifest) -> Iterator[Manifest | str]:
-    """The ConfigMap itself passes through, as any other does."""
+    text = str(data.get("conf.json")) if isinstance(data, dict) else ""
+    if f'"{_SECTION}"' not in text:
+        return
     try:
-        api = msgspec.json.decode(str(source["data"]["conf.json"]), type=_Config).api
+        api = msgspec.json.decode(text, type=_Config).api
     except msgspec.DecodeError as error:
         raise InputError(f"conf.json: {error}") from error
     groups = {"*": _Group(), **(api.flavor_group_resource_config or {})}
@@ -59,7 +59,6 @@ def convert_config(source: Manifest) -> Iterator[Manifest | str]:
         "quota": api.enable_quota,
         "groups": {name: _group(group) for name, group in groups.items()},
     }
-    yield source
     yield f"to offer Limes what Cortex did, set commitments.liquid={json.dumps(liquid)}"
 
 
