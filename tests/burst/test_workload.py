@@ -114,7 +114,7 @@ def test_only_the_login_for_the_images_own_registry_is_sent(image, user):
     ("options", "words"),
     [
         ({"containers": [container(), container("proxy")]}, "spec.containers[1] (proxy)"),
-        ({"volumes": [{"name": "data", "emptyDir": {}}]}, f'{WITHOUT}: "volumes"'),
+        ({"volumes": [{"name": "data", "hostPath": {"path": "/"}}]}, f'{WITHOUT}: "volumes/data"'),
         ({"hostNetwork": True}, "spec.hostNetwork"),
         (
             {"main": {"securityContext": {"runAsUser": 1}, "livenessProbe": {"grpc": {}}}},

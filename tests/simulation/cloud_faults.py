@@ -69,7 +69,8 @@ class Run:
         await stage.start()
         async with running(self._mishaps()), asyncio.timeout(_LONGEST_SECONDS):
             while pods or stage.world.store.items(PODS) or stage.stored("nodeclaims"):
-                await stage.create(*pods[:_ARRIVALS])
+                for pod in pods[:_ARRIVALS]:
+                    await stage.create(pod)
                 del pods[:_ARRIVALS]
                 await self._tend()
                 await asyncio.sleep(10)

@@ -78,18 +78,26 @@ class _Connector(aiohttp.BaseConnector):
 
 
 class PullingCloud(SimulatedCloud):
-    """`pull_seconds` gives each image's time to start, and None for one that never does."""
+    """By image: `pull_seconds` is its time to start, or None for never; `runs` is what its container does;
+    and `answers` replies to its create.
+    """
 
     def __init__(self, readings):
         super().__init__(KEY)
         self.account.readings = readings
         self.log_poll_seconds = 3
-        self.pull_seconds = {}
+        self.pull_seconds, self.runs, self.answers = {}, {}, {}
+
+    async def _create(self, request):
+        body = await request.json()
+        answer = self.answers.get(body["image"])
+        return await (answer(body) if answer else super()._create(request))
 
     def rent(self, body):
         rental = super().rent(body)
         seconds = self.pull_seconds.get(body["image"], 1)
         rental.starts_at = None if seconds is None else rental.created_at + seconds
+        rental.run = self.runs.get(body["image"], rental.run)
         return rental
 
     def named(self, image):
@@ -133,7 +141,8 @@ class CloudStage(Stage):
 
 
 @contextlib.asynccontextmanager
-async def cloud_stage(readings, seed=0, settings=()):
+async def cloud_in_memory(readings):
+    """Whatever provider is loaded meanwhile is a RunPod that calls it."""
     # Otherwise a wait of less than the date can show would never end.
     asyncio.get_running_loop().reading_seconds = 1e-6
     cloud = PullingCloud(readings)
@@ -143,16 +152,21 @@ async def cloud_stage(readings, seed=0, settings=()):
     def load(name, installation, _):
         return RunPod(Setup(installation, {"RUNPOD_API_KEY": KEY}, {"url": "http://runpod.invalid/v2"}))
 
+    with (
+        mock.patch("moorage.burst.clouds.load_provider", load),
+        mock.patch("aiohttp.TCPConnector", functools.partial(_Connector, runner.server)),
+    ):
+        yield cloud
+    await runner.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def cloud_stage(readings, seed=0, settings=()):
     usual = (f"burst.installationId={INSTALLATION.id}", "leader.leaseSeconds=30")
     # Most of what these tests cost is idle time, which slower rounds make cheaper.
     with mock.patch("tests.simulation.kube_controllers._PERIOD_SECONDS", 5):
-        async with open_world(seed, (*usual, *settings)) as world:
-            with (
-                mock.patch("moorage.burst.clouds.load_provider", load),
-                mock.patch("aiohttp.TCPConnector", functools.partial(_Connector, runner.server)),
-            ):
-                yield CloudStage(world, cloud)
-    await runner.cleanup()
+        async with open_world(seed, (*usual, *settings)) as world, cloud_in_memory(readings) as cloud:
+            yield CloudStage(world, cloud)
     assert not world.crashes, world.crashes[0]
     for failure in world.failures:
         raise failure.error

@@ -42,6 +42,14 @@ def job_pod(name, script, **options):
     return burst_pod(name, main={"command": ["sh", "-c", script]}, **({"restartPolicy": "Never"} | options))
 
 
+def with_volumes(manifest, **sources):
+    """Each is mounted at /NAME."""
+    spec = manifest["spec"]
+    spec["volumes"] = [{"name": name, **source} for name, source in sources.items()]
+    spec["containers"][0]["volumeMounts"] = [{"name": name, "mountPath": f"/{name}"} for name in sources]
+    return manifest
+
+
 def when(text):
     return datetime.fromisoformat(text).timestamp()
 

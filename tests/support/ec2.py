@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import gzip
+import json
 import logging
 import os
 import shutil
@@ -43,21 +45,24 @@ def fleet_errors(*codes):
 class Ec2:
     def __init__(self, upstream, session):
         self._upstream, self._session = upstream, session
-        self.url, self.calls, self.consoles = "", [], {}
+        self.url, self.calls = "", []
+        self.consoles, self.copies = {}, {}
+        """By machine: the console as `Latest` gives it, and the copy that EC2 posts some time later."""
+        self.prices, self.spot_prices = None, {}
+        """By instance type. With None, the account may not call the Pricing API."""
         self.intercept = lambda form, request: None
         self.lose_fleet_replies = 0
 
     @property
     def options(self):
-        return {"endpointUrl": self.url, "imageName": "amzn2-ami-*"}
+        return {"endpointUrl": self.url, "imageName": "amzn2-ami-*", "livePrices": False}
 
     def called(self, action):
         return [form for form in self.calls if form["Action"] == action]
 
     def script(self):
-        return base64.b64decode(
-            self.called("CreateLaunchTemplate")[-1]["LaunchTemplateData.UserData"]
-        ).decode()
+        sent = self.called("CreateLaunchTemplate")[-1]["LaunchTemplateData.UserData"]
+        return gzip.decompress(base64.b64decode(sent)).decode()
 
     def machines(self, region=REGION):
         from moto.ec2.models import ec2_backends
@@ -66,14 +71,15 @@ class Ec2:
 
     async def handle(self, request):
         body = await request.read()
+        if request.headers.get("X-Amz-Target", "").endswith(".GetProducts"):
+            return self._products()
         self.calls.append(form := dict(parse_qsl(body.decode())))
         if (staged := self.intercept(form, request)) is not None:
             return staged
-        if form["Action"] == "GetConsoleOutput" and form["InstanceId"] in self.consoles:
-            output = base64.b64encode(self.consoles[form["InstanceId"]].encode()).decode()
-            return web.Response(
-                text=f"<GetConsoleOutputResponse><output>{output}</output></GetConsoleOutputResponse>"
-            )
+        if form["Action"] == "GetConsoleOutput":
+            return self._console(form)
+        if form["Action"] == "DescribeSpotPriceHistory":
+            return self._spot_history()
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
         async with self._session.post(self._upstream, data=body, headers=headers) as reply:
             response = web.Response(status=reply.status, body=await reply.read(), content_type="text/xml")
@@ -81,6 +87,33 @@ class Ec2:
             self.lose_fleet_replies -= 1
             request.transport.abort()
         return response
+
+    def _console(self, form):
+        if form.get("Latest") == "true":
+            text = self.consoles.get(form["InstanceId"], "moorage-start\r\n")
+        else:
+            text = self.copies.get(form["InstanceId"], "")
+        output = f"<output>{base64.b64encode(text.encode()).decode()}</output>"
+        return web.Response(text=f"<GetConsoleOutputResponse>{output}</GetConsoleOutputResponse>")
+
+    def _spot_history(self):
+        items = "".join(
+            f"<item><instanceType>{name}</instanceType><spotPrice>{usd}</spotPrice></item>"
+            for name, by_zone in self.spot_prices.items()
+            for usd in by_zone
+        )
+        return web.Response(text=f"<Response><spotPriceHistorySet>{items}</spotPriceHistorySet></Response>")
+
+    def _products(self):
+        if self.prices is None:
+            return web.json_response({"__type": "AccessDeniedException", "Message": "staged"}, status=400)
+
+        def product(name, usd):
+            rate = {"unit": "Hrs", "pricePerUnit": {"USD": f"{usd:.10f}"}}
+            terms = {"OnDemand": {"SKU.TERM": {"priceDimensions": {"SKU.TERM.RATE": rate}}}}
+            return json.dumps({"product": {"attributes": {"instanceType": name}}, "terms": terms})
+
+        return web.json_response({"PriceList": [product(*pair) for pair in self.prices.items()]})
 
 
 @contextlib.asynccontextmanager
@@ -112,8 +145,11 @@ def boot(script, folder, *, pull_fails=False, exit_code=0):
     (folder / "bin").mkdir()
     bodies = {
         "docker": f"case $1 in pull) exit {int(pull_fails)};; wait) echo {exit_code};; "
+        'logs) echo "moorage-exit 9";; '
         'login) printf "%s\\0" "$(</dev/stdin)" >> "$CALLS";; esac',
         "tee": 'printf "%s\\n" "$(</dev/stdin)"',
+        # It ends the loop that follows a server's logs for ever.
+        "sleep": '[ "$1" != 2 ] || kill $PPID',
     }
     bash = shutil.which("bash")
     for name in ("docker", "tee", "sleep", "shutdown", "systemctl"):
@@ -130,6 +166,7 @@ def boot(script, folder, *, pull_fails=False, exit_code=0):
         capture_output=True,
         text=True,
         check=True,
+        timeout=20,
     )
     calls = (folder / "calls").read_bytes().decode().split("<call>\0")[1:]
     return [call.split("\0")[:-1] for call in calls], done.stdout

@@ -32,8 +32,11 @@ class Box:
     state: int = State.STATE_READY
     result: object = field(default_factory=Result)
     output: list = field(default_factory=lambda: ["hello from modal\n"])
+    reason: int = 0
 
-    def exit(self, code):
+    def exit(self, code, reason="unspecified"):
+        self.state = State.STATE_TERMINATED
+        self.reason = getattr(State, f"TERMINATION_REASON_{reason.upper()}")
         self.result = Result(
             status=Result.GENERIC_STATUS_FAILURE if code else Result.GENERIC_STATUS_SUCCESS, exitcode=code
         )
@@ -45,6 +48,8 @@ class LocalModal:
         self.refusals = defaultdict(list)
         """Statuses to answer with, in turn, by method."""
         self.queued_gpus, self.image_fails, self.page_size = set(), False, 100
+        self.needs_python, self.volumes = False, set()
+        """An older builder cannot import an image that has no Python."""
         self._execs = {}
 
     @property
@@ -107,8 +112,18 @@ class LocalModal:
         return {"image_id": f"im-{len(self.images)}"}
 
     async def ImageJoinStreaming(self, request):
-        status = Result.GENERIC_STATUS_FAILURE if self.image_fails else Result.GENERIC_STATUS_SUCCESS
-        yield {"result": Result(status=status, exception="manifest unknown" * self.image_fails)}
+        lacks_python = self.needs_python and not any(image.context_mount_id for image in self.images)
+        problem = "manifest unknown" if self.image_fails else "python: not found" if lacks_python else ""
+        status = Result.GENERIC_STATUS_FAILURE if problem else Result.GENERIC_STATUS_SUCCESS
+        yield {"result": Result(status=status, exception=problem)}
+
+    async def MountGetOrCreate(self, request):
+        return {"mount_id": "mo-python"}
+
+    async def VolumeGetOrCreate(self, request):
+        if request.deployment_name not in self.volumes:
+            raise GRPCError(Status.NOT_FOUND, "no such volume")
+        return {"volume_id": f"vo-{request.deployment_name}", "metadata": {"name": request.deployment_name}}
 
     async def SandboxCreate(self, request):
         env = {
@@ -145,7 +160,8 @@ class LocalModal:
         }
 
     async def SandboxGetStatus(self, request):
-        return {"status": {"state": self._box(request).state}}
+        box = self._box(request)
+        return {"status": {"state": box.state, "termination_reason": box.reason}}
 
     async def SandboxWait(self, request):
         return {"result": self._box(request).result}

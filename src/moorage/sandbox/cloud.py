@@ -166,6 +166,7 @@ class SimulatedCloud:
         now, faults, roll, quota = clock.now(), self.faults, self._dice.random, self.calls_per_minute
         self.calls.append((now, request.method, path))
         policy = f'"minute";q={quota};w=60, "hour";q={quota * 50};w=3600'
+        policy += f', "day";q={quota * 50_000 // 60};w=86400'
         excess = self.calls[-quota - 1][0] + 60 - now if len(self.calls) > quota else 0
         if excess > 0 or roll() < faults.throttle:
             return problem(429, "too many requests", **{"Retry-After": str(max(math.ceil(excess), 1))})

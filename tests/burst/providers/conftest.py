@@ -23,8 +23,8 @@ class Bench:
         self.offer, self._opened, self._orders = Scope(name, Tier.ON_DEMAND, region, "l4:1", card), [], 0
         self.provider = self.load()
 
-    def load(self, installation=INSTALLATION):
-        settings = BurstSettings(providers={self.name: self._options})
+    def load(self, installation=INSTALLATION, **options):
+        settings = BurstSettings(providers={self.name: self._options | options})
         self._opened.append(load_provider(self.name, installation, settings))
         return self._opened[-1]
 

@@ -4,10 +4,10 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from moorage.api.v1alpha1.pools import Egress, EgressMode
+from moorage.api.v1alpha1.pools import CloudVolume, Egress, EgressMode
 from moorage.burst.catalog import load_catalog
 from moorage.burst.provider import CloudError, Fault, State
-from moorage.burst.workload import Port, Readiness, Workload
+from moorage.burst.workload import Mount, Port, Readiness, Workload
 from tests.support.modal_server import State as ModalState
 
 pytestmark = pytest.mark.slow
@@ -74,3 +74,42 @@ async def test_a_bad_image_makes_no_sandbox_and_one_that_stays_queued_is_given_u
     with pytest.raises(CloudError) as failure:
         await on_modal.provider.create(dataclasses.replace(on_modal.order(), seconds=2))
     assert (failure.value.fault, failure.value.unsettled, len(modal.boxes)) == (Fault.NO_CAPACITY, True, 1)
+
+
+async def test_python_is_added_only_to_an_image_that_the_builder_refuses_without_it(on_modal):
+    modal = on_modal.server
+    await on_modal.create()
+    assert not any(image.context_mount_id for image in modal.images)
+
+    modal.needs_python = True
+    await on_modal.create(image="bare:1")
+    assert any(image.context_mount_id for image in modal.images) and len(modal.live) == 2
+
+
+async def test_an_ending_is_read_from_modals_own_reason(on_modal):
+    for code, reason, expected in (
+        (137, "failed", (State.GONE, 137)),
+        (124, "failed", (State.GONE, 124)),
+        (0, "exited", (State.GONE, 0)),
+        (1, "memory_limit", (State.GONE, 137)),
+        (137, "preempted", (State.GONE, None)),
+        (124, "timeout", (State.FAILED, None)),
+    ):
+        made = await on_modal.create()
+        on_modal.server.boxes[made.id].exit(code, reason)
+        ended = await on_modal.provider.get(made.id, "")
+        assert (ended.state, ended.exit_code) == expected, reason
+
+
+async def test_a_claim_is_a_modal_volume_and_an_odd_variable_leaves_the_pod_to_the_next_provider(on_modal):
+    modal, storage = on_modal.server, CloudVolume("default/data", "modal", "datasets", "images")
+    mounts = (Mount("data", "/data", "cats", read_only=True, claim=storage.claim, storage=storage),)
+    with pytest.raises(CloudError, match="default/data is mapped to datasets, which does not exist"):
+        await on_modal.create(mounts=mounts)
+    assert modal.boxes == {}
+
+    modal.volumes.add("datasets")
+    (mount,) = modal.boxes[(await on_modal.create(mounts=mounts)).id].definition.volume_mounts
+    assert (mount.volume_id, mount.mount_path, mount.read_only) == ("vo-datasets", "/data", True)
+    assert mount.sub_path == "/images/cats"
+    assert "app.mode" in on_modal.provider.objection(on_modal.order(env={"app.mode": "x"}).workload)

@@ -5,14 +5,15 @@ import subprocess
 import pytest
 from aiohttp import web
 
-from moorage.api.v1alpha1.pools import Scope, Tier
+from moorage.api.v1alpha1.pools import CloudVolume, Scope, Tier
 from moorage.burst.catalog import load_catalog
 from moorage.burst.provider import CloudError, Fault, State
 from moorage.burst.providers.runpod import exits
 from moorage.burst.providers.runpod.errors import classify, problem_text
 from moorage.burst.providers.runpod.limits import RateLimits
-from moorage.burst.workload import Login, Port, Workload
+from moorage.burst.workload import Login, Mount, Port, Workload
 from moorage.sandbox.cloud import problem
+from moorage.sandbox.cloud_model import Readings
 from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE
 from tests.support.runpod import after_doing_it, instead, violations
 
@@ -45,7 +46,8 @@ SHORTAGES = (
             "Your account balance is too low to rent a pod. Please add funds to your account.",
             Fault.BILLING,
         ),
-        (400, "something else", Fault.REJECTED),
+        (400, "something else", Fault.UNEXPLAINED),
+        (400, "Container Disk must be less than or equal to 20", Fault.REJECTED),
         (401, "unauthorized", Fault.AUTH),
         (402, "", Fault.BILLING),
         (403, "forbidden", Fault.DENIED),
@@ -106,8 +108,8 @@ def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps
     show = 'printf "%s\\0" "$PWD" "$ODD" "$@"; tr "\\0" "\\n" < /proc/$$/environ | grep -c "^a.b=c$"; exit 7'
     env = {"ODD": AWKWARD_VALUE, "a.b": "c"}
     workload = Workload("i", ("sh", "-c", show, "sh"), env=env, working_dir="/usr", restart_policy="Never")
-    argv = [*exits.entrypoint("name", workload), *AWKWARD_ARGS]
-    (tmp_path / "sleep").symlink_to("/bin/true")
+    argv = [*exits.entrypoint("name", workload, {}), *AWKWARD_ARGS]
+    (tmp_path / "sleep").symlink_to("/bin/false")
 
     def start():
         return subprocess.run(
@@ -115,9 +117,12 @@ def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps
             env=env | {"TMPDIR": str(tmp_path), "PATH": f"{tmp_path}:/usr/bin:/bin"},
             capture_output=True,
             text=True,
+            timeout=20,
         ).stdout
 
     first, restarted, mark = start(), start(), f"{exits.mark('name')} 7\n"
+    started, _, first = first.partition("\n")
+    assert exits.start_id("name", started)
     assert first.split("\0") == ["/usr", AWKWARD_VALUE, *AWKWARD_ARGS, f"1\n{mark}"]
     assert restarted == mark
     assert (exits.exit_code("name", f"no newline{mark[:-1]}"), exits.exit_code("another", mark[:-1])) == (
@@ -128,22 +133,6 @@ def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps
         "no newline",
         None,
     )
-
-
-@pytest.mark.parametrize(
-    ("uptimes", "suspicious", "restarted"),
-    [
-        ([10, 20, 30], False, False),
-        ([10, 2], True, True),
-        ([10, 10], True, False),
-        ([None], True, False),
-        ([0] * 13, True, True),
-    ],
-)
-def test_an_uptime_that_falls_behind_the_clock_raises_suspicion(uptimes, suspicious, restarted):
-    uptime = exits.Uptime(0, 0)
-    verdicts = [uptime.suspicious(seconds, 10 * poll) for poll, seconds in enumerate(uptimes, 1)]
-    assert (verdicts[-1], uptime.restarted) == (suspicious, restarted)
 
 
 @pytest.mark.slow
@@ -173,7 +162,10 @@ async def test_a_poll_costs_a_call_per_page_and_prices_are_live(on_runpod):
 
     cloud.calls.clear()
     listed = await on_runpod.listed()
-    assert (len(listed), len(cloud.calls)) == (8, 3)
+    assert (len(listed), sum(path == "/v2/pods" for *_, path in cloud.calls)) == (8, 3)
+    cloud.calls.clear()
+    await on_runpod.listed()
+    assert len(cloud.calls) == 3
     assert [i.endpoint for i in listed.values() if i.endpoint] == [
         f"https://{cloud.live[-2].id}-8000.proxy.runpod.net"
     ]
@@ -249,3 +241,26 @@ async def test_a_failed_registry_create_is_settled_by_a_second_listing(on_runpod
         with pytest.raises(CloudError, match="original") as failure:
             await on_runpod.create(login=Login("r", "me", f"other-{number}"))
         assert (failure.value.fault, failure.value.unsettled, len(cloud.creates)) == (fault, False, 3)
+
+
+@pytest.mark.slow
+async def test_a_request_has_its_disk_cuda_version_and_network_volume_and_a_tcp_port_is_found(on_runpod):
+    cloud, cpu = on_runpod.server, Scope("runpod", Tier.ON_DEMAND, "", "cpu", "cpu5c")
+    cloud.account.readings = Readings(listing_without_runtime=True, cpu_disk_cap=True)
+    await on_runpod.create(gpus=0, offer=cpu)
+    await on_runpod.create(gpus=0, offer=cpu, disk_gib=50)
+    assert [(body["disk"], body["cpu"]["vcpuCount"]) for body in cloud.creates] == [(20, 2), (50, 8)]
+
+    await on_runpod.load(minCudaVersion="12.4").create(on_runpod.order())
+    assert cloud.creates[-1]["gpu"]["minCudaVersion"] == "12.4"
+    with pytest.raises(CloudError) as failure:
+        await on_runpod.create(min_cuda_version="13.0")
+    assert failure.value.fault is Fault.DENIED
+
+    storage = CloudVolume("default/data", "runpod", "vol1", region="EU-RO-1")
+    mounts = (Mount("data", "/data", claim=storage.claim, storage=storage),)
+    made = await on_runpod.create(mounts=mounts, published=(Port(22, "tcp"),))
+    assert cloud.creates[-1]["mounts"] == {"network": [{"volumeId": "vol1", "path": "/data"}]}
+    public = f"192.0.2.1:{cloud.live[-1].public_port(22)}"
+    listed = (await on_runpod.listed(on_runpod.load()))[made.id]
+    assert (listed.endpoint, listed.public_ports) == (public, {22: public})

@@ -68,7 +68,7 @@ def group(policy, **fields):
             group("anti-affinity", members=["m1", "m2", "m3"], _rules={"max_server_per_host": "2"}),
         ),
         ({}, {"used": (63, 0)}, {}),
-        ({}, {"used": (0, 241)}, {"num_instances": 2}),
+        ({"used": (0, 248)}, {"used": (0, 249)}, {"num_instances": 2}),
         ({"gib": 4, "effectiveCapacity": {"cpu": 8, "memory": "8Gi"}}, {"capacity": {}}, {}),
         ({}, {"capacity": {"cpu": "lots"}}, {}),
         ({"spec": {"allowedProjects": ["p1"]}}, {"spec": {"allowedProjects": ["p2"]}}, {}),

@@ -289,4 +289,4 @@ def test_billing_gives_the_oldest_vms_the_first_commitment_with_room_for_all_of_
         "big": None,
         "small": uuid(1),
     }
-    assert report["hw_version_g1_ram"]["perAZ"]["az-a"] == {"usage": 5, "quota": -1}
+    assert report["hw_version_g1_ram"]["perAZ"]["az-a"] == {"usage": 40, "quota": -1}
