@@ -1,9 +1,12 @@
+import json
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from moorage.api.conversion import convert_all
 from moorage.commitments.commands.convert import CONVERTERS
+from moorage.commitments.settings import LiquidSettings
 from moorage.documents import read_documents
 from moorage.errors import InputError
 
@@ -46,3 +49,17 @@ def test_cortex_objects_are_rewritten_and_others_pass_through():
 def test_what_cannot_be_carried_over_is_refused_by_name(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         converted(tmp_path, SAMPLE.read_text().replace(old, new))
+
+
+def test_cortexs_switches_are_carried_over_and_those_that_it_leaves_out_are_off(tmp_path):
+    api = {"enableReportUsage": True, "flavorGroupResourceConfig": {"g1": {"ram": {"ramUnitGiB": 8}}}}
+    config = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "cortex"}}
+    assert converted(tmp_path, json.dumps(config)) == [config]
+
+    config["data"] = {"conf.json": json.dumps({"committedResourceAPI": api})}
+    passed, note = converted(tmp_path, json.dumps(config))
+    liquid = msgspec.json.decode(note.partition("commitments.liquid=")[2], type=LiquidSettings)
+
+    assert passed == config
+    assert (liquid.report_usage, liquid.change_commitments, liquid.quota) == (True, False, False)
+    assert (liquid.of("g1").ram_unit_gib, liquid.of("other").ram.handles_commitments) == (8, False)

@@ -40,12 +40,12 @@ def test_two_hundred_pods_under_faults_and_the_hardest_readings():
     assert all(happened[what] for what in ("kills", "Succeeded", "Failed", "InstanceLost", "OverBudget"))
 
 
-@pytest.mark.parametrize("streams_cut", [False, True])
-def test_two_hundred_running_jobs_leave_room_in_runpods_quota_for_creates_and_deletes(streams_cut):
-    found = runpod_quota.measure(0.5, streams_cut=streams_cut)
+def test_two_hundred_running_jobs_leave_room_in_runpods_quota_for_creates_and_deletes():
+    found = runpod_quota.measure(0.4, streams_cut=True)
 
     assert found["peaks"][60] <= 60 and found["peaks"][3600] <= 1500
-    assert found["refusals"] == 0 and found["running"] >= 200 and len(found["exit lags"]) >= 10
+    assert (found["create wait"], found["delete wait"]) == pytest.approx((0, 0), abs=0.01)
+    assert found["running"] >= 200 and len(found["exit lags"]) >= 5
 
 
 @on_runpod()

@@ -69,6 +69,13 @@ class Ec2:
 
         return ec2_backends["123456789012"][region].all_instances()
 
+    def power_off(self, reason="Client.InstanceInitiatedShutdown: Instance initiated shutdown"):
+        """The first machine."""
+        machine = self.machines()[0]
+        machine.terminate()
+        machine.state_reason.message = reason
+        return machine
+
     async def handle(self, request):
         body = await request.read()
         if request.headers.get("X-Amz-Target", "").endswith(".GetProducts"):
@@ -147,7 +154,7 @@ def boot(script, folder, *, pull_fails=False, exit_code=0):
         "docker": f"case $1 in pull) exit {int(pull_fails)};; wait) echo {exit_code};; "
         'logs) echo "moorage-exit 9";; '
         'login) printf "%s\\0" "$(</dev/stdin)" >> "$CALLS";; esac',
-        "tee": 'printf "%s\\n" "$(</dev/stdin)"',
+        "tee": 'printf "%s\\n" "$(</dev/stdin)" >> "$CALLS.console"',
         # It ends the loop that follows a server's logs for ever.
         "sleep": '[ "$1" != 2 ] || kill $PPID',
     }
@@ -159,7 +166,7 @@ def boot(script, folder, *, pull_fails=False, exit_code=0):
         )
         program.chmod(0o755)
     env = {"PATH": str(folder / "bin"), "CALLS": str(folder / "calls")}
-    done = subprocess.run(
+    subprocess.run(
         [bash, "--norc", "-c", script],
         env=env,
         stdin=subprocess.DEVNULL,
@@ -169,4 +176,4 @@ def boot(script, folder, *, pull_fails=False, exit_code=0):
         timeout=20,
     )
     calls = (folder / "calls").read_bytes().decode().split("<call>\0")[1:]
-    return [call.split("\0")[:-1] for call in calls], done.stdout
+    return [call.split("\0")[:-1] for call in calls], (folder / "calls.console").read_text()

@@ -19,6 +19,10 @@ from tests.support.images import image_archive
 
 API_ADDRESS = "10.99.0.1"
 IMAGE = "example/image:1"
+PODMAN = ("podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none")
+PODMAN += ("--runtime=runc",)
+PODMAN_RUN = (*PODMAN, "run", "--network=none", "--pull=never", "--log-driver=k8s-file")
+PODMAN_RUN += ("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024")
 """On every node. Like a CUDA image, it asks for all cards; it sleeps until it is stopped."""
 
 CONTAINERD_WITH_CDI = Path("/usr/local/lib/moorage-containerd")
@@ -155,6 +159,7 @@ class RealNode:
         root, number = self.folder / "root", self.number
         for folder in ("usr", "proc", "sys", "dev", "run", "tmp", "old", "root", "opt/kubernetes", "var/log"):
             (root / folder).mkdir(parents=True)
+        (root / "var/tmp").mkdir()
         (self.folder / "work").mkdir()
         for link in ("bin", "sbin", "lib", "lib64"):
             (root / link).symlink_to(f"usr/{link}")
@@ -181,6 +186,7 @@ class RealNode:
             "etc/kubeconfig": json.dumps(kubeconfig),
             "etc/kubelet.json": json.dumps(_KUBELET),
             "etc/containerd/config.toml": _CONTAINERD % json.dumps(bool(cdi)),
+            "etc/containers/policy.json": json.dumps({"default": [{"type": "insecureAcceptAnything"}]}),
             "etc/cni/net.d/pods.conflist": json.dumps(network),
             "var/images/base.tar": image_archive(
                 [IMAGE, "example/pause:1"], env=["NVIDIA_VISIBLE_DEVICES=all"]

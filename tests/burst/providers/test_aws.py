@@ -3,14 +3,14 @@ import fnmatch
 import pytest
 from msgspec.structs import replace
 
-from moorage.api.v1alpha1.pools import Tier
+from moorage.api.v1alpha1.pools import CloudVolume, Tier
 from moorage.burst.catalog import load_catalog
 from moorage.burst.provider import CloudError, Fault, State
 from moorage.burst.providers.aws import user_data
 from moorage.burst.providers.aws.console import read_console
 from moorage.burst.providers.aws.errors import classify
 from moorage.burst.providers.aws.settings import AwsSettings
-from moorage.burst.workload import Port, Workload
+from moorage.burst.workload import Mount, Port, Workload
 from tests.support.ec2 import REGION, boot, fleet_errors, refusal
 
 
@@ -66,7 +66,7 @@ async def test_a_launch_names_its_tier_token_and_ports_and_its_end_is_read_from_
     assert rule["IpPermissions.1.FromPort"] == "22" and "--publish=22:22" in ec2.script()
     assert len(ec2.called("DeleteLaunchTemplate")) == 1
 
-    ec2.machines()[0].terminate()
+    ec2.power_off()
     ec2.consoles[made.id] = "boot noise\r\nmoorage-exit 3\r\n"
     ended = await provider.get(made.id, REGION)
     assert (ended.state, ended.exit_code) == (State.GONE, 3)
@@ -121,7 +121,7 @@ async def test_shapes_and_prices_are_live_and_the_catalog_fills_what_cannot_be_r
         (p.hourly_usd, p.updated) for p in catalog
     }
 
-    ec2.prices = {"g5.12xlarge": 5.0, "p3.8xlarge": 12.24, "g5g.xlarge": 0.42, "g4ad.xlarge": 0.38}
+    ec2.prices = {"g5.12xlarge": 5.0, "gr6.4xlarge": 1.54, "g5g.xlarge": 0.42, "g4ad.xlarge": 0.38}
     ec2.spot_prices = {"g5.12xlarge": [1.6, 2.0]}
     live = await offers()
     four = live["g5.12xlarge", Tier.ON_DEMAND]
@@ -129,7 +129,7 @@ async def test_shapes_and_prices_are_live_and_the_catalog_fills_what_cannot_be_r
     assert (four.hourly_usd, four.region, four.updated) == (5.0, REGION, "live")
     assert live["g5.12xlarge", Tier.SPOT].hourly_usd == 2.5
     # One that the catalog lacks is offered. Those with an Arm CPU or an AMD card are not.
-    assert {name for name, _ in live.keys() - denied.keys()} == {"p3.8xlarge"}
+    assert {name for name, _ in live.keys() - denied.keys()} == {"gr6.4xlarge"}
     assert live["g4dn.xlarge", Tier.ON_DEMAND].hourly_usd == 0.526
 
 
@@ -164,9 +164,7 @@ async def test_the_console_gives_the_start_the_logs_and_an_exit_code_however_slo
     assert (await on_aws.listed())[made.id].state is State.RUNNING
     assert [line async for line in provider.logs(made.id, tail=None, follow=False)] == [b"one\n", b"two\n"]
 
-    (machine,) = ec2.machines()
-    machine.terminate()
-    machine._state_reason.message = "Client.InstanceInitiatedShutdown: Instance initiated shutdown"
+    machine = ec2.power_off()
     machine._state.name, ec2.consoles[made.id] = "shutting-down", ""
     monkeypatch.setattr("moorage.burst.providers.aws.provider._CONSOLE_SECONDS", 0.001)
     for _ in range(2):
@@ -178,5 +176,21 @@ async def test_the_console_gives_the_start_the_logs_and_an_exit_code_however_slo
     ec2.copies[made.id] = "moorage-exit 3\r\n"
     assert (await provider.get(made.id, REGION)).exit_code == 3
 
-    machine._state_reason.message = "Server.SpotInstanceTermination: Spot Instance was terminated"
+    ec2.power_off("Server.SpotInstanceTermination: Spot Instance was terminated")
     assert (await provider.get(made.id, REGION)).exit_code is None
+
+
+@pytest.mark.parametrize(
+    ("source", "command"),
+    [
+        ("s3://datasets", "--prefix=images/ datasets /var/lib/moorage/volumes/data"),
+        ("fs-0123", "mount -t efs -o tls,iam fs-0123:/images /var/lib/moorage/volumes/data"),
+    ],
+)
+def test_a_claim_is_mounted_by_the_machines_role_and_ecr_needs_no_password(source, command):
+    storage = CloudVolume("default/data", "aws", source, "images")
+    mounts = (Mount("data", "/data", "cats", read_only=True, claim=storage.claim, storage=storage),)
+    script = user_data.boot_script(Workload("123456789012.dkr.ecr.us-east-1.amazonaws.com/a", mounts=mounts))
+
+    assert command in script and "--volume=/var/lib/moorage/volumes/data/cats:/data:ro" in script
+    assert "ecr-login" in script and "docker login" not in script

@@ -1,10 +1,12 @@
 """What the controller relies on, of every provider."""
 
+import random
+
 import pytest
 
 from moorage.burst.identity import Installation
 from moorage.burst.provider import CloudError, Fault, State
-from moorage.burst.workload import Login
+from moorage.burst.workload import File, Login, Mount
 from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE
 
 pytestmark = pytest.mark.slow
@@ -58,3 +60,15 @@ async def test_a_refusal_means_that_nothing_was_made_and_a_lost_reply_that_nothi
         await bench.provider.create(order)
     assert refusal.value.unsettled
     assert [instance.name for instance in (await bench.listed()).values()] == [order.name]
+
+
+async def test_files_past_the_providers_limit_are_refused_by_name(bench):
+    def objection(size):
+        files = (File("weights", random.Random(0).randbytes(size), 0o644),)
+        return bench.provider.objection(bench.order(mounts=(Mount("model", "/model", files=files),)).workload)
+
+    fits, too_large = {"runpod": (72_000, 76_000), "modal": (86_000, 90_000), "aws": (14_000, 16_000)}[
+        bench.name
+    ]
+    assert objection(fits) == ""
+    assert f"weights of the volume model ({too_large} bytes)" in objection(too_large)

@@ -1,7 +1,6 @@
 """Cards through CDI, and nodes that cannot give cards at all, on real kubelets with real containers."""
 
 import asyncio
-import json
 
 import pytest
 
@@ -29,17 +28,13 @@ from tests.support.gpu_pods import (
     seen_by,
 )
 from tests.support.nvml import StubNvml, a10s
-from tests.support.real_node import IMAGE
-
-PODMAN = ("podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=none")
-PODMAN += ("--runtime=runc",)
+from tests.support.real_node import IMAGE, PODMAN, PODMAN_RUN
 
 
 async def podman_report(node, token):
     """What a container sees that podman gives the same CDI devices, and nothing else."""
-    options = ["--network=none", "--pull=never", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"]
-    options += ["--device=moorage.dev/driver=current", f"--device=moorage.dev/gpu={token}"]
-    return read_report(await node.run(*PODMAN, "run", *options, f"localhost/{IMAGE}", "sh", "-c", REPORT))
+    devices = ["--device=moorage.dev/driver=current", f"--device=moorage.dev/gpu={token}"]
+    return read_report(await node.run(*PODMAN_RUN, *devices, f"localhost/{IMAGE}", "sh", "-c", REPORT))
 
 
 @pytest.mark.lengthy
@@ -72,10 +67,6 @@ async def test_forty_shares_get_only_their_own_cards_and_limits_from_containerd_
     assert "update-ldcache" in await node.run("cat", "/var/log/nvidia-hooks")
     await lab.assert_audit_is_clean()
 
-    policy = node.root / "etc/containers/policy.json"
-    policy.parent.mkdir()
-    (node.root / "var/tmp").mkdir(exist_ok=True)
-    policy.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
     await node.run(*PODMAN, "load", "--quiet", "--input=/var/images/base.tar")
     holders = read_holders(on_host(node.root, PLUGIN_DIR))
     folder_ids = {(holder.pod_uid, holder.container): folder_id_of(holder.folder) for holder in holders}

@@ -36,7 +36,7 @@ async def test_a_refusal_blocks_only_what_it_concerns_and_the_block_survives_a_r
     }
     for name, text in refusals.items():
         cloud.on("POST", "/pods", (401 if name == "private" else 400, text), saying=f'"{name}"')
-    cloud.on("POST", "/pods", (400, "that breaks a rule"), saying='"odd"', times=9)
+    cloud.on("POST", "/pods", (400, "the disk must be less than that"), saying='"odd"', times=9)
     cloud.on("POST", "/pods", (403, "not for you"), saying='"denied"')
     await cluster.create(pool(providers=TWO_REGIONS, failover={"blocklistTTL": "1h"}))
     await cluster.create(*(burst_pod(name, gpu="l4") for name in (*refusals, "odd", "denied")))

@@ -61,10 +61,12 @@ async def test_pods_fail_over_across_tiers_and_providers_and_kubectl_execs_where
         assert [block["scope"]["capacityType"] for block in stored["blocks"]] == ["Spot"]
         assert (stored["conditions"][0]["reason"], len(burst.cloud.calls)) == ("UnknownProvider", 0)
         await burst.pod("machine", phase="Running")
-        assert "(NotFound)" in (await burst.kubectl("logs", "machine"))[2]
-        ec2.consoles[claim.status.instance_id] = "moorage-exit 0\n"
-        ec2.machines()[0].terminate()
+        ec2.consoles[claim.status.instance_id] = "moorage-start\nmoorage-log 1 working\n"
+        assert await burst.kubectl("logs", "machine") == (0, "working\n", "")
+        ec2.consoles[claim.status.instance_id] += "moorage-log 2 done\nmoorage-exit 0\n"
+        ec2.power_off()
         await burst.pod("machine", phase="Succeeded")
+        assert await burst.kubectl("logs", "machine") == (0, "working\ndone\n", "")
 
         claim = await burst.claim("boxed", lambda status: status.endpoint)
         assert [skip.reason for skip in claim.status.skipped] == ["egress_policy_unsupported"]

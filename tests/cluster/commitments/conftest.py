@@ -8,6 +8,7 @@ import yaml
 from moorage.api.v1alpha1.commitments import COMMITMENTS
 from moorage.api.v1alpha1.reservations import RESERVATIONS
 from moorage.kube.lease import LEASES
+from tests.support import openstack
 from tests.support.cluster import eventually
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "commitments"
@@ -71,7 +72,11 @@ class Desk:
         return await self.call(controller, method, f"/commitments/v1/{path}", body, **headers)
 
     async def version(self, controller):
-        return (await self.liquid(controller, "info", method="GET"))[1]["version"]
+        async def check():
+            status, info = await self.liquid(controller, "info", method="GET")
+            return status == 200 and info["version"]
+
+        return await eventually(check)
 
 
 @pytest.fixture
@@ -86,3 +91,14 @@ async def hypervisors(cluster):
     yield
     cluster.stop_processes()
     await cluster.client.call("DELETE", "/apis/kvm.cloud.sap/v1/hypervisors")
+
+
+@pytest.fixture
+async def region(cluster):
+    """Keystone, Nova and Limes. The Secret `openstack` has the credentials."""
+    keys = ("username", "password", "userDomainName", "projectName", "projectDomainName")
+    secret = {"apiVersion": "v1", "kind": "Secret", "stringData": dict.fromkeys(keys, openstack.PASSWORD)}
+    await cluster.apply(secret | {"metadata": {"name": "openstack", "namespace": "moorage-system"}})
+    async with openstack.serving() as started:
+        yield started
+        cluster.stop_processes()

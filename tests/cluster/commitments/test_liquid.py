@@ -1,11 +1,9 @@
 import asyncio
-import base64
 import itertools
 import json
 import time
 
 import aiohttp
-import pytest
 from aiohttp import web
 
 from moorage.api.k8s.pods import PODS
@@ -14,6 +12,7 @@ from moorage.api.v1alpha1.commitments import CHANGES, COMMITMENTS
 from moorage.api.v1alpha1.reservations import REQUEST_ID
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
+from tests.support.openstack import Vm, flavor
 from tests.support.promises import (
     ZONE,
     change_request,
@@ -47,8 +46,10 @@ async def test_the_five_routes(cluster, desk, proxy, hypervisors):
         return await desk.liquid(controller, CHANGE, body, **headers)
 
     assert (await desk.liquid(controller, "report-capacity"))[0] == 503
-    empty = await desk.version(controller)
-    await cluster.create(flavor_group(), custom("FlavorGroup", "a10", gpus={"model": "A10"}))
+    assert (await desk.liquid(controller, "info", method="GET"))[0] == 503
+    await cluster.create(flavor_group())
+    earlier = await desk.version(controller)
+    await cluster.create(custom("FlavorGroup", "a10", gpus={"model": "A10"}))
 
     async def loaded():
         info = (await desk.liquid(controller, "info", method="GET"))[1]
@@ -56,7 +57,7 @@ async def test_the_five_routes(cluster, desk, proxy, hypervisors):
 
     info = await eventually(loaded)
     version = info["version"]
-    assert version > empty and info["resources"]["hw_version_g1_ram"]["unit"] == "GiB"
+    assert version > earlier and info["resources"]["hw_version_g1_ram"]["unit"] == "GiB"
     assert not info["resources"]["hw_version_g1_instances"]["handlesCommitments"]
 
     proxy.calls.clear()
@@ -76,7 +77,7 @@ async def test_the_five_routes(cluster, desk, proxy, hypervisors):
     assert (await change(sixty, X_Auth_Token="", Authorization=f"Bearer {nobody}"))[0] == 403
     assert (await desk.liquid(controller, CHANGE, method="GET"))[0] == 405
     assert (await change(b"{"))[0] == (await change(sixty | {"az": ""}))[0] == 400
-    assert (await change(sixty | {"infoVersion": empty, "dryRun": True}))[0] == 409
+    assert (await change(sixty | {"infoVersion": earlier, "dryRun": True}))[0] == 409
     for bad, field in (
         ({"uuid": "ABCDEF"}, "uuid"),
         ({"amount": -1}, "amount"),
@@ -234,59 +235,12 @@ async def test_a_batch_is_whole_or_absent_after_kill_9_at_each_of_its_writes(clu
     await cluster.bound("eager")
 
 
-@pytest.fixture
-async def openstack():
-    """Keystone and Nova, as far as Moorage calls them, on loopback."""
-    roles, flavor = (
-        {"limes": "service", "member": "member"},
-        {"original_name": "g1.8", "vcpus": 2, "ram": 8192},
-    )
-
-    async def log_in(request):
-        password = (await request.json())["auth"]["identity"]["password"]["user"]["password"]
-        return web.json_response(
-            {}, status=201 if password == "dummy" else 401, headers={"X-Subject-Token": "own"}
-        )
-
-    async def validate(request):
-        role = roles.get(request.headers["X-Subject-Token"])
-        status = 401 if request.headers["X-Auth-Token"] != "own" else 200 if role else 404
-        return web.json_response({"token": {"roles": [{"name": role}]}}, status=status)
-
-    async def servers(request):
-        vm = "vm-2" if "marker" in request.query else "vm-1"
-        where = {"OS-EXT-SRV-ATTR:host": "h1", "OS-EXT-AZ:availability_zone": "az-a"}
-        server = {
-            "id": vm,
-            "tenant_id": "p1",
-            "flavor": flavor,
-            "created": stamp(0),
-            "status": "ACTIVE",
-            **where,
-        }
-        return web.json_response({"servers": [server], "servers_links": [{"rel": "next"}] * (vm == "vm-1")})
-
-    app = web.Application()
-    app.add_routes(
-        [
-            web.post("/v3/auth/tokens", log_in),
-            web.get("/v3/auth/tokens", validate),
-            web.get("/nova/servers/detail", servers),
-        ]
-    )
-    runner = web.AppRunner(app)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    await runner.cleanup()
-
-
-async def test_keystone_vouches_for_callers_and_a_missing_setting_stops_the_start(cluster, desk, openstack):
-    url, secret = f"commitments.keystone.url={openstack}/v3", "commitments.keystone.secretRef=keystone"
+async def test_keystone_vouches_for_callers_and_a_missing_setting_stops_the_start(cluster, desk, region):
+    url, secret = f"commitments.keystone.url={region.url}/v3", "commitments.keystone.secretRef=openstack"
     attempts = {
         "secretRef": [url],
         "keystone.url": ['commitments.keystone.url=""', secret],
-        "nova.url needs keystone": [f"commitments.nova.url={openstack}"],
+        "nova.url needs keystone": [f"commitments.nova.url={region.url}"],
         "commitments.keystone.secretRef: the Secret moorage-system/absent": [
             url,
             "commitments.keystone.secretRef=absent",
@@ -298,15 +252,11 @@ async def test_keystone_vouches_for_callers_and_a_missing_setting_stops_the_star
     for named, (code, _, err) in zip(attempts, results, strict=True):
         assert code == 2 and named in err.splitlines()[-1]
 
-    keys = ("username", "password", "userDomainName", "projectName", "projectDomainName")
-    meta, data = (
-        {"name": "keystone", "namespace": "moorage-system"},
-        dict.fromkeys(keys, base64.b64encode(b"dummy").decode()),
+    region.vms = [Vm(flavor("g1.8", 8), "p1", host="h1", id=f"vm-{number}") for number in range(7)]
+    await cluster.apply(flavor_group())
+    controller = await cluster.start_controller(
+        url, secret, f"commitments.nova.url={region.url}/compute/v2.1"
     )
-    await cluster.apply(
-        {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "data": data}, flavor_group()
-    )
-    controller = await cluster.start_controller(url, secret, f"commitments.nova.url={openstack}/nova")
 
     async def usage(token):
         return await desk.liquid(controller, "projects/p1/report-usage", ZONES, X_Auth_Token=token)
@@ -316,4 +266,4 @@ async def test_keystone_vouches_for_callers_and_a_missing_setting_stops_the_star
         return status == 200 and body["resources"]["hw_version_g1_instances"]["perAZ"]["az-a"]
 
     assert [(await usage(token))[0] for token in ("forged", "member")] == [401, 403]
-    assert [vm["id"] for vm in (await eventually(listed))["subresources"]] == ["vm-1", "vm-2"]
+    assert [vm["id"] for vm in (await eventually(listed))["subresources"]] == [vm.id for vm in region.vms]

@@ -91,7 +91,7 @@ class Modal(Provider):
             return f"it takes only letters, digits and _ in a variable's name, and the pod has {odd[0]}"
         if problem := start_script.objection(workload) or _objection_to_claims(workload):
             return problem
-        argv, env = _command(workload)
+        argv, env = command_of(workload)
         argv_size = sum(len(word.encode()) for word in argv)
         if argv_size > _LARGEST_COMMAND:
             return f"the command makes {argv_size} bytes, and it takes {_LARGEST_COMMAND}"
@@ -123,7 +123,7 @@ class Modal(Provider):
             NAME_TAG: order.name,
             PRICE_TAG: str(order.hourly_usd),
         }
-        argv, env = _command(order.workload)
+        argv, env = command_of(order.workload)
         try:
             # The SDK returns only once the sandbox has left Modal's queue, and ends it if it is cancelled.
             async with asyncio.timeout_at(deadline):
@@ -335,7 +335,7 @@ def _ended(instance: Instance, status: Any, returncode: int | None) -> Instance:
     return dataclasses.replace(instance, may_have_run=reason != "scheduling_timeout")
 
 
-def _command(workload: Workload) -> tuple[list[str], dict[str, str]]:
+def command_of(workload: Workload) -> tuple[list[str], dict[str, str]]:
     """The sandbox's arguments and variables. The variables, and so the files, travel as a Modal Secret."""
     files = start_script.file_variables(workload)
     if not files:
