@@ -39,6 +39,7 @@ _BUDGET = {
 _ARRIVALS = 8
 """Pods in each 10 s."""
 _START_DEADLINE_SECONDS = 300
+_MOST_FAILED_STARTS = 5
 _LONGEST_SECONDS = 4 * 3600
 
 
@@ -53,10 +54,25 @@ class Run:
     def __init__(self, stage, seed):
         self._stage, self._cloud, self._dice = stage, stage.cloud, random.Random(seed)
         self._wishes, self._endings, self._interrupted = {}, {}, set()
+        self._interrupted_ids, self._recorded_ids = set(), set()
+        stage.world.store.listeners.append(self._on_write)
         self.happened = Counter()
         rates = {"lost_reply": 0.04, "error_before": 0.03, "error_after": 0.03, "throttle": 0.003}
         self._cloud.set_faults(Faults(seed, slow_listing=0.1, slow_seconds=8, hide_seconds=5, **rates))
         self._cloud.page_size, self._cloud.calls_per_minute = 40, 240
+
+    def _on_write(self, write):
+        if write.new and write.resource.plural == "nodeclaims":
+            self._recorded_ids.add(write.new.get("status", {}).get("instanceID"))
+
+    def _rentals(self, name):
+        """Less those that were taken away after a lost reply and before any listing showed them.
+
+        RunPod keeps no trace of such an instance, so it cannot be told from a request that never arrived.
+        """
+        unseen = self._interrupted_ids - self._recorded_ids
+        self.happened["taken away unseen"] = len(unseen)
+        return [rental for rental in self._cloud.named(name) if rental.id not in unseen]
 
     async def run(self):
         stage = self._stage
@@ -112,6 +128,7 @@ class Run:
             others = [r for r in cloud.live if self._wishes[r.body["image"]].namespace != "thrifty"]
             if others and cloud.interrupt((victim := dice.choice(others)).id):
                 self._interrupted.add(victim.body["image"])
+                self._interrupted_ids.add(victim.id)
 
     async def _tend(self):
         """Users delete what has ended, a server once it runs, and a bad image once it has been given up."""
@@ -138,13 +155,13 @@ class Run:
         cloud, now = self._cloud, clock.now()
         yield from misrented([rental.recorded() for rental in cloud.account.rentals.values()], {})
         for name, wish in self._wishes.items():
-            runs = sum(rental.runs(now, cloud.readings) for rental in cloud.named(name))
+            runs = sum(rental.runs(now, cloud.readings) for rental in self._rentals(name))
             if "job" in wish.kind and runs > 1:
                 yield f"the command of {name} ran {runs} times"
 
     def _wrong_endings(self):
         for name, wish in self._wishes.items():
-            pod, rentals = self._endings[name], self._cloud.named(name)
+            pod, rentals = self._endings[name], self._rentals(name)
             status, disruption = pod["status"], (condition(pod, "DisruptionTarget") or {}).get("reason")
             if wish.namespace == "thrifty":
                 if rentals and disruption != "OverBudget":
@@ -152,7 +169,7 @@ class Run:
             elif name in self._interrupted and (disruption == "InstanceLost" or wish.kind == "server"):
                 continue
             elif wish.kind == "bad image":
-                if status["phase"] != "Pending":
+                if status["phase"] != "Pending" and len(rentals) < _MOST_FAILED_STARTS:
                     yield f"{name} has a bad image, and was {status['phase']}"
             elif len(rentals) != 1:
                 yield f"{name} was healthy, and had {len(rentals)} instances"

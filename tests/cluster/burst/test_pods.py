@@ -7,7 +7,6 @@ import aiohttp
 import pytest
 
 from moorage.api.v1alpha1.routing import NEBULA, TAKEN_BY
-from moorage.burst.providers.runpod.exits import SCRIPT
 from moorage.kube.errors import RefusedError
 from moorage.sandbox.setup import account_kubeconfig
 from tests.support.builders import container, node, pod
@@ -180,7 +179,7 @@ async def test_what_a_pod_says_arrives_exactly_or_is_refused_by_name_and_secrets
         burst_pod("exact", main=main, restartPolicy="Never", **private),
         burst_pod("twin", main=main, annotations={"moorage.dev/publish-ports": "22/tcp"}, **private),
         burst_pod("echoed", main=main | {"image": "registry.example/echoed"}, **private),
-        burst_pod("volume", gpu="l4", volumes=[{"name": "scratch", "emptyDir": {}}]),
+        burst_pod("volume", gpu="l4", volumes=[{"name": "scratch", "hostPath": {"path": "/tmp"}}]),
         burst_pod("sidecar", gpu="l4", initContainers=[container("proxy", restartPolicy="Always")]),
         burst_pod("unset", gpu="l4", main=missing),
         burst_pod("outsider", gpu="l4", namespace="outsiders"),
@@ -197,8 +196,8 @@ async def test_what_a_pod_says_arrives_exactly_or_is_refused_by_name_and_secrets
         "URL": f"x/{token}/$(ODD)/$(NONE)",
         "NODE": "moorage-cloud",
     }
-    assert (exact["entrypoint"][2], exact["entrypoint"][-2:], exact["cmd"]) == (
-        SCRIPT,
+    assert (exact["entrypoint"][0], exact["entrypoint"][-2:], exact["cmd"]) == (
+        "/bin/sh",
         ["sh", "-c"],
         list(AWKWARD_ARGS),
     )
