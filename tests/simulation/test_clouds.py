@@ -66,6 +66,20 @@ async def test_an_exit_is_seen_within_two_polls_and_a_restart_loop_is_not_billed
 
 
 @on_runpod()
+async def test_a_job_that_the_last_release_started_still_gives_its_exit_code(stage):
+    await stage.create(pool(), job_pod("job", "sleep 200; exit 3", gpu="l4"))
+    await stage.start()
+    await stage.status("job", phase="Running")
+    # Its shell logged no start, and exited after the command.
+    (rental,) = stage.cloud.live
+    rental.run.mark, rental.run.stays = "", False
+    await stage.restart()
+
+    status = await stage.status("job", phase="Failed")
+    assert status["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 3
+
+
+@on_runpod()
 async def test_a_slow_pull_is_waited_for_and_an_image_that_never_starts_is_given_up(stage):
     stage.cloud.pull_seconds |= {"slow": 180, "bad-job": None, "bad-server": None}
     await stage.create(pool(failover={"startDeadline": "5m"}), job_pod("slow", "sleep 5", gpu="l4"))

@@ -148,3 +148,11 @@ def test_no_sequence_of_choices_passes_the_budget_or_gives_too_small_a_card(wish
                 row.memory_mib >= mib for row in rows if row.accelerator_id == offer.scope.accelerator_id
             )
     assert spent <= budget + 1e-5
+
+
+def test_a_shortage_leads_to_a_larger_machine_only_up_to_twice_the_price():
+    blocks = []
+    while offer := choice({"accelerator": "t4"}, ALL[:1], blocks, capacityTypes=["OnDemand"]).offer:
+        blocks.append(Block(offer.scope, "NoCapacity"))
+
+    assert [block.scope.accelerator_id for block in blocks] == ["g4dn.xlarge", "g4dn.2xlarge"]

@@ -8,6 +8,7 @@ import pytest
 
 from moorage.api.v1alpha1.routing import NEBULA, TAKEN_BY
 from moorage.kube.errors import RefusedError
+from moorage.sandbox.cloud_model import ScriptedRun
 from moorage.sandbox.setup import account_kubeconfig
 from tests.support.builders import container, node, pod
 from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE, burst_pod, job_pod, pool, when
@@ -118,7 +119,7 @@ async def test_a_job_completes_and_a_bad_command_fails_with_its_own_exit_code(cl
 
     async def without_a_shell(request, handler):
         response = await handler(request)
-        cloud.named("no-shell")[0].run.last_lines = []
+        cloud.named("no-shell")[0].run = ScriptedRun(["exec /bin/sh: no such file"], seconds=0)
         return response
 
     cloud.on("POST", "/pods", without_a_shell, saying='"no-shell"')

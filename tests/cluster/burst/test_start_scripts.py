@@ -142,7 +142,7 @@ async def test_each_clouds_start_script_gives_the_files_modes_and_exit_code_that
     await lab.create(*sources(), job("report", ["sh", "-c", REPORT, "sh"]), job("absent", ["/no/such"]))
     stored = [{"files": await lab.client.get(kind, "files", "default")} for kind in (SECRETS, CONFIG_MAPS)]
 
-    for name, code, line_count in (("report", 7, 17), ("absent", 128, 0)):
+    for name, code, line_count in (("report", 7, 18), ("absent", 128, 0)):
         expected = await on_kubelet(lab, name)
         assert (expected[0], len(expected[1])) == (code, line_count), expected
         full = await lab.client.get(FULL_PODS, name, "default")

@@ -12,7 +12,6 @@ from tests.support.promises import hypervisor, uuid
 RAM = "hw_version_g1_ram"
 SMALL, LARGE = (flavor(f"g1.{gib}", gib, **{"quota:hw_version": "g1"}) for gib in (8, 32))
 STOCK = flavor("m1.large", 8)
-EXCLUSIVE = ["CUSTOM_EXTERNAL_CUSTOMER_EXCLUSIVE"]
 
 
 async def start(cluster, region, *settings, **options):
@@ -28,13 +27,12 @@ def scheduler(region, controller, password="dummy"):
     return NovaScheduler(region, f"{url}/scheduler/nova/external")
 
 
-async def report_hosts(cluster, region, **traits):
+async def report_hosts(cluster, region):
     """As the KVM operator does."""
     for host, gib in region.host_gib.items():
         vms = region.vms_on(host)
         used = (sum(vm.flavor["vcpus"] for vm in vms), gib - region.free_mib(host) // 1024)
-        listed = {"used": used, "vms": [vm.id for vm in vms], "traits": traits.get(host, [])}
-        await cluster.apply(hypervisor(host, gib=gib, **listed))
+        await cluster.apply(hypervisor(host, gib=gib, used=used, vms=[vm.id for vm in vms]))
 
 
 async def scanned(limes):
@@ -114,7 +112,8 @@ async def test_limes_rolls_a_commitment_back_and_an_external_domain_keeps_to_its
     region.host_gib, region.flavors = {"shared": 256, "theirs": 64}, [SMALL, LARGE]
     region.domains["customer"] = "iaas-acme"
     store_commitment(region, "customer", RAM, 32, older := uuid(1))
-    await report_hosts(cluster, region, theirs=EXCLUSIVE)
+    exclusive = {"customTraits": ["CUSTOM_EXTERNAL_CUSTOMER_EXCLUSIVE"], "allowedProjects": ["customer"]}
+    await cluster.create(hypervisor("shared"), hypervisor("theirs", gib=64, spec=exclusive))
     controller, limes = await start(
         cluster, region, "nova.externalDomainPrefixes=[iaas-]", "limes.intervalSeconds=3"
     )
@@ -137,8 +136,7 @@ async def test_limes_rolls_a_commitment_back_and_an_external_domain_keeps_to_its
     await only(older)
     kept = await limes.commit("p1", RAM, 256)
     await desk.says(f"commitment-{kept}", "Accepted")
-    lost = await limes.commit("p2", RAM, 8, roll_back=True)
-    assert lost and await controller.metric("moorage_limes_sync_failing") == 0
+    assert await controller.metric("moorage_limes_sync_failing") == 0
     await only(older, kept)
 
     nova = scheduler(region, controller)

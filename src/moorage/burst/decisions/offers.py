@@ -22,6 +22,9 @@ from moorage.burst.provider import Provider
 from moorage.burst.workload import Workload
 from moorage.errors import InputError
 
+_MOST_FOR_SIZE = 2
+"""Times the price of the cheapest machine that has the pod's cards and is large enough."""
+
 
 class Skip(StrEnum):
     PROVIDER_UNREGISTERED = "provider_unregistered"
@@ -178,20 +181,34 @@ def _priced(
     for region in regions:
         # A row for the very region replaces the general row of the same id.
         local = {price.accelerator_id for price in matching if region and price.region == region}
-        for price in matching:
-            if not price.available or price.region != (region if price.accelerator_id in local else ""):
-                continue
+        rows = [p for p in matching if p.region == (region if p.accelerator_id in local else "")]
+        for price in _without_oversized([row for row in rows if row.available], workload, region):
             card = f"{price.accelerator_type.lower()}:{workload.gpus}" if workload.gpus else CPU
             scope = Scope(entry.name, tier, region, card, price.accelerator_id)
             if region in market.unlisted:
                 yield Skipped(f"{entry.name} {region}", Skip.PROVIDER_UNREACHABLE, "it cannot be listed")
-            elif 0 < price.vcpus < workload.vcpus or 0 < price.ram_mib < workload.ram_mib:
+            elif _is_too_small(price, workload):
                 size = f"it has {price.vcpus} vCPUs and {price.ram_mib} MiB"
                 yield Skipped(label(scope), Skip.TOO_SMALL, size)
             elif not price.sold_out_in.isdisjoint(("", region)):
                 yield Skipped(label(scope), Skip.SOLD_OUT, "its catalog shows no stock")
             else:
                 yield Offer(scope, round(provider.quote(price, region, workload, market.prices), 6))
+
+
+def _is_too_small(price: Price, workload: Workload) -> bool:
+    return 0 < price.vcpus < workload.vcpus or 0 < price.ram_mib < workload.ram_mib
+
+
+def _without_oversized(prices: list[Price], workload: Workload, region: str) -> list[Price]:
+    """A shortage of one size must not rent the same cards in a machine that costs many times as much."""
+    cheapest: dict[str, float] = {}
+    for price in prices:
+        is_machine = price.gpu_count and price.vcpus
+        if is_machine and not _is_too_small(price, workload) and region not in price.sold_out_in:
+            card = price.accelerator_type
+            cheapest[card] = min(cheapest.get(card, math.inf), price.hourly_usd)
+    return [p for p in prices if p.hourly_usd <= _MOST_FOR_SIZE * cheapest.get(p.accelerator_type, math.inf)]
 
 
 def _suits(price: Price, workload: Workload) -> bool:
