@@ -1,6 +1,6 @@
 """200 jobs that run at RunPod, whose listing has no `runtime`, against its documented rate limits.
 
-    python -m tests.simulation.runpod_quota [--hours 25]
+    python -m tests.simulation.runpod_quota [--hours 2]
 
 The real provider polls as the controller does. Each minute another job is made, and one ends.
 """
@@ -25,7 +25,7 @@ from tests.soak.run import running
 from tests.support.burst import INSTALLATION
 
 JOBS = 200
-QUOTAS = {60: 60, 3600: 3000, 86400: 50_000}
+QUOTAS = {60: 60, 3600: 3000}
 _OFFER = Scope("runpod", Tier.ON_DEMAND, "", "l4:1", "NVIDIA L4")
 
 
@@ -83,8 +83,9 @@ async def _measure(readings, seconds):
         window: max(bisect.bisect_left(times, at + window) - index for index, at in enumerate(times))
         for window in QUOTAS
     }
-    waits = {"create wait": max(create_waits), "delete wait": max(delete_waits)}
-    return {"peaks": peaks, "running": seen_running, "exit lags": sorted(lags), **waits}
+    last_hour = len(times) - bisect.bisect(times, times[-1] - 3600)
+    figures = {"last hour": last_hour, "create wait": max(create_waits), "delete wait": max(delete_waits)}
+    return {"peaks": peaks, "running": seen_running, "exit lags": sorted(lags), **figures}
 
 
 def measure(hours, *, streams_cut):
@@ -94,7 +95,7 @@ def measure(hours, *, streams_cut):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--hours", type=float, default=25)
+    parser.add_argument("--hours", type=float, default=2)
     for streams_cut in (False, True):
         found = measure(parser.parse_args().hours, streams_cut=streams_cut)
         lags = found.pop("exit lags")

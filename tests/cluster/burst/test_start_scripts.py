@@ -8,6 +8,7 @@ import pytest
 from moorage.api.k8s.config_data import CONFIG_MAPS, SECRETS
 from moorage.api.k8s.pods import PODS
 from moorage.api.v1alpha1.pools import Scope
+from moorage.burst.commands.check import EXPECTED_OUTPUT, check_job
 from moorage.burst.decisions.environment import complete
 from moorage.burst.decisions.sources import Sources
 from moorage.burst.pod_spec import FULL_PODS
@@ -149,3 +150,6 @@ async def test_each_clouds_start_script_gives_the_files_modes_and_exit_code_that
         workload = complete(read_workload(full), full, Sources(*stored), "real")
         for run in (on_runpod, on_modal, on_aws):
             assert await run(node, f"{name}-{run.__name__}", workload) == expected, run.__name__
+
+    code, lines = await on_runpod(node, "check", check_job(IMAGE, 0, 60))
+    assert (code, [line.removesuffix("  -") for line in lines]) == (7, list(EXPECTED_OUTPUT.values()))

@@ -33,6 +33,12 @@ CLEAN_UP_SECONDS = 300
 _EXIT_CODE = 7
 _VALUE = 'it\'s "quoted", $(plain) and\non two lines'
 _FILE = random.Random(0).randbytes(8000)
+EXPECTED_OUTPUT = {
+    "Its logs can be read": "begun",
+    "A variable arrives byte for byte": f"env {hashlib.sha256(_VALUE.encode()).hexdigest()}",
+    "A file arrives byte for byte": f"file {hashlib.sha256(_FILE).hexdigest()}",
+    "The file has its mode": "mode 440",
+}
 _DELETE_BACKOFF = Backoff(1, 15)
 _OVER = (State.ENDED, State.FAILED, State.GONE)
 _ADDRESS = re.compile(r"\b\d{1,3}(\.\d{1,3}){3}\b|\b\d{12}\b|arn:\S+")
@@ -71,7 +77,7 @@ class Plan:
         return self.offer.hourly_usd * (self.seconds + CLEAN_UP_SECONDS) / 3600
 
 
-def _job(image: str, job_seconds: int, seconds: float) -> Workload:
+def check_job(image: str, job_seconds: int, seconds: float) -> Workload:
     script = (
         "echo begun; "
         'printf "env "; printf %s "$VALUE" | sha256sum; '
@@ -104,7 +110,7 @@ def cheapest(
     pool: PoolSpec, clouds: Mapping[str, Cloud], *, image: str, gpu: str, job_seconds: int, seconds: float
 ) -> Plan:
     """Of any tier, and with or without a GPU unless `gpu` names one. The pool's budget does not count."""
-    job = _job(image, job_seconds, seconds)
+    job = check_job(image, job_seconds, seconds)
     with_gpu = dataclasses.replace(job, gpus=1, accelerator=gpu)
     markets = {name: cloud.market for name, cloud in clouds.items()}
     providers = tuple(entry for entry in pool.providers if entry.name in clouds)
@@ -234,13 +240,7 @@ class Check:
         code = instance.exit_code
         said = f"no: {instance.state}, with {code}. {instance.message}".strip()
         self._note("The exit code arrives", "yes" if code == _EXIT_CODE else said, ok=code == _EXIT_CODE)
-        expected = {
-            "Its logs can be read": "begun",
-            "A variable arrives byte for byte": f"env {hashlib.sha256(_VALUE.encode()).hexdigest()}",
-            "A file arrives byte for byte": f"file {hashlib.sha256(_FILE).hexdigest()}",
-            "The file has its mode": "mode 440",
-        }
-        for question, text in expected.items():
+        for question, text in EXPECTED_OUTPUT.items():
             self._note(question, "yes" if text in output else "no", ok=text in output)
         runs = output.count("begun")
         self._note("The command runs once", "yes" if runs == 1 else f"no: {runs} times", ok=runs == 1)
