@@ -158,6 +158,8 @@ class Run:
             runs = sum(rental.runs(now, cloud.readings) for rental in self._rentals(name))
             if "job" in wish.kind and runs > 1:
                 yield f"the command of {name} ran {runs} times"
+            elif "job" in wish.kind and sum(r.runs(now, cloud.readings) for r in cloud.named(name)) > 1:
+                self.happened["ran again after that"] += 1
 
     def _wrong_endings(self):
         for name, wish in self._wishes.items():
