@@ -9,7 +9,7 @@ import pytest
 
 from moorage import clock
 from moorage.api.v1alpha1.routing import PUBLIC_PORTS, PUBLISH_PORTS, WITHOUT
-from moorage.burst.reports.explain import explain_burst
+from moorage.burst.component import BurstComponent
 from moorage.sandbox.cloud import problem
 from moorage.sandbox.cloud_model import CENTRES, Readings, ScriptedRun
 from tests.simulation import runpod_quota
@@ -199,7 +199,7 @@ async def test_a_pool_that_can_never_rent_is_not_ready_and_a_gang_is_told_that_i
     assert (ready["cloud"]["status"], ready["spot"]["status"]) == ("True", "False")
     assert ready["spot"]["message"] == "runpod Spot: it has no Spot tier"
     runtime = controller.runtime
-    (said,) = explain_burst(runtime.pods.get("default/member"), None, None, 0, runtime.scheduler_names)
+    (said,) = BurstComponent(runtime).explain(runtime.pods.get("default/member"))
     assert "gangs do not burst" in said
 
 

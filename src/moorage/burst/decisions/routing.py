@@ -28,7 +28,7 @@ def is_the_clouds(pod: Pod) -> bool:
     return is_taken(pod) or cloud_at_once(pod)
 
 
-def why_never(pod: Pod, scheduler_names: Collection[str], gang: str | None) -> str:
+def why_never(pod: Pod, scheduler_names: Collection[str], gang: str) -> str:
     """Why a pod that opts in will not burst, however long it waits."""
     if pod.spec.scheduler_name not in scheduler_names:
         return f"{pod.spec.scheduler_name} could place it at any time. Set spec.schedulerName: moorage."
