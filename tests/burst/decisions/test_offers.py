@@ -40,8 +40,14 @@ def choice(wish, providers=ALL, blocks=(), usage=PoolUsage(), markets=MARKETS, *
         ({"accelerator": "L4"}, {"strategy": "LowestPrice"}, "runpod OnDemand l4:1 (NVIDIA L4)", 0.49),
         ({"accelerator": "l4"}, {"capacityTypes": ["Spot", "OnDemand"]}, "aws Spot l4:1 (g6.xlarge)", 0.282),
         ({"accelerator": "h100", "gpus": 2}, {}, "modal OnDemand h100:2 (H100!)", 7.9),
-        ({"accelerator": "h100", "gpus": 8}, {}, "aws OnDemand h100:8 (p5.48xlarge)", 98.32),
-        ({"accelerator": "l4", "vcpus": 8}, {}, "modal OnDemand l4:1 (L4)", 0.8),
+        ({"accelerator": "h100", "gpus": 8}, {}, "aws OnDemand h100:8 (p5.48xlarge)", 55.04),
+        ({"accelerator": "l4", "vcpus": 8}, {}, "aws OnDemand l4:1 (g6.2xlarge)", 0.978),
+        ({"accelerator": "l4", "vcpus": 80}, {}, "modal OnDemand l4:1 (L4)", 0.8),
+        ({"accelerator": "t4", "gpus": 4}, {}, "aws OnDemand t4:4 (g4dn.12xlarge)", 3.912),
+        ({"accelerator": "a10g", "gpus": 8}, {}, "aws OnDemand a10g:8 (g5.48xlarge)", 16.288),
+        ({"accelerator": "l40s"}, {}, "aws OnDemand l40s:1 (g6e.xlarge)", 1.861),
+        ({"accelerator": "h200", "gpus": 8}, {}, "aws OnDemand h200:8 (p5en.48xlarge)", 63.296),
+        ({"accelerator": "b200", "gpus": 8}, {}, "aws OnDemand b200:8 (p6-b200.48xlarge)", 113.933),
         ({"accelerator": "l4"}, {"budget": {"maxHourlyUSD": 0.8}}, "modal OnDemand l4:1 (L4)", 0.8),
         ({"gpu_memory_mib": 20000}, {}, "aws OnDemand l4:1 (g6.xlarge)", 0.805),
         (
@@ -142,3 +148,11 @@ def test_no_sequence_of_choices_passes_the_budget_or_gives_too_small_a_card(wish
                 row.memory_mib >= mib for row in rows if row.accelerator_id == offer.scope.accelerator_id
             )
     assert spent <= budget + 1e-5
+
+
+def test_a_shortage_leads_to_a_larger_machine_only_up_to_twice_the_price():
+    blocks = []
+    while offer := choice({"accelerator": "t4"}, ALL[:1], blocks, capacityTypes=["OnDemand"]).offer:
+        blocks.append(Block(offer.scope, "NoCapacity"))
+
+    assert [block.scope.accelerator_id for block in blocks] == ["g4dn.xlarge", "g4dn.2xlarge"]

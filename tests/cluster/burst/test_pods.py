@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 
 from moorage.api.v1alpha1.routing import NEBULA, TAKEN_BY
-from moorage.burst.providers.runpod.exits import SCRIPT
 from moorage.kube.errors import RefusedError
+from moorage.sandbox.cloud_model import ScriptedRun
 from moorage.sandbox.setup import account_kubeconfig
 from tests.support.builders import container, node, pod
 from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE, burst_pod, job_pod, pool, when
@@ -119,7 +119,7 @@ async def test_a_job_completes_and_a_bad_command_fails_with_its_own_exit_code(cl
 
     async def without_a_shell(request, handler):
         response = await handler(request)
-        cloud.named("no-shell")[0].run.last_lines = []
+        cloud.named("no-shell")[0].run = ScriptedRun(["exec /bin/sh: no such file"], seconds=0)
         return response
 
     cloud.on("POST", "/pods", without_a_shell, saying='"no-shell"')
@@ -180,7 +180,7 @@ async def test_what_a_pod_says_arrives_exactly_or_is_refused_by_name_and_secrets
         burst_pod("exact", main=main, restartPolicy="Never", **private),
         burst_pod("twin", main=main, annotations={"moorage.dev/publish-ports": "22/tcp"}, **private),
         burst_pod("echoed", main=main | {"image": "registry.example/echoed"}, **private),
-        burst_pod("volume", gpu="l4", volumes=[{"name": "scratch", "emptyDir": {}}]),
+        burst_pod("volume", gpu="l4", volumes=[{"name": "scratch", "hostPath": {"path": "/tmp"}}]),
         burst_pod("sidecar", gpu="l4", initContainers=[container("proxy", restartPolicy="Always")]),
         burst_pod("unset", gpu="l4", main=missing),
         burst_pod("outsider", gpu="l4", namespace="outsiders"),
@@ -197,8 +197,8 @@ async def test_what_a_pod_says_arrives_exactly_or_is_refused_by_name_and_secrets
         "URL": f"x/{token}/$(ODD)/$(NONE)",
         "NODE": "moorage-cloud",
     }
-    assert (exact["entrypoint"][2], exact["entrypoint"][-2:], exact["cmd"]) == (
-        SCRIPT,
+    assert (exact["entrypoint"][0], exact["entrypoint"][-2:], exact["cmd"]) == (
+        "/bin/sh",
         ["sh", "-c"],
         list(AWKWARD_ARGS),
     )
