@@ -43,11 +43,11 @@ class Network(NamedTuple):
 
     levels: Levels = ()
     required: str = ""
+    patience_seconds: float = 0
 
     def terms(self, size: int) -> GangTerms:
-        return GangTerms(
-            Group(minimum=size, required=self.required, preferred="".join(self.levels[-1:])), self.levels
-        )
+        root = Group(minimum=size, required=self.required, preferred="".join(self.levels[-1:]))
+        return GangTerms(root, self.levels, patience_seconds=self.patience_seconds)
 
 
 class PlacedPod(NamedTuple):

@@ -165,6 +165,8 @@ class Backlog:
             borrows_slots=self._could_borrow_slots(work),
             could_free_its_limit=blocked.could_free_its_limit,
         )
+        if blocked.insists_until < math.inf:
+            self.timers.set(work.id, blocked.insists_until)
         return Refused(self._mark_unschedulable(work, unschedulable), blocked.refusal)
 
     def reclaimed_in_vain(self, work: Waiting, protected_until: float) -> None:

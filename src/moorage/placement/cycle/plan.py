@@ -37,6 +37,8 @@ class Blocked(NamedTuple):
     reservation: BackfillReservation | None = None
     """Only if one was asked for."""
     could_free_its_limit: bool = False
+    insists_until: float = math.inf
+    """When a gang that waits for one domain of its preferred level will take any room."""
 
 
 class Plan:
@@ -63,6 +65,7 @@ class Plan:
             return (
                 yield from self._past_the_limit(blocked if may_reserve else Blocked(blocked.refusal), rules)
             )
+        insists_until = yield from self._insist_on_one_domain()
         outcome = known or (yield from self._first_that_fits())
         if isinstance(outcome, Assignment):
             return outcome
@@ -80,7 +83,18 @@ class Plan:
         # After a change of leader, the room that it had gathered has nothing else to protect it.
         self._assigner.scarce = not has_reservation
         reservation = (yield from self._reserve()) if may_reserve else None
-        return Blocked(known or self._refusals.no_room(outcome), reservation)
+        return Blocked(known or self._refusals.no_room(outcome), reservation, insists_until=insists_until)
+
+    def _insist_on_one_domain(self) -> Steps[float]:
+        """If the gang is still patient, and some domain could hold it. Returns until when."""
+        terms = self._pod_set.terms
+        until = self._work.since + terms.patience_seconds
+        if not (terms.patience_seconds and terms.root.preferred) or self._pod_set.running or until <= self._ledger.now:
+            return math.inf
+        yield from self._catch_up(CapacityView.EMPTY)
+        self._assigner.insists = True
+        self._assigner.insists = any(self._assigner.scopes(self._pod_set.choices[-1], CapacityView.EMPTY))
+        return until if self._assigner.insists else math.inf
 
     def _past_the_limit(self, blocked: Blocked, rules: VictimRules | None) -> Steps[Assignment | Blocked]:
         if blocked.refusal.reason is Reason.TEAM_LIMIT and rules and rules.could_free_a_limit:

@@ -78,6 +78,8 @@ class Assigner:
         """Whether pods behind it in the queue could take so many cards that it would not fit."""
         self.borrows_slots = False
         """Whether a member that fits nowhere else may go on to others' lent or future slots."""
+        self.insists = False
+        """Whether the gang's preferred level counts as required."""
         self.budget = SearchBudget.for_members(len(pod_set.choices[0]))
         self._usable_rows: list[int] | None = None
 
@@ -183,8 +185,8 @@ class Assigner:
             return
         layout = self.layout(room, scope)
         root = as_parts(self.pod_set, members)
-        if terms.root.required:
-            yield from (scope._replace(domain=domain) for domain in layout.domains(root, terms.root.required))
+        if level := terms.root.preferred if self.insists else terms.root.required:
+            yield from (scope._replace(domain=domain) for domain in layout.domains(root, level))
             return
         if not layout.has_room_for_children(root):
             return

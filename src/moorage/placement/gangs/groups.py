@@ -53,6 +53,8 @@ class GangTerms(NamedTuple):
     """The Topology that it names, if any."""
     is_unconstrained: bool = False
     """Whether it would fill gaps, and not be packed by the default Topology."""
+    patience_seconds: float = 0
+    """How long it waits for one domain of its preferred level, before it takes any room."""
     mixes_models: bool = False
     goes_whole: bool = False
     """Whether it cannot lose a member, even above its minimum."""
