@@ -117,10 +117,22 @@ StreamHandler = Callable[[Stream, Frame], Coroutine[Any, Any, None]]
 """Gets a new stream and its headers. It is cancelled if the stream breaks."""
 
 
+class _GracefulH2(H2Connection):
+    """h2 refuses every frame after a GOAWAY, and has no setting for that. RFC 9113 lets streams finish."""
+
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        if frame.error_code != ErrorCodes.NO_ERROR:
+            return super()._receive_goaway_frame(frame)
+        event = events.ConnectionTerminated()
+        event.error_code = ErrorCodes.NO_ERROR
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
 class Http2Connection(asyncio.Protocol):
     def __init__(self, handler: StreamHandler | None = None) -> None:
         """With no handler it is a client."""
-        self.h2 = H2Connection(H2Configuration(client_side=handler is None))
+        self.h2 = _GracefulH2(H2Configuration(client_side=handler is None))
         self.streams: dict[int, Stream] = {}
         self.is_paused = False
         self._handler = handler
@@ -184,7 +196,16 @@ class Http2Connection(asyncio.Protocol):
         elif isinstance(event, events.StreamReset) and stream:
             stream.broke()
         elif isinstance(event, events.ConnectionTerminated):
+            self._on_goaway(event)
+
+    def _on_goaway(self, event: events.ConnectionTerminated) -> None:
+        if event.error_code != ErrorCodes.NO_ERROR or not self.streams:
             self.transport.close()
+        elif self._handler is None:
+            # Only a server's GOAWAY says which requests will be answered.
+            for number, stream in self.streams.items():
+                if number > (event.last_stream_id or 0):
+                    stream.broke()
 
     def _serve(self, number: int, head: Frame) -> None:
         assert self._handler is not None
