@@ -64,20 +64,18 @@ class Update:
             await self._end(client, [one.name for one in self._candidates if one.stage])
             return
         recreate = self._function.spec.update.strategy is UpdateStrategy.RECREATE
-        others_serve = any(v.key != self._latest.key and v.deployment for v in self._split.weighted)
+        others = [one for one in self._split.weighted if one.key != self._latest.key and one.deployment]
         step = updates.next_step(
             self._candidates,
             recreate=recreate,
-            others_serve=others_serve or bool(self._split.unknown and len(self._candidates) > 1),
+            others_serve=bool(others or (self._split.unknown and len(self._candidates) > 1)),
+            others_are_warm=any(one.status.ready_instances for one in others),
         )
         for name, stage in step.stages.items():
             version = self._versions[name]
             if version.deployment and version.deployment.stage is not stage:
                 await self._change(client, version, stage=stage)
-        successor = (
-            next(name for name in self._versions if step.stages.get(name, "") is None) if step.end else ""
-        )
-        if successor and self._versions[successor].invocable and not self._split.unknown:
+        if step.end and self._versions[step.serving].invocable and not self._split.unknown:
             await self._end(client, step.end)
 
     async def _end(self, client: Client, names: Sequence[str]) -> None:
@@ -107,10 +105,15 @@ class Update:
             no_room = no_room or ("" if pods else failure.partition(": ")[2])
             failure = ""
         deadline = self._function.spec.update.deadline
-        started = [
-            pod.status.start_time.timestamp() for pod in pods if pod.status.start_time and not pod.ready
+        is_rented = version.spec.template.burst is not None
+        # A cloud may charge for a machine on which the pod never starts.
+        from_creation = is_rented and deployment.stage is Stage.TRIAL
+        began = [
+            pod.metadata.creation_timestamp if from_creation else pod.status.start_time
+            for pod in pods
+            if not pod.ready
         ]
-        if deployment.stage and any(began + seconds(deadline) < clock.now() for began in started):
+        if deployment.stage and any(at and at.timestamp() + seconds(deadline) < clock.now() for at in began):
             failure = failure or f"it was not ready within update.deadline, {deadline}"
         return Candidate(
             version.metadata.name,
@@ -121,5 +124,5 @@ class Update:
             fault=failure or found.get(RESTART_LOOP, ""),
             warning=found.get(IMAGE_PULL, ""),
             no_room=no_room,
-            is_rented=version.spec.template.burst is not None,
+            is_rented=is_rented,
         )

@@ -28,6 +28,7 @@ class Candidate:
     no_room: str = ""
     """Why an instance of it cannot be placed."""
     is_rented: bool = False
+    """It bursts, so an instance of it may cost money."""
 
 
 @dataclass
@@ -35,6 +36,8 @@ class UpdateStep:
     stages: dict[str, Stage | None] = field(default_factory=dict)
     """In the order in which to write them, so that some version takes calls at every moment."""
     end: list[str] = field(default_factory=list)
+    serving: str = ""
+    """The newest version that has taken over. Those in `end` wait until it takes calls."""
 
 
 class Stuck(NamedTuple):
@@ -42,30 +45,56 @@ class Stuck(NamedTuple):
     message: str
 
 
-def next_step(newest_first: Sequence[Candidate], *, recreate: bool, others_serve: bool = False) -> UpdateStep:
-    """`others_serve` says that versions with a weight in `traffic` take calls meanwhile."""
+def next_step(
+    newest_first: Sequence[Candidate],
+    *,
+    recreate: bool,
+    others_serve: bool = False,
+    others_are_warm: bool = False,
+) -> UpdateStep:
+    """The others are the versions with a weight in `traffic`, which take calls meanwhile.
+
+    The serving version is the newest that has taken over. The next is the newest after it that has not
+    failed. Each version follows the first row that fits it.
+
+    | A version that                                    | Becomes   |
+    |---------------------------------------------------|-----------|
+    | is older than the serving one                     | ended     |
+    | is serving, and must make way for the next        | Standby   |
+    | is serving                                        | no stage  |
+    | is next, and can start beside one that has calls  | Trial     |
+    | is next                                           | Probation |
+    | has not failed                                    | Standby   |
+    | is the best of those that failed, and none serves | Probation |
+    | is the newest, on a trial that costs nothing      | Trial     |
+    | has failed                                        | Failed    |
+    """
     step = UpdateStep()
     serving = next((one for one in newest_first if _has_taken_over(one)), None)
     newer = list(newest_first)
     if serving:
         place = newer.index(serving)
+        step.serving = serving.name
         step.end = [one.name for one in newer[place + 1 :]]
         newer = newer[:place]
     # A version that holds a card without starting must not keep it from the one that has the calls.
     card_is_wanted = bool(serving and serving.no_room and not serving.ready)
     untried = [one for one in newer if not _has_failed(one, card_is_wanted=card_is_wanted)]
-    protected = serving is not None and not recreate and _is_worth_keeping(serving)
+    makes_way = False
 
     if untried:
-        step.stages[untried[0].name] = Stage.TRIAL if protected or others_serve else Stage.PROBATION
+        successor = untried[0]
+        makes_way = serving is None or recreate or not _is_worth_keeping(serving, successor)
+        beside_others = others_serve and (others_are_warm or not successor.is_rented)
+        step.stages[successor.name] = Stage.TRIAL if beside_others or not makes_way else Stage.PROBATION
     elif newer and not (serving or others_serve):
         last_resort = next((one for one in newer if one.has_run), newer[0])
         step.stages[last_resort.name] = Stage.PROBATION
-    elif newer and newer[0].stage is Stage.TRIAL and not card_is_wanted:
+    elif newer and newer[0].stage is Stage.TRIAL and not (card_is_wanted or newer[0].is_rented):
         # It is in nobody's way, and its image may yet be pushed.
         step.stages[newer[0].name] = Stage.TRIAL
     if serving:
-        step.stages[serving.name] = Stage.STANDBY if untried and not protected else None
+        step.stages[serving.name] = Stage.STANDBY if makes_way else None
     for one in newer:
         step.stages.setdefault(one.name, Stage.STANDBY if one in untried else Stage.FAILED)
     return step
@@ -81,9 +110,9 @@ def _has_failed(one: Candidate, *, card_is_wanted: bool) -> bool:
     return one.stage is Stage.FAILED
 
 
-def _is_worth_keeping(serving: Candidate) -> bool:
-    """With nothing warm, a trial beside a cloud version would rent a machine that no call has asked for."""
-    return serving.ready > 0 or (serving.has_run and not serving.fault and not serving.is_rented)
+def _is_worth_keeping(serving: Candidate, successor: Candidate) -> bool:
+    """With nothing warm, the trial of a cloud version would rent a machine that no call has asked for."""
+    return serving.ready > 0 or (serving.has_run and not serving.fault and not successor.is_rented)
 
 
 def why_stuck(latest: Candidate, older: Sequence[Candidate]) -> Stuck | None:
