@@ -18,7 +18,7 @@ from moorage.api.v1alpha1.instances import InstanceRequest, RequestSpec
 from moorage.api.v1alpha1.registry_logins import ArtifactType, RegistryLogin, RegistryLoginSpec
 from moorage.errors import InputError
 from moorage.functions.decisions.downloads import Download, PodSources, cache_entry
-from moorage.functions.decisions.pods import function_pod
+from moorage.functions.decisions.pods import check_pod, function_pod
 from moorage.functions.decisions.progress import with_progress
 from moorage.functions.settings import FunctionSettings
 from moorage.http.server import listening
@@ -59,6 +59,14 @@ def login(hostname, *kinds):
 def test_what_cannot_become_a_pod_is_refused_by_its_field(fields, cause):
     with pytest.raises(InputError, match=cause):
         pod_of(**fields)
+
+
+@pytest.mark.parametrize("field", ["labels", "annotations"])
+@pytest.mark.parametrize("directive", ["replace", "delete"])
+def test_a_directive_cannot_strip_what_moorage_finds_the_pod_by(field, directive):
+    spec = {"image": "i", "template": {"metadata": {field: {"$patch": directive}}}}
+    with pytest.raises(InputError, match=f"template.metadata.{field}: .* cannot be removed"):
+        check_pod(msgspec.convert(spec, Template))
 
 
 def test_an_authors_probe_takes_the_place_of_the_built_in_one_and_labels_are_only_text():

@@ -38,10 +38,8 @@ def with_template(pod: Manifest, template: PodTemplate | None) -> Manifest:
     """Raises InputError for a template that cannot be merged, or that would hide the pod from Moorage."""
     if template is None:
         return pod
-    for name in _RESERVED:
-        if name in template.metadata.labels or name in template.metadata.annotations:
-            raise InputError(f"template.metadata: {name} is set by Moorage")
     result: Manifest = strategic_merge(pod, msgspec.to_builtins(template), "template")
+    _check_reserved(pod["metadata"], result["metadata"], template)
     spec = result.get("spec", {})
     main = _main(spec)
     if main is None:
@@ -54,6 +52,18 @@ def with_template(pod: Manifest, template: PodTemplate | None) -> Manifest:
         for handler in _PROBE_HANDLERS - written.keys():
             main.get("readinessProbe", {}).pop(handler, None)
     return result
+
+
+def _check_reserved(before: Manifest, after: Manifest, template: PodTemplate) -> None:
+    """The result is judged too, since a directive removes a name without naming it."""
+    for field in ("labels", "annotations"):
+        for name in _RESERVED:
+            if name in getattr(template.metadata, field):
+                raise InputError(f"template.metadata: {name} is set by Moorage")
+            if after[field].get(name) != before[field].get(name):
+                raise InputError(
+                    f"template.metadata.{field}: {name} is set by Moorage, and cannot be removed"
+                )
 
 
 def _main(spec: Manifest) -> Manifest | None:

@@ -12,7 +12,14 @@ from moorage.api.durations import seconds
 from moorage.api.k8s.pods import SCHEDULER_NAME, Pod
 from moorage.api.meta import ObjectMeta, owned_by
 from moorage.api.models import GPU_MODEL
-from moorage.api.v1alpha1.functions import FunctionVersion, FunctionWorkload, Scale, Task, Template
+from moorage.api.v1alpha1.functions import (
+    FunctionVersion,
+    FunctionWorkload,
+    Scale,
+    Task,
+    Template,
+    VersionSpec,
+)
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
     INSTANCE,
@@ -60,7 +67,8 @@ def check_limits(work: FunctionWorkload) -> None:
 def check_pod(work: Template) -> None:
     """Refuses a template or downloads from which no pod could be made. The API server judges the rest."""
     record = InstanceRequest(ObjectMeta(), RequestSpec())
-    with_template(_pod(record, work, None, PodAdditions(), _NO_SOURCES), work.pod_template)
+    version = FunctionVersion(ObjectMeta(), VersionSpec("", "", work))
+    function_pod(record, version, Scale(), FunctionSettings())
 
 
 def managed_secret(owner_name: str) -> str:
