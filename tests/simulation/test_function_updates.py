@@ -9,6 +9,7 @@ import pytest
 
 from moorage.api.meta import find_condition
 from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS, Function, FunctionVersion
+from moorage.functions.commands import history
 from moorage.functions.decisions.traffic import call_shares
 from moorage.sandbox.kubelet import WAITING
 from tests.simulation.staging import run_staged, staged
@@ -100,6 +101,34 @@ async def test_a_first_version_that_never_started_gives_its_only_card_to_the_fix
     await asyncio.sleep(5)
     await author.edit(20, image="good")
     assert await author.takers() == [("good", 1)]
+
+
+@staged
+async def test_new_limits_reach_the_version_that_has_the_calls_and_outlast_a_rollback(stage):
+    author = Author(stage)
+    await author.begin(2, scale={"min": 1}, llm={"models": ["old"]})
+    limits = {"tokenRateLimit": "100-M", "paths": ["/v1/completions"]}
+    await author.edit(5, image="bad", llm={"models": ["new"], **limits}, rateLimit={"rateLimit": "5-S"})
+    (owner,) = await author.client.list(FUNCTIONS)
+    (serving,), _ = call_shares(owner, await author.client.list(VERSIONS))
+    assert serving.spec.llm == msgspec.structs.replace(owner.spec.llm, models=("old",))
+    assert serving.spec.rate_limit == owner.spec.rate_limit
+
+    serving.spec.llm.token_rate_limit = None
+    await history.roll_back(author.client, history.Rollback(owner, serving, []), 0)
+    (owner,) = await author.client.list(FUNCTIONS)
+    assert (owner.spec.llm.models, owner.spec.llm.token_rate_limit) == (("old",), "100-M")
+
+
+@staged
+async def test_a_cloud_version_that_is_not_ready_in_time_loses_its_instance(stage):
+    author = Author(stage)
+    await author.begin(1, scale={"min": 1}, update={"deadline": "1m"})
+    await author.edit(30, image="bad", burst={"pool": "cloud", "publicEndpoint": True})
+    assert len(await stage.world.cluster.list("v1", "Pod")) == 2
+    await asyncio.sleep(90)
+    assert (await author.condition("Updated")).reason == "UpdateFailed"
+    assert len(await stage.world.cluster.list("v1", "Pod")) == 1
 
 
 async def edited_by_chance(stage, seed):

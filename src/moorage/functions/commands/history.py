@@ -16,6 +16,7 @@ from moorage.api.v1alpha1.functions import (
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.commands import operations
 from moorage.functions.controllers.functions import version_name
+from moorage.functions.decisions.model_settings import llm_for_version
 from moorage.functions.decisions.traffic import TrafficSplit, applied_generation
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError
@@ -74,13 +75,14 @@ async def roll_back(client: Client, plan: Rollback, wait_seconds: float) -> None
 
 
 async def _declare(client: Client, shown: Function, target: FunctionVersion) -> None:
-    """Its bounds and rate limit stay as they are. The models' names belong with the engine's arguments."""
+    """Its bounds and limits stay as they are. The models' names belong with the engine's arguments."""
     fields = {name: getattr(target.spec.template, name) for name in Template.__struct_fields__}
     for _ in range(_MOST_TRIES):
         fresh = await client.get(FUNCTIONS, shown.metadata.name, shown.metadata.namespace)
         if fresh is None or (fresh.metadata.uid, fresh.spec) != (shown.metadata.uid, shown.spec):
             break
-        spec: FunctionSpec = msgspec.structs.replace(fresh.spec, **fields, llm=target.spec.llm)
+        llm = llm_for_version(fresh.spec.llm, target.spec.llm)
+        spec: FunctionSpec = msgspec.structs.replace(fresh.spec, **fields, llm=llm)
         try:
             await client.replace(FUNCTIONS, msgspec.structs.replace(fresh, spec=spec))
         except ConflictError:

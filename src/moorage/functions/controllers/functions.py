@@ -28,6 +28,7 @@ from moorage.api.v1alpha1.lasting_ids import restoring_until
 from moorage.errors import InputError
 from moorage.functions.controllers.edits import change, new_deployment
 from moorage.functions.controllers.updates import UPDATED, Update
+from moorage.functions.decisions.model_settings import llm_for_version
 from moorage.functions.decisions.pods import check_limits, check_pod
 from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
 from moorage.functions.state import FunctionsState
@@ -130,6 +131,8 @@ class FunctionController:
 
     async def _keep(self, function: Function) -> Requeue | None:
         template = function.spec.template
+        if template and function.status.observed_generation != function.metadata.generation:
+            await self._spread_limits(function)
         bad_limit = _bad_limit(template) if template else ""
         bad_pod = _bad_pod(template) if template else ""
         if bad_limit or bad_pod:
@@ -189,6 +192,17 @@ class FunctionController:
                 await change(self._client, version, deployment=self._deployed(version, function, None))
         await update.advance(self._client)
         return Requeue(clock.now() + _RECHECK_SECONDS) if update.is_under_way else None
+
+    async def _spread_limits(self, function: Function) -> None:
+        """To every version made from the spec, since an older one has calls during an update or a canary."""
+        rate_limit = function.spec.rate_limit
+        for version in self._state.versions_of(function):
+            if APPLIED not in version.metadata.annotations:
+                continue
+            llm = llm_for_version(function.spec.llm, version.spec.llm)
+            if (llm, rate_limit) != (version.spec.llm, version.spec.rate_limit):
+                changed = await change(self._client, version, llm=llm, rate_limit=rate_limit)
+                self._state.versions.record(changed)
 
     def _deployed(
         self, version: FunctionVersion | None, function: Function, stage: Stage | None
