@@ -144,6 +144,11 @@ def test_only_a_replys_own_usage_counts():
     assert meter.tokens() == Tokens(9, 4, 2)
 
 
+@pytest.mark.parametrize("small", ["max_output_tokens", "max_completion_tokens"])
+def test_a_small_limit_does_not_hide_a_large_one(small):
+    assert prompt(**{small: 1}, max_tokens=30000).most_output_tokens == 30000
+
+
 def test_tokens_are_reserved_on_entry_and_settled_at_the_end():
     meter, llm = TokenMeter(), Llm(("m",), token_rate_limit="100-M,1000-W", per_key_token_rate="70-M")
     call = prompt(max_tokens=39)

@@ -92,8 +92,10 @@ class Prompt:
         settings = self._settings
         if self.path == InferencePath.EMBEDDINGS:
             return 0
-        limit = settings.max_completion_tokens or settings.max_output_tokens or settings.max_tokens
-        return limit * max(settings.n or 1, 1) if limit and limit > 0 else None
+        # Engines differ in which of these they obey.
+        limits = (settings.max_completion_tokens, settings.max_output_tokens, settings.max_tokens)
+        largest = max(limit or 0 for limit in limits)
+        return largest * max(settings.n or 1, 1) if largest > 0 else None
 
     def for_engine(self) -> bytes:
         """Always written anew, or the engine might take the other of a repeated key."""

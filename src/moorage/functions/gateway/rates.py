@@ -77,7 +77,7 @@ class RateMeter(_Windows):
 
 
 class Reservation:
-    """An estimate that is charged on entry, so that calls which run at once cannot overshoot together."""
+    """An estimate that is charged on entry, so that calls count while they still run."""
 
     def __init__(self, charged: list[Window], estimate: int, now: float) -> None:
         self._charged = charged
