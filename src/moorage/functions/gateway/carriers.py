@@ -72,40 +72,22 @@ class HttpCarrier(Generic[R]):
         # The reply is read here, so it must not be compressed.
         headers["Accept-Encoding"] = "identity"
         headers["Content-Type"] = "application/json"
-        meter: ReplyMeter | None = ReplyMeter(prompt)
-        content: _MeteredContent | None = None
+        metering = _Metering(call, prompt)
 
-        def metered(reply: Reply) -> Awaitable[R]:
-            nonlocal meter, content
-            reply = _checked(call, base, reply)
-            if reply.status >= 300:
-                meter = None
-                if reply.status == 404:
-                    # The engine has lost the adapter, so the next call loads it again.
-                    worker.adapters.pop(prompt.model, None)
-                return self._read(reply)
-            shown = CIMultiDict(reply.headers)
-            if shown.get("Content-Type", "").startswith("text/event-stream"):
-                meter = StreamMeter(prompt)
-                shown.popall("Content-Length", None)
-            if call.reservation:
-                shown.update(call.reservation.headers)
-            assert meter is not None
-            content = _MeteredContent(reply.content, meter)
-            return self._read(Reply(reply.status, shown, content, reply.reason))
+        def read(reply: Reply) -> Awaitable[R]:
+            if reply.status == 404:
+                # The engine has lost the adapter, so the next call loads it again.
+                worker.adapters.pop(prompt.model, None)
+            return self._read(metering.watch(_checked(call, base, reply)))
 
         try:
-            return await self._pool.exchange(
-                base, "POST", _target(call), headers, prompt.for_engine(), metered
-            )
+            return await self._pool.exchange(base, "POST", _target(call), headers, prompt.for_engine(), read)
         except NotSentError:
-            meter = None
+            metering.is_charged = False
             raise
         finally:
-            if meter:
-                self._usage.count(
-                    call, prompt.model, meter.tokens(), content.first_output_at if content else None
-                )
+            if metering.is_charged:
+                self._usage.count(call, prompt.model, metering.meter.tokens(), metering.first_output_at)
 
     async def _load_adapter(self, call: Call, name: str, worker: Worker) -> None:
         assert call.version.spec.llm is not None
@@ -126,6 +108,36 @@ class HttpCarrier(Generic[R]):
         if why := await self._pool.exchange(worker.url, "POST", _LOAD_ADAPTER, headers, body, refusal):
             raise ProblemError(502, f"the engine did not load the adapter {name}: {why}")
         worker.adapters[name] = path
+
+
+class _Metering:
+    """What one call to an engine costs. With no reply, that is its estimated prompt."""
+
+    def __init__(self, call: Call, prompt: Prompt) -> None:
+        self._call = call
+        self._prompt = prompt
+        self._content: _MeteredContent | None = None
+        self.meter = ReplyMeter(prompt)
+        self.is_charged = True
+        """False if the engine never got the call, or refused it."""
+
+    @property
+    def first_output_at(self) -> float | None:
+        return self._content.first_output_at if self._content else None
+
+    def watch(self, reply: Reply) -> Reply:
+        """The reply for the caller, which is counted as it is read."""
+        if reply.status >= 300:
+            self.is_charged = False
+            return reply
+        shown = CIMultiDict(reply.headers)
+        if shown.get("Content-Type", "").startswith("text/event-stream"):
+            self.meter = StreamMeter(self._prompt)
+            shown.popall("Content-Length", None)
+        if self._call.reservation:
+            shown.update(self._call.reservation.headers)
+        self._content = _MeteredContent(reply.content, self.meter)
+        return Reply(reply.status, shown, self._content, reply.reason)
 
 
 class _MeteredContent:

@@ -103,7 +103,10 @@ class Relay:
         while True:
             if call.version.spec.llm and call.prompt is None:
                 call.prompt = prompt_of(call)
-            if not self._still_takes(call):
+            current = self._current_version(call)
+            still_takes = current is not None and self._takes(current, call)
+            call.version = current or call.version
+            if not still_takes:
                 self._choose_again(call)
                 continue
             queue = self._owners.queues.get(call.version.metadata.uid)
@@ -129,17 +132,20 @@ class Relay:
             if queue is None:
                 await asyncio.sleep(0.05)
 
-    def _still_takes(self, call: Call) -> bool:
+    def _current_version(self, call: Call) -> FunctionVersion | None:
+        """The call's version as it is now. None if it was deleted."""
         version = self._state.versions.get(call.version.key)
-        model = call.prompt.model if call.prompt else ""
-        if version is call.version and not (call.accepted or call.forwarded):
-            # It took calls when it was chosen, and has not changed since.
-            return serves(version, model)
         if version is None or version.metadata.uid != call.version.metadata.uid:
-            return False
-        call.version = version
+            return None
+        return version
+
+    def _takes(self, version: FunctionVersion, call: Call) -> bool:
+        model = call.prompt.model if call.prompt else ""
         if not serves(version, model):
             return False
+        if version is call.version and not (call.accepted or call.forwarded):
+            # It took calls when it was chosen, and has not changed since.
+            return True
         if not call.accepted:
             return takes_calls(version)
         if version.deployment is None:
