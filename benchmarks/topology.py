@@ -1,10 +1,12 @@
 """What topology gains on a month of real jobs, and what it costs a very large gang.
 
-    python -m benchmarks.topology month [--nodes 160] [--days 0:31]
+    python -m benchmarks.topology month [--nodes 160] [--days 0:31] [--wait-hours 24]
+    python -m benchmarks.topology packing [--seeds 2]
     python -m benchmarks.topology large [--nodes 5000] [--members 1024] [--rounds 3]
 
 `month` puts the training month on whole racks of Lingjun's tree, in equal numbers from each block. It runs
-with racks preferred, and blind to them. `large` times the cycle alone, on a fleet that is a third full.
+with racks preferred, with gangs that also wait for one, and blind to racks. `packing` fills the openb fleet
+with and without racks. `large` times the cycle alone, on a fleet that is a third full.
 Exits 1 if a target is missed.
 """
 
@@ -20,6 +22,7 @@ from statistics import fmean, median
 
 from msgspec.structs import replace
 
+from benchmarks.packing import OPENB, inputs
 from benchmarks.training_month import write_inputs
 from moorage.api.operators import closeness, owners
 from moorage.cli.output import print_table
@@ -27,7 +30,7 @@ from moorage.placement.engine.engine import warm_up
 from moorage.placement.model.requests import NodePolicy
 from moorage.simulator.jobs import PodSize, read_jobs
 from moorage.simulator.racks import percent_in_fewest
-from moorage.simulator.replay import Network, Replay, packer_for
+from moorage.simulator.replay import Network, Replay, packer_for, sample
 from moorage.simulator.trace import read_nodes
 from moorage.simulator.waits import report_waits
 from moorage.tables import read_table
@@ -38,6 +41,7 @@ from tests.support.gangs import Floor, members
 TREE = DATA / "lingjun" / "topo.csv"
 LEVELS = ("block", "rack")
 LEAST_PERCENT, MOST_WAIT_RATIO = 90, 1.15
+PACKING_NOISE = 0.05
 THREE_LEVELS = ("spine", *LEVELS)
 MOST_COST_RATIO, LONGEST_STEP_MS = 3, 100
 
@@ -64,7 +68,9 @@ def month(options):
     hosts = [replace(host, labels=own) for host, own in zip(plain, labels, strict=True)]
 
     figures = {}
-    for side, network in (("racks preferred", Network(LEVELS)), ("blind", Network())):
+    patient = Network(LEVELS, patience_seconds=3600 * options.wait_hours)
+    sides = {"blind": Network(), "racks preferred": Network(LEVELS), "and waited for": patient}
+    for side, network in sides.items():
         began = time.process_time()
         run = Replay(hosts, pods, packer_for(NodePolicy.DEFAULT, pods), network=network).timed()
         waits = report_waits(run).all
@@ -75,10 +81,38 @@ def month(options):
         print(side, figures[side], file=sys.stderr)
     rows = ((side, *(f"{figure:.1f}" for figure in own)) for side, own in figures.items())
     print_table(("", "GANGS IN FEWEST RACKS %", "MEAN WAIT min", "OF GANGS", "CPU s"), rows)
-    (percent, wait, *_), (_, blind_wait, *_) = figures.values()
-    print(f"in fewest racks: {percent:.1f}% (target {LEAST_PERCENT})")
-    print(f"mean wait to the blind run's: {wait / blind_wait:.2f} (target {MOST_WAIT_RATIO})")
-    return int(percent < LEAST_PERCENT or wait / blind_wait > MOST_WAIT_RATIO)
+    _, blind_wait, *_ = figures.pop("blind")
+    met = []
+    for side, (percent, wait, *_) in figures.items():
+        ratio = wait / blind_wait
+        print(f"{side}: {percent:.1f}% in fewest racks (target {LEAST_PERCENT})", end="; ")
+        print(f"{ratio:.2f} times the blind run's wait (target {MOST_WAIT_RATIO})")
+        met.append(percent >= LEAST_PERCENT and ratio <= MOST_WAIT_RATIO)
+    return int(not all(met))
+
+
+def packing(options):
+    """In racks of 8 nodes, and blocks of 32 racks."""
+    rows = []
+    for path in sorted(OPENB.glob("openb_pod_list_*.csv")):
+        trace = path.stem.rpartition("_")[2]
+        plain, pods = inputs(trace)
+        hosts = [
+            replace(host, labels={"block": str(at // 256), "rack": str(at // 8)})
+            for at, host in enumerate(plain)
+        ]
+
+        def allocated(network, hosts=hosts, pods=pods):
+            samples = (sample(hosts, pods, 1.3, seed) for seed in range(options.seeds))
+            replays = (Replay(*one, packer_for(NodePolicy.DEFAULT, pods), network=network) for one in samples)
+            return fmean(replay.fill().by_load()[130] for replay in replays)
+
+        rows.append((trace, allocated(Network()), allocated(Network(LEVELS))))
+    rows.append(("mean", *(fmean(row[side] for row in rows) for side in (1, 2))))
+    print_table(
+        ("ALLOCATED % AT 130%", "BLIND", "RACKS"), ((name, f"{a:.2f}", f"{b:.2f}") for name, a, b in rows)
+    )
+    return int(rows[-1][2] < rows[-1][1] - PACKING_NOISE)
 
 
 def busy_fleet(nodes):
@@ -141,13 +175,15 @@ def large(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("month", "large"))
+    parser.add_argument("part", choices=("month", "packing", "large"))
     parser.add_argument("--nodes", type=int)
     parser.add_argument("--days", default="0:31", help="only the jobs that come in these days")
+    parser.add_argument("--wait-hours", type=float, default=24)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--members", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    return {"month": month, "large": large}[options.part](options)
+    return {"month": month, "packing": packing, "large": large}[options.part](options)
 
 
 if __name__ == "__main__":

@@ -502,3 +502,12 @@ def test_a_job_that_finished_beside_another_of_its_gang_still_counts_whatever_it
     stage.finish("y-0", phase="Failed")
 
     assert stage.run(*made_at(30, indexed(y, 3, NAMED, 2))) == ["y-2"]
+
+
+def test_an_annotation_that_makes_no_gang_is_not_passed_over_in_silence(stage):
+    train = a_job(1, annotations=RACK)
+    stage.run(node("a"), train, *indexed(train, 1, {}))
+
+    assert "Put it in spec.template" in stage.component.explain(stage.runtime.pods.get("default/train-0"))[0]
+    with pytest.raises(InputError, match='is "True"'):
+        stage.run(*indexed(train, 2, {GANG: "True"}, 1))

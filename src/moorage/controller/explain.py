@@ -14,6 +14,7 @@ from moorage.ledger.amounts import CARDS_WITHOUT_IDS
 from moorage.placement.engine.explain import RefusedGroup, explain_refusals
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
+from moorage.placement.model.topology import kept_within
 from moorage.placement.reservations.owners import place_in_slots
 from moorage.placement.sources.pods import slot_name
 from moorage.runtime.component import Component
@@ -151,6 +152,7 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
         request = as_waiting(pod, settings).request
     except InputError as error:
         return Explanation(pod.key, "Invalid", str(error))
+    request = kept_within(request, runtime.cycle.gangs.within(runtime.gang_of(pod), pod.metadata.uid))
     if candidate := place_in_slots(runtime.engine, runtime.ledger, request):
         slot = slot_name(candidate.placement.parent or "")
         where = f"its team's slot {slot} on {candidate.placement.host.name}"

@@ -49,7 +49,7 @@ def find_pod(pods: Mapping[str, Pod], wanted: str, namespace: str) -> Pod:
     elsewhere = [key for key, pod in pods.items() if pod.metadata.name == name][:_MOST_SUGGESTED]
     is_pod = not before or (len(before) == 1 and _kind(before[0]) == "pod")
     what = f"{namespace}/{name}" if is_pod else wanted
-    hint = f". Try {' or '.join(elsewhere)}." if elsewhere else ", and no owner of that name has one"
+    hint = f". Try {' or '.join(elsewhere)}." if elsewhere else ", nor an owner of that name that has pods"
     raise MoorageError(f"there is no pod {what}{hint}")
 
 

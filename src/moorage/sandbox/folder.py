@@ -64,7 +64,7 @@ class Folder:
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 raise MoorageError(
-                    f"a sandbox is running in {self.path}. Stop it with: moorage down"
+                    f"a sandbox is running in {self.path}. Stop it with: moorage down --dir {self.path}"
                 ) from None
             yield
 

@@ -13,7 +13,7 @@ from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.k8s.quotas import QUOTAS, Quota
 from moorage.api.operators.gangs import GROUP_KINDS, KUBERNETES_GROUPS, POD_GROUPS, VOLCANO_GROUPS
-from moorage.api.operators.owners import OWNER_KINDS
+from moorage.api.operators.owners import GANG_JOBS, OWNER_KINDS, GangJob
 from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES, TOPOLOGIES, TOPOLOGY_DEFINITION
 from moorage.kube.cache import Unreadable
 from moorage.kube.client import Client
@@ -112,6 +112,8 @@ class SchedulingComponent(Component):
         scheduler = Scheduler(self.runtime, self._settings)
         self._extender = Extender(self.runtime, self._settings, scheduler)
         self.runtime.informer(QUOTAS).subscribe(self._warn_of_mistake)
+        if self._settings.gangs_from_owners:
+            self.runtime.informer(GANG_JOBS).subscribe(self._warn_of_no_gang)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._fence.keep())
             group.create_task(MonitorLabels(self.runtime).run())
@@ -156,6 +158,10 @@ class SchedulingComponent(Component):
         # The quota still counts as HAMi reads it: blocking its namespace would make a switch an outage.
         if new and new.mistake and not (old and old.mistake == new.mistake):
             self.runtime.recorder.event(QUOTAS, new, "QuotaInBytes", new.mistake, warning=True)
+
+    def _warn_of_no_gang(self, old: GangJob | None, new: GangJob | None) -> None:
+        if new and new.mistake and not (old and old.mistake):
+            self.runtime.recorder.event(GANG_JOBS, new, "NotAGang", new.mistake, warning=True)
 
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:

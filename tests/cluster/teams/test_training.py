@@ -70,6 +70,10 @@ async def test_a_job_takes_one_rack_in_rank_order_or_waits_and_a_lost_member_get
     rack = dict(zip(("block", "rack"), ours[3].spec.node_name.split("."), strict=False))
     await cluster.create(pod("rival", cards=1, nodeSelector=rack))
     await cluster.waiting("rival")
+    plan = await cluster.moorage(
+        "drain", ours[0].spec.node_name, "--dry-run", "-o", "json", "--set", FROM_OWNERS
+    )
+    assert [key.partition(".")[0] for key in json.loads(plan[1])["breaksGangs"]] == ["default/Job/ours"]
     await cluster.delete(pod(ours[3].metadata.name))
     await cluster.waiting("rival", saying="KeptForEarlierWork")
     assert in_racks(await pods_of_job(cluster, "ours", 16)) == in_racks(ours)

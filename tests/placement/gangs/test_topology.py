@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from moorage.api.operators.closeness import KUEUE_UNCONSTRAINED, MIX_MODELS
+from moorage.api.operators.closeness import KUEUE_UNCONSTRAINED, MIX_MODELS, TOPOLOGY_WAIT
 from moorage.api.v1alpha1.defrag import Goal
 from moorage.commitments.decisions.draft import RejectionError
 from moorage.placement.model.requests import Models
@@ -187,3 +187,31 @@ def test_defrag_frees_the_cheapest_rack_and_spoils_no_idle_one(floor):
         ("default/lone", "a.r2")
     ]
     assert (defrag.idle(), sum(obstacles.values())) == (1, 0)
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("in-a", {"a.r1": 2}), ("", {"a.r1": 1, "b.r1": 1})])
+def test_a_patient_gang_waits_for_one_rack_and_then_takes_any_room(floor, ending, expected):
+    laid_out(floor, {"a.r1": 2, "b.r1": 2})
+    floor.run(pod("in-a", cards=1, **on("a.r1")), pod("in-b", cards=1, **on("b.r1")))
+    floor.gang("job", 2, annotations={TOPOLOGY_WAIT: "1h"}, preferred_topology="rack")
+
+    assert floor.run(*members("job", 2)) == floor.run(after=3590) == []
+    assert floor.cycle.next_timer <= floor.ledger.now + 10
+    assert spanned(floor, floor.end(ending) + floor.run(after=10)) == expected
+
+
+def test_a_patient_gang_that_no_rack_could_hold_does_not_wait(floor):
+    laid_out(floor, {"a.r1": 2, "b.r1": 2})
+    floor.gang("job", 3, annotations={TOPOLOGY_WAIT: "1h"}, preferred_topology="rack")
+
+    assert len(floor.run(*members("job", 3))) == 3
+
+
+def test_mixing_models_is_not_advised_when_the_racks_are_full(floor):
+    laid_out(floor, {"a.r1": 2})
+    floor.run(*(pod(name, cards=1) for name in "xy"))
+    floor.add(node("l4", model="NVIDIA L4"), node("h100", model="NVIDIA H100"))
+    floor.gang("job", 2, required_topology="rack")
+    floor.run(*members("job", 2))
+
+    assert str(floor.refusals["job-0"]).endswith("the roomiest rack has room for 0")

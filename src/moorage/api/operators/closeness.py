@@ -2,6 +2,7 @@
 
 REQUIRED = "moorage.dev/required-topology"
 PREFERRED = "moorage.dev/preferred-topology"
+TOPOLOGY_WAIT = "moorage.dev/topology-wait"
 SLICE_SIZE = "moorage.dev/slice-size"
 SLICE_REQUIRED = "moorage.dev/slice-topology"
 MIX_MODELS = "moorage.dev/mix-models"
@@ -32,4 +33,4 @@ ASKING_KEYS = frozenset(
     }
 )
 """Any of these on its pods makes a Job a gang."""
-ALL_KEYS = ASKING_KEYS | {MIX_MODELS, KUEUE_UNCONSTRAINED, KUEUE_ROLES_TOGETHER, KAI_TOPOLOGY}
+ALL_KEYS = ASKING_KEYS | {TOPOLOGY_WAIT, MIX_MODELS, KUEUE_UNCONSTRAINED, KUEUE_ROLES_TOGETHER, KAI_TOPOLOGY}

@@ -35,6 +35,7 @@ MEMBER_KEYS = frozenset(
     }
 )
 """A pod that has none of these, as a label or an annotation, is in no such gang."""
+_OPT_IN_KEYS = closeness.ASKING_KEYS | {GANG}
 
 
 class JobSize(Wire):
@@ -51,14 +52,31 @@ class JobProgress(Wire):
     failed_indexes: str | None = None
 
 
-class GangJob(Object):
-    spec: JobSize = field(default_factory=JobSize)
-    status: JobProgress = field(default_factory=JobProgress)
-
-
 class TemplateMeta(Wire):
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
+
+
+class PodNotes(Wire):
+    metadata: TemplateMeta = field(default_factory=TemplateMeta)
+
+
+class GangJobSpec(JobSize):
+    template: PodNotes = field(default_factory=PodNotes)
+
+
+class GangJob(Object):
+    spec: GangJobSpec = field(default_factory=GangJobSpec)
+    status: JobProgress = field(default_factory=JobProgress)
+
+    @property
+    def mistake(self) -> str:
+        """Only its pods can make a Job a gang, since the ledger reads no Job."""
+        on_pods = self.spec.template.metadata
+        own = sorted(_OPT_IN_KEYS & self.metadata.annotations.keys())
+        if not own or MEMBER_KEYS & {*(on_pods.labels or ()), *(on_pods.annotations or ())}:
+            return ""
+        return f"The annotation {own[0]} on Job {self.key} makes no gang. Put it in spec.template.metadata."
 
 
 class PodTemplate(Wire):

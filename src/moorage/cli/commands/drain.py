@@ -76,6 +76,7 @@ def _print_plan(plan: "DrainPlan") -> None:
         "Evicts": [
             f"{pod} (nothing will make it again)" if pod in plan.unowned else pod for pod in plan.evicts
         ],
+        "Stops these gangs, whose other members are evicted too if no room is found": plan.breaks_gangs,
     }
     for heading, names in lines.items():
         if names:

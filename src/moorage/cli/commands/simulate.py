@@ -80,6 +80,9 @@ def simulate(
     required_topology: Annotated[
         str, typer.Option(metavar="COLUMN", help="One of those, which every gang must stay in one value of.")
     ] = "",
+    topology_wait: Annotated[
+        int, typer.Option(min=0, help="Seconds that a gang waits for one domain of the last level.")
+    ] = 0,
     until: Annotated[int | None, typer.Option(min=0, help="With --timed: stop at this second.")] = None,
     placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve here.")] = None,
@@ -112,7 +115,7 @@ def simulate(
     for path in filter(None, (placements, svg)):
         _check_target(path, inputs=(nodes, source, teams or source))
     levels = tuple(dict.fromkeys(filter(None, map(str.strip, topology.lower().split(",")))))
-    network = Network(levels, required_topology.strip().lower())
+    network = Network(levels, required_topology.strip().lower(), 0 if required_topology else topology_wait)
     if network.required not in ("", *levels):
         raise InputError(f"--required-topology {quoted(required_topology)} is not one of --topology")
     hosts = read_nodes(nodes, levels)

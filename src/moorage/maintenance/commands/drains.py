@@ -7,6 +7,7 @@ import msgspec
 
 from moorage import clock
 from moorage.api.k8s.nodes import NODES, Node
+from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1.drains import DRAIN_PROGRESS, DRAIN_REQUEST, DrainRequest, drain_progress_of
 from moorage.disruption.closing import commitments_on, pods_on
 from moorage.disruption.drain import DrainRules, drain_of, handover_seconds
@@ -29,6 +30,8 @@ class DrainPlan(msgspec.Struct, rename="camel"):
     evicts: list[str]
     unowned: list[str]
     """Those of `evicts` that nothing will make again."""
+    breaks_gangs: list[str]
+    """Those that it leaves short. One whose replacements find no room is rolled back whole."""
 
 
 async def machine_named(client: Client, name: str) -> Node:
@@ -51,7 +54,18 @@ def plan_drain(runtime: Runtime, name: str) -> DrainPlan:
         replaces=[pod.key for pod in going if handover_seconds(pod)],
         evicts=[pod.key for pod in evicted],
         unowned=[pod.key for pod in evicted if not any(o.controller for o in pod.metadata.owner_references)],
+        breaks_gangs=_gangs_left_short(runtime, evicted),
     )
+
+
+def _gangs_left_short(runtime: Runtime, evicted: list[Pod]) -> list[str]:
+    going = {pod.metadata.uid for pod in evicted}
+    short = []
+    for key in sorted(set(map(runtime.gang_of, evicted))):
+        gang = runtime.cycle.gangs.get(key)
+        if gang and gang.lacking(claim.id for claim in gang.running(runtime.ledger) if claim.id not in going):
+            short.append(key)
+    return short
 
 
 async def request_drain(client: Client, node: Node, request: DrainRequest | None) -> None:

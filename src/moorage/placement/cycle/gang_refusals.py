@@ -5,7 +5,7 @@ from moorage.ledger.ledger import Ledger
 from moorage.placement.engine.engine import Engine
 from moorage.placement.gangs.assignment import Assigner
 from moorage.placement.gangs.groups import all_groups
-from moorage.placement.gangs.layout import Part, as_parts
+from moorage.placement.gangs.layout import Layout, Part, as_parts
 from moorage.placement.gangs.min_resources import beyond_the_fleet
 from moorage.placement.gangs.room import AnyView, batches_of
 from moorage.placement.gangs.scopes import as_written, model_choices
@@ -53,7 +53,8 @@ class GangRefusals:
         return refusal(Reason.GANG_NO_ROOM, f"{note}: {exactly}" if exactly else note)
 
     def _named(self) -> str:
-        level = self._pod_set.terms.root.required
+        root = self._pod_set.terms.root
+        level = root.preferred if self._assigner.insists else root.required
         count = len(self._pod_set.choices[0])
         more = " more" if self._pod_set.running else ""
         members = f"{count}{more} members at once" if count > 1 else f"1{more} member"
@@ -69,30 +70,34 @@ class GangRefusals:
         return ""
 
     def _in_the_way(self, capacity_view: AnyView) -> str:
-        """The model or the level, where the fleet as a whole has room."""
+        """The level or the model, if either is. Mixing models is advised only where it would help."""
         room = self._assigner.room(capacity_view)
         whole = as_written(self._members)
+        root = as_parts(self._pod_set, self._members)
+        if why := _level_in_the_way(self._assigner.layout(room, whole), root):
+            return why
         if any(room.most(one.request).sum() < one.size for one in batches_of(whole.requests.values())):
             return ""
-        scope = next(model_choices(room, self._pod_set, whole), None)
-        if scope is None:
+        scopes = model_choices(room, self._pod_set, whole)
+        if all(_level_in_the_way(self._assigner.layout(room, scope), root) for scope in scopes):
             fix = f'To mix models, annotate it {MIX_MODELS}: "true"'
             return f"no one model has room for all equal members. {fix}"
-
-        layout = self._assigner.layout(room, scope)
-        part: Part | None = as_parts(self._pod_set, self._members)
-        while part:
-            level = part.group.required
-            if level and not layout.domains(part, level, most=1):
-                whose = (
-                    f"its group {'/'.join(part.path)} needs {len(part.members)} in one {level}, and "
-                    * bool(part.path)
-                )
-                if layout.is_running(part):
-                    return f"{whose}the {level} that it runs in is too full"
-                return f"{whose}the roomiest {level} has room for {layout.most_in_one_domain(part, level)}"
-            inner = max(part.children.values(), key=lambda child: len(child.members), default=None)
-            if inner and inner.group.required and layout.domains(inner, inner.group.required, most=1):
-                return f"too few of {inner.group.required} have room for a group of {len(inner.members)}"
-            part = inner
         return ""
+
+
+def _level_in_the_way(layout: Layout, part: Part) -> str:
+    level = part.group.required
+    if level and not layout.domains(part, level, most=1):
+        if layout.is_running(part):
+            why = f"the {level} that it runs in is too full"
+        else:
+            why = f"the roomiest {level} has room for {layout.most_in_one_domain(part, level)}"
+        if not part.path:
+            return why
+        return f"its group {'/'.join(part.path)} needs {len(part.members)} in one {level}, and {why}"
+
+    largest = max(part.children.values(), key=lambda child: len(child.members), default=None)
+    if largest is None or layout.has_room_for_children(part):
+        return ""
+    too_few = f"too few of {largest.group.required} have room for a group of {len(largest.members)}"
+    return _level_in_the_way(layout, largest) or (too_few if largest.group.required else "")

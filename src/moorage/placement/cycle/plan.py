@@ -89,7 +89,11 @@ class Plan:
         """If the gang is still patient, and some domain could hold it. Returns until when."""
         terms = self._pod_set.terms
         until = self._work.since + terms.patience_seconds
-        if not (terms.patience_seconds and terms.root.preferred) or self._pod_set.running or until <= self._ledger.now:
+        if (
+            not (terms.patience_seconds and terms.root.preferred)
+            or self._pod_set.running
+            or until <= self._ledger.now
+        ):
             return math.inf
         yield from self._catch_up(CapacityView.EMPTY)
         self._assigner.insists = True

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from moorage.api.k8s.selectors import Selector
 from moorage.containment import Listeners, Source, Subject, describe, report
 from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Change, Ledger
@@ -55,6 +56,14 @@ class GangTracker:
     def spares(self, key: str, running: Iterable[str]) -> Mapping[str, list[str]] | None:
         gang = self._gangs.get(key)
         return gang.spares(running) if gang else None
+
+    def within(self, key: str, member_id: str) -> Selector:
+        """The nodes that a gang's required levels leave to one of its members."""
+        gang = self._gangs.get(key)
+        if gang is None or not isinstance(gang.terms, GangTerms):
+            return ()
+        anchors = Anchors(gang.terms, gang.running_members(self._ledger, gang.running(self._ledger)))
+        return anchors.within(gang.positions.get(member_id, Position()).path)
 
     def member(self, member_id: str) -> Waiting | None:
         gang = self._of_member.get(member_id)

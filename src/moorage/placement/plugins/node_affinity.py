@@ -94,11 +94,12 @@ def _affinity(cycle_state: CycleState) -> Iterator[FilterMask]:
         )
     if request.within:
         label = request.within[-1].key
+        is_chosen = request.within[-1].operator != "Exists"
         yield filter_mask(
             columns.matching(cycle_state.view, request.within),
             Reason.OUTSIDE_DOMAIN,
-            f"it is not in the {label} of the pod's gang",
-            f"free room in that {label}, or make the level preferred",
+            f"it is not in the {label} of the pod's gang" if is_chosen else f"it has no label {label}",
+            "make the level preferred" if is_chosen else "label the node, or make the level preferred",
         )
 
 

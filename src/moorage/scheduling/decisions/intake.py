@@ -5,6 +5,7 @@ from moorage.api.k8s.pods import Pod
 from moorage.api.operators.gangs import gang_key, said
 from moorage.api.operators.owners import GANG
 from moorage.api.v1alpha1.routing import left_to_another_component
+from moorage.errors import InputError, quoted
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.sources.pods import UnsupportedError, pod_owner, pod_request
 from moorage.scheduling.settings import SchedulingSettings
@@ -24,6 +25,8 @@ def controller_of(pod: Pod) -> str:
 
 def as_waiting(pod: Pod, settings: SchedulingSettings) -> Waiting:
     """Raises InputError if the pod can be placed nowhere as it is written."""
+    if said(pod, GANG) not in ("", "true", "false"):
+        raise InputError(f'{GANG} is {quoted(said(pod, GANG))}. Write "true" or "false".')
     if said(pod, GANG) == "true" and not gang_key(pod, from_owners=settings.gangs_from_owners):
         why = (
             "its owner is not one that can be a gang"

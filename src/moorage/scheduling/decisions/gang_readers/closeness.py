@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from moorage.api import durations
 from moorage.api.k8s.pods import Pod
 from moorage.api.operators import closeness as keys
 from moorage.errors import InputError
@@ -63,10 +64,22 @@ def with_closeness(draft: Draft, shared: Notes, members: Collection[MemberTerms]
     terms = draft.terms._replace(
         root=root,
         topology=draft.terms.topology or agreed("topology", notes, keys.KAI_TOPOLOGY),
+        patience_seconds=_patience_seconds(root, agreed(keys.TOPOLOGY_WAIT, notes, keys.TOPOLOGY_WAIT)),
         is_unconstrained=agreed(keys.KUEUE_UNCONSTRAINED, notes, keys.KUEUE_UNCONSTRAINED) == "true",
         mixes_models=draft.terms.mixes_models or agreed(keys.MIX_MODELS, notes, keys.MIX_MODELS) == "true",
     )
     return draft._replace(terms=terms, locate=locate)
+
+
+def _patience_seconds(root: Group, duration: str) -> float:
+    if not duration:
+        return 0
+    if not root.preferred or root.required:
+        raise InputError(f"{keys.TOPOLOGY_WAIT} needs {keys.PREFERRED}, and no required level")
+    try:
+        return durations.seconds(duration)
+    except InputError as error:
+        raise InputError(f"{keys.TOPOLOGY_WAIT}: {error}") from error
 
 
 def _role_by_role(
