@@ -7,7 +7,8 @@ are read again once Limes has had time to commit it, and every project is read a
 import asyncio
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -37,6 +38,14 @@ Listed = Mapping[str, tuple[Project, LimesCommitment]]
 """By the name of the Commitment."""
 
 
+class _Listing(NamedTuple):
+    listed: Listed
+    known: set[str]
+    """The ids of the projects that Limes knows."""
+    unreadable: set[str]
+    """Those of them with an entry that cannot be understood."""
+
+
 class LimesSync:
     def __init__(
         self, runtime: Runtime, state: CommitmentsState, batches: Batches, openstack: OpenStack | None
@@ -48,6 +57,8 @@ class LimesSync:
         self._to_check: dict[str, float] = {}
         """The same for each project, until it has been read again."""
         self._projects: dict[str, Project] = {}
+        self._unreadable: set[str] = set()
+        """The projects whose last listing had an entry that could not be understood."""
         self._failing = Gauge(
             "moorage_limes_sync_failing", "1 if the last sync failed.", registry=runtime.metrics
         )
@@ -75,7 +86,7 @@ class LimesSync:
                 self._failing.set(1)
                 log.warning("commitments cannot be synced from Limes", error=str(error))
             else:
-                self._failing.set(0)
+                self._failing.set(1 if self._unreadable else 0)
                 synced_at = began if is_whole else synced_at
 
     async def _sync(self, openstack: OpenStack, settled_by: float, *, is_whole: bool) -> None:
@@ -83,10 +94,15 @@ class LimesSync:
         if is_whole or not self._to_check.keys() <= self._projects.keys():
             self._projects = {project.id: project for project in await openstack.projects()}
         projects = [p for p in self._projects.values() if is_whole or p.id in self._to_check]
-        listed, known = await self._list(openstack, projects)
+        listed, known, unreadable = await self._list(openstack, projects)
         if is_whole and projects and not known:
             raise OpenStackError("Limes knows none of Keystone's projects. Check commitments.limes.url.")
-        stored = (name for name, item in self._state.commitments.items() if item.spec.project_id in known)
+        not_read_now = self._projects.keys() - {project.id for project in projects}
+        self._unreadable = (self._unreadable & not_read_now) | unreadable
+        # An entry that cannot be read may be a stored commitment, or its successor, so none is removed.
+        understood = known - unreadable
+        commitments = self._state.commitments
+        stored = (name for name, item in commitments.items() if item.spec.project_id in understood)
         for name in sorted({*listed, *stored}, key=lambda name: (name in listed, name)):
             async with self._batches.exclusive():
                 if self._changed_at.get(name, -math.inf) <= settled_by:
@@ -94,18 +110,45 @@ class LimesSync:
         self._changed_at = {name: at for name, at in self._changed_at.items() if at > settled_by}
         self._to_check = {project: at for project, at in self._to_check.items() if at > settled_by}
 
-    async def _list(self, openstack: OpenStack, projects: list[Project]) -> tuple[Listed, Collection[str]]:
-        """The commitments, and the ids of the projects that Limes knows."""
+    async def _list(self, openstack: OpenStack, projects: list[Project]) -> _Listing:
         assert self._settings is not None
         listed: dict[str, tuple[Project, LimesCommitment]] = {}
         known = set()
+        unreadable = set()
         for project in projects:
             found = await openstack.commitments(self._settings.url, project)
-            if found is not None:
-                known.add(project.id)
-                ours = (item for item in found if item.service_type == self._settings.service_type)
-                listed |= {changes.commitment_name(item.uuid): (project, item) for item in ours}
-        return listed, known
+            if found is None:
+                continue
+            known.add(project.id)
+            for item in found:
+                try:
+                    listed |= self._read_entry(project, item)
+                except InputError as error:
+                    unreadable.add(project.id)
+                    log.warning(
+                        "commitment cannot be synced from Limes", project=project.id, error=str(error)
+                    )
+        return _Listing(listed, known, unreadable)
+
+    def _read_entry(self, project: Project, item: LimesCommitment) -> Listed:
+        """Empty for another service's entry. Raises InputError for one that cannot be understood."""
+        assert self._settings is not None
+        if not item.uuid:
+            raise InputError("Limes lists a commitment with no uuid")
+        name = changes.commitment_name(item.uuid)
+        if item.service_type == self._settings.service_type:
+            entry = {name: (project, item)}
+            try:
+                correction(self._state, name, entry)
+            except InputError as error:
+                raise InputError(f"{quoted(name)}: {error}") from None
+            return entry
+        if name in self._state.commitments:
+            raise OpenStackError(
+                f"Limes lists {name} under the service type {quoted(item.service_type)}, "
+                f"and commitments.limes.serviceType is {quoted(self._settings.service_type)}. Correct it."
+            )
+        return {}
 
     async def _repair(self, name: str, listed: Listed) -> None:
         try:
