@@ -1,6 +1,7 @@
 """Nova's route, and the loops that list its VMs and keep their failover slots."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 
@@ -81,17 +82,23 @@ class NovaService:
         """The hold is stored first, unless that would take so long that Nova gives up. Then it follows."""
         if len(self._holding) >= MOST_WAITING:
             raise MoorageError(f"{MOST_WAITING} holds are waiting to be stored already")
-        decided: list[Answer] = []
+        decided: Answer | None = None
+        assumed = contextlib.ExitStack()
 
         def decide() -> Answer:
-            if not decided:
-                decided.append(answer(self._state, question, self._dice))
-            return decided[0]
+            """The room is held from here on, lock or no lock, so the next call cannot be given it too."""
+            nonlocal decided
+            if decided is None:
+                # If this fails Nova gets an error, and nothing is to be held later.
+                decided = Answer([], {}, {})
+                decided = self._decide(question)
+                assumed.enter_context(self._store.assuming(decided.holds))
+            return decided
 
         async def hold() -> None:
-            async with self._batches.exclusive():
-                _, holds, decisions = decide()
-                with self._store.assuming(holds):
+            with assumed:
+                async with self._batches.exclusive():
+                    _, holds, decisions = decide()
                     for name, spec in holds.items():
                         await self._store.write(self._store.reservations, name, spec, request_id)
                     self._store.decisions |= decisions
@@ -105,6 +112,19 @@ class NovaService:
         else:
             log.warning("VM is answered before its hold is stored", vm=question.spec.data.instance_uuid)
         return decide().hosts
+
+    def _decide(self, question: Question) -> Answer:
+        """A VM has one hold, which cannot be replaced while it is being stored."""
+        self._runtime.advance_ledger()
+        decided = answer(self._state, question, self._dice)
+        for name, wanted in decided.holds.items():
+            if not self._store.unsettled(name):
+                continue
+            held = self._state.slots.get(name)
+            if held and (held.target_host, held.resources) == (wanted.target_host, wanted.resources):
+                return Answer(decided.hosts, {}, {})
+            raise MoorageError(f"an earlier change to the hold {name} has not been stored yet")
+        return decided
 
     def _on_held(self, holding: asyncio.Task[None]) -> None:
         self._holding.discard(holding)
