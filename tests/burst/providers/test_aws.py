@@ -1,4 +1,5 @@
 import fnmatch
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -45,6 +46,50 @@ def test_a_machine_reports_how_its_container_ended_and_then_powers_off(tmp_path,
     assert read_console(console).outcome == outcome
     assert set(read_console(console).lines.values()) == (set() if outcome == "pull" else {"moorage-exit 9"})
     assert (calls[-1] == ["shutdown", "-h", "now"]) == bool(outcome)
+
+
+@pytest.mark.parametrize(
+    ("state", "jobs", "outcome"),
+    [
+        ("starting", "1 multi-user.target start waiting", "0"),
+        ("stopping", "", ""),
+        ("starting", "9 shutdown.target start waiting", ""),
+    ],
+)
+def test_a_job_that_exits_with_0_because_its_machine_is_taken_away_is_not_done(
+    tmp_path, state, jobs, outcome
+):
+    systemd = (
+        f"systemctl() {{ case $1 in is-system-running) echo {state};; list-jobs) echo {jobs};; esac; }}\n"
+    )
+    _, console = boot(systemd + user_data.boot_script(Workload("image", restart_policy="Never")), tmp_path)
+
+    assert read_console(console).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("sub_path", "mounted"),
+    [("new/cats", "new/cats"), ("within", "dogs"), ("file", "file"), ("out", None), ("out/new", None)],
+)
+def test_a_sub_path_is_mounted_only_if_it_stays_inside_its_claim(tmp_path, sub_path, mounted):
+    root, outside = tmp_path / "volumes/data", tmp_path / "volumes/data-of-others"
+    (root / "dogs").mkdir(parents=True)
+    outside.mkdir()
+    (root / "file").touch()
+    (root / "within").symlink_to("dogs")
+    (root / "out").symlink_to(outside)
+    storage = CloudVolume("default/data", "aws", "fs-0123")
+    mounts = (Mount("data", "/data", sub_path, claim=storage.claim, storage=storage),)
+    script = user_data.boot_script(Workload("image", mounts=mounts, restart_policy="Never"))
+    programs = "".join(f'{name}() {{ {shutil.which(name)} "$@"; }}\n' for name in ("mkdir", "realpath"))
+    programs += 'mount.efs() { :; }; mount() { [ "$2" != --bind ] || realpath "$3" > "$CALLS.bound"; }\n'
+
+    _, console = boot(programs + script.replace("/var/lib/moorage", str(tmp_path)), tmp_path)
+
+    assert read_console(console).outcome == ("0" if mounted else "mount")
+    bound = [file.read_text().strip() for file in tmp_path.glob("calls.bound")]
+    assert bound == ([str(root / mounted)] if mounted else [])
+    assert list(outside.iterdir()) == []
 
 
 @pytest.mark.slow
@@ -192,5 +237,6 @@ def test_a_claim_is_mounted_by_the_machines_role_and_ecr_needs_no_password(sourc
     mounts = (Mount("data", "/data", "cats", read_only=True, claim=storage.claim, storage=storage),)
     script = user_data.boot_script(Workload("123456789012.dkr.ecr.us-east-1.amazonaws.com/a", mounts=mounts))
 
-    assert command in script and "--volume=/var/lib/moorage/volumes/data/cats:/data:ro" in script
+    assert command in script and "--volume=/var/lib/moorage/sub-paths/0:/data:ro" in script
+    assert "/var/lib/moorage/volumes/data/cats /var/lib/moorage/sub-paths/0\n" in script
     assert "ecr-login" in script and "docker login" not in script

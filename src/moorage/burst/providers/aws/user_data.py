@@ -15,13 +15,23 @@ from moorage.burst.workload import Mount, Workload
 
 LARGEST = 16 * 1024
 _ON_DISK, _IN_MEMORY = "/var/lib/moorage/volumes", "/dev/shm/moorage"
+_PINNED = "/var/lib/moorage/sub-paths"
 _ECR = re.compile(r"[0-9]{12}\.dkr\.ecr(-fips)?\.[-a-z0-9]+\.amazonaws\.com(\.cn)?")
 
+# A machine that is taken away stops Docker, and a job may answer that SIGTERM with exit code 0, unfinished.
+# So no exit is marked once a shutdown has begun. An older systemd says "starting" for as long as this script
+# runs, so its jobs are read too.
 # The pause before the shutdown lets EC2 copy the console before the machine is gone.
 _FUNCTIONS = f"""\
 to_console() {{ tee -a /dev/console > /dev/null; }}
 say() {{ printf '\\n%s\\n' "$*" | to_console; }}
-finish() {{ say {EXIT} "$1"; sleep 15; shutdown -h now; exit; }}
+is_shutting_down() {{
+  [[ "$(systemctl is-system-running)" = stopping || "$(systemctl list-jobs)" = *shutdown.target* ]]
+}}
+finish() {{
+  is_shutting_down || say {EXIT} "$1"
+  sleep 15; shutdown -h now; exit
+}}
 relay() {{
   local number=$1 line
   while IFS= read -r line || [ -n "$line" ]; do
@@ -29,6 +39,21 @@ relay() {{
   done | to_console
 }}
 need() {{ command -v "$1" >/dev/null || dnf install -y "$2"; }}
+"""
+# `pin ROOT PATH PINNED` does with a subPath what a kubelet does. Docker would follow a link out of the volume,
+# at each start. So the path is opened, what was opened is checked, and just that is mounted at PINNED.
+_PIN = """\
+inside() { [[ "$(realpath -m "$2")/" = "$(realpath "$1")/"* ]]; }
+pin() {
+  local opened=/proc/$BASHPID/fd/3
+  inside "$1" "$2"
+  [ -f "$2" ] || mkdir -p "$2"
+  exec 3< "$2"
+  inside "$1" $opened
+  mkdir -p "${3%/*}"
+  if [ -d $opened ]; then mkdir -p "$3"; else : > "$3"; fi
+  mount --no-canonicalize --bind $opened "$3"
+}
 """
 # A serial console is slow. If it has fallen behind when the job ends, it skips to the last lines.
 _UNTIL_EXIT = """\
@@ -89,7 +114,9 @@ def _run(workload: Workload) -> list[str]:
     run += [] if workload.finite else ["--restart=always"]
     run += [f"--env={name}={value}" for name, value in workload.env.items()]
     run += [f"--publish={port.number}:{port.number}" for port in workload.published]
-    run += [f"--volume={_source(m)}:{m.path}:{'ro' if m.read_only else 'rw'}" for m in workload.mounts]
+    for number, mount in enumerate(workload.mounts):
+        source = f"{_PINNED}/{number}" if _needs_pin(mount) else _source(mount)
+        run.append(f"--volume={source}:{mount.path}:{'ro' if mount.read_only else 'rw'}")
     run += [f"--workdir={workload.working_dir}"] if workload.working_dir else []
     run += [f"--entrypoint={workload.command[0]}"] if workload.command else []
     return [*run, workload.image, *workload.command[1:], *workload.args]
@@ -103,9 +130,16 @@ def _source(mount: Mount) -> str:
     return posixpath.normpath(f"{_root(mount)}/{mount.sub_path}")
 
 
+def _needs_pin(mount: Mount) -> bool:
+    """Whether it is a subPath of a volume in which a pod can make links."""
+    return bool(mount.sub_path and (mount.claim or mount.is_empty_dir))
+
+
 def _volumes(workload: Workload) -> Iterator[str]:
+    if any(_needs_pin(mount) for mount in workload.mounts):
+        yield _PIN
     mounted = set()
-    for mount in workload.mounts:
+    for number, mount in enumerate(workload.mounts):
         root, source = shlex.quote(_root(mount)), shlex.quote(_source(mount))
         yield f"mkdir -p {root}\n"
         if mount.claim and mount.volume not in mounted:
@@ -113,9 +147,11 @@ def _volumes(workload: Workload) -> Iterator[str]:
             yield _mount_storage(mount)
         for file in mount.files:
             yield write_file(file, f"{_root(mount)}/{file.path}")
+        if _needs_pin(mount):
+            yield f"pin {root} {source} {_PINNED}/{number}\n"
         if mount.is_empty_dir:
             yield f"mkdir -p {source}\nchmod 777 {root} {source}\n"
-        elif not mount.files:
+        elif not (mount.files or mount.claim):
             yield f"mkdir -p {source}\n"
         # Docker cannot make a mount point inside a volume that is read-only.
         for inner in workload.mounts:
