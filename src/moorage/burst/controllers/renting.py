@@ -71,8 +71,10 @@ class Renter:
             return await self._defer(claim, pod, Why.UNSUPPORTED, str(error))
         now = clock.now()
         markets = {name: self._market(claim, name, now) for name in clouds}
-        probes = [Block(scope, _PROBING, instant(now + 1)) for scope in state.shortages.probes()]
-        blocks, usage = (*state.blocks, *claim.status.blocks, *probes), state.usage(pool, besides=claim.key)
+        namespace = claim.spec.pod_ref.namespace
+        probes = [Block(scope, _PROBING, instant(now + 1)) for scope in state.shortages.probes(namespace)]
+        blocks = (*state.blocks, *state.shortages.blocks(namespace), *claim.status.blocks, *probes)
+        usage = state.usage(pool, besides=claim.key)
         choice = choose(workload, pool.spec, markets, blocks, usage, now, state.team(claim))
         if choice.offer is None and any(skip.message.startswith(_PROBING) for skip in choice.skipped):
             return Requeue(now + _PROBE_POLL_SECONDS)
@@ -86,13 +88,13 @@ class Renter:
             return Requeue(now + 0.5)
         # No await lies between the choice and this, so two claims cannot both take the last of a budget.
         state.intend(claim, choice.offer)
-        state.shortages.begin(choice.offer.scope, claim.key)
+        state.shortages.begin(choice.offer.scope, claim.key, namespace)
         self._creating += 1
         try:
             return await self._carry_out(claim, pod, pool, choice.offer, choice.skipped)
         finally:
             self._creating -= 1
-            state.shortages.end(claim.key)
+            state.shortages.end(claim.key, namespace)
 
     def _market(self, claim: NodeClaim, provider: str, now: float) -> Market:
         market = self._state.cloud(provider).market
@@ -264,8 +266,11 @@ class Renter:
 
     def _scope_to_block(self, claim: NodeClaim, offer: Scope, fault: Fault) -> Scope | None:
         shortages = self._state.shortages
-        if fault is Fault.UNEXPLAINED and shortages.is_shortage(offer, claim.key):
-            return offer
+        if fault is Fault.UNEXPLAINED:
+            block = Block(offer, fault, instant(clock.now() + self._state.block_seconds(claim)))
+            shortages.note_unexplained(block, claim.key, claim.spec.pod_ref.namespace)
+            if shortages.seems_short(offer):
+                return offer
         scope = transitions.shared_scope(fault, offer)
         if scope == offer:
             shortages.answered(offer, claim.key, rented=False)
