@@ -28,7 +28,7 @@ _HIDE = """\
 hide() { if [ -f "$1" ] || [ -n "$(ls -A "$1" 2>/dev/null)" ]; then mv "$1" "$1.image" 2>/dev/null || :; fi; }
 """
 # $1 is the working directory, and the rest the command.
-_RUN = f"""\
+RUN = f"""\
 if [ -n "$1" ]; then mkdir -p "$1" && cd "$1" || exit {START_ERROR}; fi
 shift
 case $1 in */*) [ -x "$1" ];; *) command -v "$1" >/dev/null;; esac ||
@@ -79,18 +79,24 @@ def file_variables(workload: Workload, links: Mapping[str, str] | None = None) -
 
 def runner(variables: Mapping[str, str]) -> str:
     """Shell that makes the volumes, and then becomes the command. Its arguments are `arguments`."""
+    return make_volumes(variables, "moorage") + RUN
+
+
+def make_volumes(variables: Mapping[str, str], name: str) -> str:
+    """Shell that makes the volumes once. Pods that share a claim at /tmp each need their own `name`."""
     if not variables:
-        return _RUN
+        return ""
+    note = f"/tmp/.{name}-volumes"
     script = "".join(f"${name}" for name in variables)
     # After a restart that keeps the disk, an emptyDir keeps its content.
     return f"""{_HIDE}\
-if [ ! -e /tmp/.moorage-volumes ]; then
+if [ ! -e {note} ]; then
   (set -e; umask 022; eval "{script}")
   [ $? = 0 ] || {{ echo "moorage: the pod's volumes cannot be written" >&2; exit {START_ERROR}; }}
-  true 2>/dev/null > /tmp/.moorage-volumes
+  true 2>/dev/null > {note}
 fi
 unset {" ".join(variables)}
-{_RUN}"""
+"""
 
 
 def odd_variables(workload: Workload) -> list[str]:

@@ -13,6 +13,7 @@ from moorage.burst.workload import Workload
 
 # $0 is the mark. If the container dies and the disk is kept, the note stops a second run, and gives the code
 # of a killed process. If it is wiped, the second start shows by its random id.
+# The note is written again once the volumes are made, since one of them may have replaced its folder.
 _JOB = """\
 _moorage_note="${TMPDIR:-/tmp}/.$0"
 if [ -s "$_moorage_note" ]; then
@@ -22,7 +23,9 @@ else
   echo "$0 start $_moorage_boot"
   echo 137 2>/dev/null > "$_moorage_note"
   (
-%s  )
+%(make_volumes)s\
+echo 137 2>/dev/null > "$_moorage_note"
+%(run)s  )
   _moorage_code=$?
   echo "$_moorage_code" 2>/dev/null > "$_moorage_note"
 fi
@@ -39,8 +42,11 @@ def mark(name: str) -> str:
 def entrypoint(name: str, workload: Workload, file_variables: Mapping[str, str]) -> Sequence[str]:
     if not (workload.finite or workload.working_dir or file_variables):
         return workload.command
-    runner = start_script.runner(file_variables)
-    head = (_JOB % runner, mark(name)) if workload.finite else (runner, "moorage")
+    make_volumes = start_script.make_volumes(file_variables, f"moorage-{digest(name, length=16)}")
+    if workload.finite:
+        head = (_JOB % {"make_volumes": make_volumes, "run": start_script.RUN}, mark(name))
+    else:
+        head = (make_volumes + start_script.RUN, "moorage")
     return ["/bin/sh", "-c", *head, *start_script.arguments(workload)]
 
 
