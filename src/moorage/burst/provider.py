@@ -83,6 +83,8 @@ class Instance:
     """For a provider that has to look: the last time at which it saw that nothing had started."""
     may_have_run: bool = False
     """For one that is gone with no exit code: whether its command may have run unseen."""
+    may_have_started: bool = False
+    """For one that is Pending only until its output has been read. No start deadline applies to it."""
 
 
 class Listing(NamedTuple):
@@ -112,6 +114,8 @@ class Capabilities:
     poll_seconds: float = 15
     create_seconds: float = 90
     volumes: bool = False
+    mounts_whole_source: bool = False
+    """Whether a pod reaches all of a claim's storage, whatever folder the pool maps the claim to."""
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,16 @@ import subprocess
 import pytest
 from aiohttp import web
 
-from moorage.api.v1alpha1.pools import CloudVolume, Scope, Tier
+from moorage.api.v1alpha1.pools import CloudVolume, PoolProvider, PoolSpec, Scope, Tier
 from moorage.burst.catalog import load_catalog
+from moorage.burst.decisions.offers import for_provider
 from moorage.burst.provider import CloudError, Fault, State
+from moorage.burst.providers import start_script
 from moorage.burst.providers.runpod import exits
 from moorage.burst.providers.runpod.errors import classify, problem_text
 from moorage.burst.providers.runpod.limits import RateLimits
 from moorage.burst.workload import Login, Mount, Port, Workload
+from moorage.errors import InputError
 from moorage.sandbox.cloud import problem
 from moorage.sandbox.cloud_model import Readings
 from tests.support.burst import AWKWARD_ARGS, AWKWARD_VALUE
@@ -133,6 +136,40 @@ def test_the_wrapper_runs_the_command_once_with_its_exact_argv_and_env_and_keeps
         "no newline",
         None,
     )
+
+
+def test_a_killed_job_does_not_run_again_though_an_empty_dir_has_replaced_the_folder_of_its_note(tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    (tmp_path / "sleep").symlink_to("/bin/false")
+    mounts = (Mount("scratch", str(scratch), is_empty_dir=True),)
+    workload = Workload("i", ("sh", "-c", "echo ran; kill -9 $PPID"), mounts=mounts, restart_policy="Never")
+    files = start_script.file_variables(workload)
+    argv = [word.replace("/tmp/.", f"{scratch}/.") for word in exits.entrypoint("name", workload, files)]
+    env = files | {"TMPDIR": str(scratch), "PATH": f"{tmp_path}:/usr/bin:/bin"}
+
+    def start():
+        return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=20).stdout
+
+    assert start().endswith("\nran\n")
+    assert start() == f"{exits.mark('name')} 137\n"
+
+
+async def test_a_network_volume_that_two_namespaces_share_is_refused_by_name(on_runpod):
+    workload = Workload("i", ("work",), mounts=(Mount("data", "/data", claim="vision/data"),))
+
+    def beside(claim, source):
+        volumes = (
+            CloudVolume("vision/data", "runpod", "vol1", "a"),
+            CloudVolume(claim, "runpod", source, "b"),
+        )
+        pool = PoolSpec(providers=(PoolProvider("runpod"),), volumes=volumes)
+        return for_provider(workload, pool, "runpod", on_runpod.provider)
+
+    assert beside("vision/results", "vol1").claims[0].storage_path == "a"
+    assert beside("speech/data", "vol2").claims[0].storage_path == "a"
+    with pytest.raises(InputError, match="vision/data and speech/data to vol1"):
+        beside("speech/data", "vol1")
 
 
 @pytest.mark.slow

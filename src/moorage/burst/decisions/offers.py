@@ -17,7 +17,7 @@ from moorage.api.v1alpha1.routing import WITHOUT
 from moorage.burst.catalog import CPU, MEMORY, Price, folded
 from moorage.burst.decisions.blocks import blocking, expiry
 from moorage.burst.decisions.budgets import PoolUsage, why_not_rent
-from moorage.burst.decisions.volumes import with_storage
+from moorage.burst.decisions.volumes import require_unshared, with_storage
 from moorage.burst.provider import Provider
 from moorage.burst.workload import Workload
 from moorage.errors import InputError
@@ -129,6 +129,8 @@ def for_provider(workload: Workload, pool: PoolSpec, name: str, provider: Provid
             f'it mounts no volumes. If the pod can do without, annotate it {WITHOUT}: "volumes/{volume}".'
         )
     workload = with_storage(workload, pool, name)
+    if provider.capabilities.mounts_whole_source:
+        require_unshared(workload, pool)
     if objection := provider.objection(workload):
         raise InputError(objection)
     return workload

@@ -174,6 +174,8 @@ def out_of_money(status: ClaimStatus, message: str, now: float) -> ClaimStatus:
 
 def is_overdue(attempt: Attempt, instance: Instance, looked_at: float) -> bool:
     """Whether it was seen, after its start deadline, not to have started."""
+    if instance.may_have_started:
+        return False
     starting = instance.state in (State.QUEUED, State.PENDING) and not attempt.started_at
     return starting and min(looked_at, instance.pending_at) > attempt.start_by.timestamp()
 

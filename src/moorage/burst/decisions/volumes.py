@@ -65,6 +65,22 @@ def with_storage(workload: Workload, pool: PoolSpec, provider: str) -> Workload:
     return dataclasses.replace(workload, mounts=tuple(mounts))
 
 
+def require_unshared(workload: Workload, pool: PoolSpec) -> None:
+    """Raises InputError if the storage of one of the pod's claims also holds another namespace's claim."""
+    for own in (mount.storage for mount in workload.claims if mount.storage):
+        for other in pool.volumes:
+            is_same_source = (other.provider, other.source) == (own.provider, own.source)
+            if is_same_source and _namespace(other.claim) != _namespace(own.claim):
+                raise InputError(
+                    f"the pool maps the claims {own.claim} and {other.claim} to {own.source}, and each pod "
+                    "could write to all of it. Give each namespace its own source in spec.volumes."
+                )
+
+
+def _namespace(claim: str) -> str:
+    return claim.partition("/")[0]
+
+
 def _name(source: FileSource) -> str:
     return source.name or source.secret_name
 

@@ -63,7 +63,11 @@ _STATES = {
 _MISSING = ("InvalidInstanceID.NotFound", "InvalidInstanceID.Malformed")
 _FAILURES = {
     PULL_FAILED: (Fault.IMAGE_PULL, "docker could not pull the image"),
-    MOUNT_FAILED: (Fault.INVALID_REQUEST, "the volumes could not be mounted. Check the instance's role."),
+    MOUNT_FAILED: (
+        Fault.INVALID_REQUEST,
+        "the volumes could not be mounted. "
+        "Check the instance's role, and that no subPath is a link that leads out of its volume.",
+    ),
 }
 _OWN_SHUTDOWN = "Client.InstanceInitiatedShutdown"
 _INTERRUPTIONS = ("Server.", "Client.UserInitiatedShutdown")
@@ -268,7 +272,7 @@ class Aws(Provider):
                 console = _console(ec2, instance.id)
         except CloudError as error:
             problem = f"its console cannot be read: {error}"
-            return dataclasses.replace(instance, state=State.PENDING, pending_at=0, message=problem)
+            return dataclasses.replace(instance, state=State.PENDING, may_have_started=True, message=problem)
         if console.started:
             self._started.add(instance.id)
             return instance
@@ -285,11 +289,12 @@ class Aws(Provider):
         if outcome in _FAILURES:
             fault, message = _FAILURES[outcome]
             return dataclasses.replace(instance, fault=fault, message=message)
-        # An interruption stops Docker, and the container's exit code then says only that it was killed.
+        # A machine marks no exit once it is shutting down, so a 0 is that of a job that finished before.
+        # After an interruption, any other code may say only that the container was killed.
         if outcome == "0" or (outcome and not instance.message.startswith(_INTERRUPTIONS)):
             return dataclasses.replace(instance, exit_code=int(outcome))
         if instance.message.startswith(_OWN_SHUTDOWN) and self._awaits_console(machine):
-            return dataclasses.replace(instance, state=State.PENDING, pending_at=0)
+            return dataclasses.replace(instance, state=State.PENDING, may_have_started=True)
         return instance
 
     def _awaits_console(self, machine: Any) -> bool:

@@ -23,7 +23,7 @@ from moorage.burst.providers.runpod import exits, market, request
 from moorage.burst.providers.runpod.api import Api, Pods, RunPodError, RunPodPod, pod_path
 from moorage.burst.providers.runpod.doubts import RunPodDoubts
 from moorage.burst.providers.runpod.registries import Registries
-from moorage.burst.providers.runpod.watch import STOPPED, Watch, Watches
+from moorage.burst.providers.runpod.watch import Watch, Watches
 from moorage.burst.workload import Workload
 from moorage.errors import InputError
 
@@ -33,7 +33,9 @@ _MOST_TAIL = 5000
 
 
 class RunPod(Provider):
-    capabilities = Capabilities(logs=True, poll_seconds=10, create_seconds=60, volumes=True)
+    capabilities = Capabilities(
+        logs=True, poll_seconds=10, create_seconds=60, volumes=True, mounts_whole_source=True
+    )
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -139,9 +141,11 @@ class RunPod(Provider):
             return dataclasses.replace(instance, state=State.FAILED, exit_code=None, message=watch.broken)
         if watch.exit_code is not None:
             return dataclasses.replace(instance, state=State.ENDED)
-        if pod.status in STOPPED and pod.is_job and watch.logs_at <= watch.stopped_at:
+        if pod.is_job and watch.awaits_last_logs:
             # A job has not ended until its logs have been asked how.
-            return dataclasses.replace(instance, state=State.PENDING, pending_at=0, message=watch.problem)
+            return dataclasses.replace(
+                instance, state=State.PENDING, may_have_started=True, message=watch.problem
+            )
         if pod.status == "RUNNING" and not watch.started:
             looked_at = min(watch.runtime_at, watch.logs_at) if pod.is_job else watch.runtime_at
             instance = dataclasses.replace(instance, state=State.PENDING, pending_at=looked_at)

@@ -18,6 +18,8 @@ from moorage.burst.providers.runpod import exits
 from moorage.burst.providers.runpod.api import Api, PodRuntime, RunPodError, RunPodPod
 
 STOPPED = ("EXITED", "ERROR")
+_NEVER = -math.inf
+"""The last time of what has not happened yet. It sorts first, and any wait since then is over."""
 _TAIL = 1000
 _KEPT_BYTES = 64 * 1024
 _BACKLOG_SECONDS = 2
@@ -41,19 +43,21 @@ class Watch:
     started: bool = False
     exit_code: int | None = None
     start_ids: set[str] = field(default_factory=set)
-    restarted_at: float = math.inf
-    stopped_at: float = math.inf
+    restarted_at: float | None = None
+    """When a job that had not started was first seen to restart."""
+    stopped_at: float | None = None
+    """When it was first seen stopped, if it still is."""
     runtime: PodRuntime | None = None
-    runtime_at: float = -math.inf
-    logs_at: float = -math.inf
+    runtime_at: float = _NEVER
+    logs_at: float = _NEVER
     """Everything that the container wrote before then has been read."""
     lines: deque[bytes] = field(default_factory=deque)
     kept_bytes: int = 0
     stream: asyncio.Task[None] | None = None
     streams: int = 0
-    opened_at: float = -math.inf
-    heard_at: float = -math.inf
-    asked_at: float = -math.inf
+    opened_at: float = _NEVER
+    heard_at: float = _NEVER
+    asked_at: float = _NEVER
     problem: str = ""
     """Why the logs cannot be read."""
 
@@ -62,23 +66,43 @@ class Watch:
         return self.stream is not None and not self.stream.done()
 
     @property
+    def awaits_last_logs(self) -> bool:
+        """It has stopped, and its logs have not been read since."""
+        return self.stopped_at is not None and self.logs_at <= self.stopped_at
+
+    @property
+    def restarted_in_silence(self) -> bool:
+        """Its logs have been read since it restarted, and show no start."""
+        return not self.started and self.restarted_at is not None and self.logs_at > self.restarted_at
+
+    @property
+    def end_noticed_at(self) -> float | None:
+        """When it was first seen to stop, or to restart without having started."""
+        ends = [self.stopped_at] if self.started else [self.stopped_at, self.restarted_at]
+        return min((at for at in ends if at is not None), default=None)
+
+    @property
     def broken(self) -> str:
         """Why a job can give no exit code that could be trusted."""
         if len(self.start_ids) > 1:
             return "its container was restarted with a fresh disk, and began the command again"
-        if self.exit_code is None and not self.started and self.logs_at > self.restarted_at:
+        if self.exit_code is None and self.restarted_in_silence:
             return "its container restarted and left no exit code. Does the image have /bin/sh?"
         return ""
 
     def see_pod(self, pod: RunPodPod, now: float, *, by_itself: bool = False) -> None:
         self.pod = pod
-        self.stopped_at = min(self.stopped_at, now) if pod.status in STOPPED else math.inf
+        if pod.status not in STOPPED:
+            self.stopped_at = None
+        elif self.stopped_at is None:
+            self.stopped_at = now
         if not (pod.runtime or by_itself):
             return
         before = self.runtime.uptime if self.runtime else None
         uptime = pod.runtime.uptime if pod.runtime else None
-        if pod.is_job and not self.started and before and uptime and uptime < before:
-            self.restarted_at = min(self.restarted_at, now)
+        has_restarted = before and uptime and uptime < before
+        if has_restarted and pod.is_job and not self.started and self.restarted_at is None:
+            self.restarted_at = now
         self.runtime, self.runtime_at = pod.runtime, now
         # A job's shell says when it starts, so a short uptime without that is more likely a restart loop.
         self.started |= (uptime or 0) > (_SURELY_UP_SECONDS if pod.is_job else 0)
@@ -103,8 +127,8 @@ class Watch:
     def wants_logs(self, now: float) -> bool:
         if self.exit_code is not None or self.pod.status not in ("RUNNING", *STOPPED):
             return False
-        noticed_at = self.stopped_at if self.started else min(self.stopped_at, self.restarted_at)
-        if noticed_at < math.inf:
+        noticed_at = self.end_noticed_at
+        if noticed_at is not None:
             return self.logs_at <= noticed_at and not (self.is_following and self.opened_at > noticed_at)
         if not self.is_following:
             return True
