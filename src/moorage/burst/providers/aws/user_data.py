@@ -40,7 +40,7 @@ relay() {{
 }}
 need() {{ command -v "$1" >/dev/null || dnf install -y "$2"; }}
 """
-# `pin ROOT PATH PINNED` does with a subPath what a kubelet does. Docker would follow a link out of the volume,
+# `pin ROOT PATH PINNED` treats a subPath as a kubelet does. Docker would follow a link out of the volume,
 # at each start. So the path is opened, what was opened is checked, and just that is mounted at PINNED.
 _PIN = """\
 inside() { [[ "$(realpath -m "$2")/" = "$(realpath "$1")/"* ]]; }
