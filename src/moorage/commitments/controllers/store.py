@@ -191,7 +191,7 @@ class Store:
 
     async def put_slot(self, name: str, spec: ReservationSpec | None, request_id: str = "") -> None:
         """Write one slot, unless somebody else has just done so: that raises ConflictError."""
-        if name in self._pending:
+        if self.unsettled(name):
             raise MoorageError(f"an earlier change to slot {name} has not been applied yet")
         with self.assuming({name: spec}):
             try:
