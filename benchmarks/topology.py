@@ -1,6 +1,6 @@
 """What topology gains on a month of real jobs, and what it costs a very large gang.
 
-    python -m benchmarks.topology month [--nodes 160] [--days 0:31] [--wait-hours 24]
+    python -m benchmarks.topology month [--nodes 160] [--days 0:31] [--wait-hours 0 24 inf]
     python -m benchmarks.topology packing [--seeds 2]
     python -m benchmarks.topology large [--nodes 5000] [--members 1024] [--rounds 3]
 
@@ -13,6 +13,7 @@ Exits 1 if a target is missed.
 import argparse
 import gc
 import itertools
+import math
 import random
 import sys
 import tempfile
@@ -68,8 +69,9 @@ def month(options):
     hosts = [replace(host, labels=own) for host, own in zip(plain, labels, strict=True)]
 
     figures = {}
-    patient = Network(LEVELS, patience_seconds=3600 * options.wait_hours)
-    sides = {"blind": Network(), "racks preferred": Network(LEVELS), "and waited for": patient}
+    sides = {"blind": Network()}
+    for hours in options.wait_hours:
+        sides[f"racks preferred, waiting {hours:g} h"] = Network(LEVELS, patience_seconds=3600 * hours)
     for side, network in sides.items():
         began = time.process_time()
         run = Replay(hosts, pods, packer_for(NodePolicy.DEFAULT, pods), network=network).timed()
@@ -178,7 +180,7 @@ def main():
     parser.add_argument("part", choices=("month", "packing", "large"))
     parser.add_argument("--nodes", type=int)
     parser.add_argument("--days", default="0:31", help="only the jobs that come in these days")
-    parser.add_argument("--wait-hours", type=float, default=24)
+    parser.add_argument("--wait-hours", type=float, nargs="+", default=[0, 24, math.inf])
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--members", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=3)
