@@ -98,10 +98,10 @@ def test_a_bug_that_one_pod_triggers_is_counted_and_reported_on_it(monkeypatch, 
     module, _, name = function.rpartition(".")
     usual = getattr(importlib.import_module(module), name)
 
-    def buggy(subject, *arguments):
+    def buggy(subject, *arguments, **options):
         if name == "with_condition" or subject.metadata.name == "cursed":
             raise ZeroDivisionError("staged")
-        return usual(subject, *arguments)
+        return usual(subject, *arguments, **options)
 
     async def scenario(stage):
         cursed = pod("cursed", cards=9 if name == "with_condition" else 1, on=bound_to)

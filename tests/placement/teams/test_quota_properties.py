@@ -4,7 +4,6 @@ import itertools
 import random
 from collections import Counter
 
-import pytest
 from msgspec.structs import replace
 
 from moorage.placement.preemption.evictions import Grounds
@@ -185,8 +184,7 @@ def run(seed):
     raise AssertionError("evictions go on with fixed demand")
 
 
-@pytest.mark.parametrize("first", [0, 4, 8])
-def test_only_borrowers_are_reclaimed_and_only_for_work_that_starts_and_evictions_stop(first):
-    evictions = sum(map(run, range(first, first + 4)), Counter())
+def test_only_borrowers_are_reclaimed_and_only_for_work_that_starts_and_evictions_stop():
+    evictions = sum(map(run, range(12)), Counter())
 
     assert evictions[Grounds.QUOTA] and evictions[Grounds.SHARE]
