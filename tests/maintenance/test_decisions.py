@@ -356,6 +356,16 @@ def test_a_drain_spares_some_pods_and_is_blocked_by_others_as_its_options_say():
     assert (careful.evict, list(careful.staying)) == ([], ["default/bare", "default/scratch"])
 
 
+def test_the_shared_memory_of_a_function_does_not_hold_up_a_drain_that_keeps_local_data():
+    instance = typed_pod(
+        pod("a", volumes=[{"name": "moorage-shm", "emptyDir": {"medium": "Memory"}}], on="n")
+    )
+
+    drain = drain_of(made({}, drain={"deleteEmptyDirData": False}).drain_rules(), [instance])
+
+    assert drain.evict == [instance]
+
+
 @pytest.mark.parametrize(
     ("packages", "message"),
     [

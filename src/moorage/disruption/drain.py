@@ -13,7 +13,7 @@ from moorage.api.k8s.pods import Pod
 from moorage.api.k8s.selectors import Selector, matches
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.api.v1alpha1.rollouts import DrainOptions
-from moorage.api.v1alpha1.routing import HANDOVER
+from moorage.api.v1alpha1.routing import HANDOVER, SHARED_MEMORY_VOLUME
 from moorage.disruption.host_jobs import STAGE_LABEL
 
 _MIRROR = "kubernetes.io/config.mirror"
@@ -80,11 +80,15 @@ def drain_of(rules: DrainRules, pods: Iterable[Pod], waited: float = math.inf) -
             drain.next_handover = min(drain.next_handover, allowed)
         elif owner is None and not options.force:
             drain.staying[pod.key] = "nothing owns it, and drain.force is false"
-        elif not options.delete_empty_dir_data and any(v.empty_dir is not None for v in pod.spec.volumes):
+        elif not options.delete_empty_dir_data and _has_local_data(pod):
             drain.staying[pod.key] = "it has an emptyDir, and drain.deleteEmptyDirData is false"
         else:
             drain.evict.append(pod)
     return drain
+
+
+def _has_local_data(pod: Pod) -> bool:
+    return any(v.empty_dir is not None and v.name != SHARED_MEMORY_VOLUME for v in pod.spec.volumes)
 
 
 def _belongs_to_the_node(pod: Pod) -> bool:

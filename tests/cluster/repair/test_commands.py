@@ -23,7 +23,8 @@ async def test_no_call_is_lost_to_either_drain_or_to_a_failed_card(cluster, moor
 
     async def kubectl_drain(name):
         kubectl = (cluster.plane.binaries / "kubectl", f"--kubeconfig={cluster.plane.kubeconfig}")
-        await asyncio.to_thread(subprocess.run, [*kubectl, "drain", name, "--timeout=90s"], check=True)
+        drain = ("drain", name, "--delete-emptydir-data", "--timeout=90s")
+        await asyncio.to_thread(subprocess.run, [*kubectl, *drain], check=True)
 
     async def moorage_drain(name):
         await cluster.create(pod("bare", on=name))

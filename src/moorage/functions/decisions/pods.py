@@ -31,7 +31,14 @@ from moorage.api.v1alpha1.instances import (
     InstanceRequest,
     RequestSpec,
 )
-from moorage.api.v1alpha1.routing import BURST, ENDPOINT, HANDOVER, PUBLISH_PORTS, WITHOUT
+from moorage.api.v1alpha1.routing import (
+    BURST,
+    ENDPOINT,
+    HANDOVER,
+    PUBLISH_PORTS,
+    SHARED_MEMORY_VOLUME,
+    WITHOUT,
+)
 from moorage.errors import InputError, quoted
 from moorage.functions.decisions import progress
 from moorage.functions.decisions.downloads import PodSources, add_downloads, add_pull_secrets, literal
@@ -42,7 +49,7 @@ from moorage.placement.sources.card_requests import GpuDefaults, read_card_reque
 BACKEND = "moorage"
 RESULT_FILE = "/var/task/result"
 _RESULTS_MOUNT = {"name": "results", "mountPath": "/var/task/results"}
-_SHARED_MEMORY = {"name": "moorage-shm", "mountPath": "/dev/shm"}
+_SHARED_MEMORY = {"name": SHARED_MEMORY_VOLUME, "mountPath": "/dev/shm"}
 _NO_SOURCES = PodSources()
 SECRETS_MOUNT = {"name": "moorage-secrets", "mountPath": "/var/secrets", "readOnly": True}
 
@@ -196,7 +203,7 @@ def task_pod(record: InstanceRequest, task: Task, sources: PodSources = _NO_SOUR
 def _add_shared_memory(pod: Manifest) -> None:
     """A runtime's own /dev/shm has 64 MiB, which NCCL and PyTorch's data loaders overflow."""
     pod["spec"]["containers"][0]["volumeMounts"].append(_SHARED_MEMORY)
-    pod["spec"]["volumes"].append({"name": _SHARED_MEMORY["name"], "emptyDir": {"medium": "Memory"}})
+    pod["spec"]["volumes"].append({"name": SHARED_MEMORY_VOLUME, "emptyDir": {"medium": "Memory"}})
 
 
 def _whole(duration: str) -> int:
