@@ -33,7 +33,7 @@ def promises():
 
 def budget():
     """An offer is taken whatever is left of the budget."""
-    patch("moorage.burst.decisions.offers.within_budget", lambda *_: True).start()
+    patch("moorage.burst.decisions.offers.why_not_rent", lambda *_: "").start()
 
 
 def leaks():

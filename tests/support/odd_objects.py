@@ -8,8 +8,9 @@ import yaml
 from moorage import install
 from moorage.api import hami
 from moorage.api.k8s.pods import PREEMPTIBLE
-from moorage.api.operators.gangs import GROUP_KINDS, GROUP_LABEL
+from moorage.api.operators.gangs import GROUP_KINDS, GROUP_LABEL, KUBERNETES_GROUPS
 from moorage.api.v1alpha1.routing import BURST
+from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES
 from tests.support.builders import node, pod, quota, stock_node
 from tests.support.burst import pool
 from tests.support.functions import function
@@ -18,6 +19,9 @@ from tests.support.promises import commitment, custom, hypervisor
 from tests.support.rollouts import package, policy, rollout
 
 NAMESPACE = "odd"
+UNSERVED = KUBERNETES_GROUPS
+"""The tests' API server has none of these kinds, and serves no definition in a group of its own."""
+_GROUP_KINDS = [kind for kind in GROUP_KINDS if kind not in UNSERVED]
 _THEN = "2026-01-01T00:00:00Z"
 _LATER = "2036-01-01T00:00:00Z"
 EDGES = {
@@ -60,23 +64,37 @@ def sort_of(value):
 
 def definitions():
     """Of other projects' kinds, with no schema, as some of them ship."""
-    found = [
-        yaml.safe_load((Path(__file__).parents[2] / "examples/commitments/hypervisor-crd.yaml").read_text())
-    ]
-    for kind in GROUP_KINDS:
-        version = found[0]["spec"]["versions"][0] | {"name": kind.api_version.split("/")[1]}
+    hypervisors = yaml.safe_load(
+        (Path(__file__).parents[2] / "examples/commitments/hypervisor-crd.yaml").read_text()
+    )
+    found = {}
+    for kind in (*_GROUP_KINDS, *OTHERS_TOPOLOGIES):
+        name = f"{kind.plural}.{kind.group}"
+        meta = {"name": name, "annotations": {"api-approved.kubernetes.io": "unapproved"}}
         spec = {
             "group": kind.group,
-            "scope": "Namespaced",
-            "versions": [version | {"subresources": {"status": {}}}],
+            "scope": "Namespaced" if kind.namespaced else "Cluster",
+            "names": {"kind": kind.name, "plural": kind.plural},
+            "versions": [],
         }
-        spec["names"] = {"kind": kind.name, "plural": kind.plural}
-        meta = {
-            "name": f"{kind.plural}.{kind.group}",
-            "annotations": {"api-approved.kubernetes.io": "unapproved"},
-        }
-        found.append(found[0] | {"metadata": meta, "spec": spec})
-    return found
+        versions = found.setdefault(name, hypervisors | {"metadata": meta, "spec": spec})["spec"]["versions"]
+        version = {"name": _version(kind), "storage": not versions, "subresources": {"status": {}}}
+        versions.append(hypervisors["spec"]["versions"][0] | version)
+    return [hypervisors, *found.values()]
+
+
+def _version(kind):
+    return kind.api_version.split("/")[1]
+
+
+def _other_projects_kinds():
+    for kind in _GROUP_KINDS:
+        limits = {"scheduleTimeoutSeconds": 1, "minResources": {"cpu": "1"}}
+        yield pod_group("odd", 2, NAMESPACE, api_version=kind.api_version, **limits)
+    for kind in OTHERS_TOPOLOGIES:
+        # The versions of one kind share their objects' names.
+        levels = custom("Topology", f"odd-{_version(kind)}", levels=[{"nodeLabel": "odd"}])
+        yield levels | {"apiVersion": kind.api_version}
 
 
 def _filled(schema):
@@ -234,17 +252,7 @@ def examples():
         quota("odd", NAMESPACE, mib=10**6, cores=10**6),
         disruption_budget("odd", {"app": "odd"}, NAMESPACE)
         | {"status": {"disruptionsAllowed": 1, "observedGeneration": 1} | ready},
-        *(
-            pod_group(
-                "odd",
-                2,
-                NAMESPACE,
-                api_version=kind.api_version,
-                scheduleTimeoutSeconds=1,
-                minResources={"cpu": "1"},
-            )
-            for kind in GROUP_KINDS
-        ),
+        *_other_projects_kinds(),
         hypervisor("odd", vms=["odd"]),
         *_storage(),
         *(own | {"status": _filled(schemas[own["kind"]]["properties"]["status"])} for own in _own_kinds()),

@@ -49,7 +49,9 @@ def find_pod(pods: Mapping[str, Pod], wanted: str, namespace: str) -> Pod:
     elsewhere = [key for key, pod in pods.items() if pod.metadata.name == name][:_MOST_SUGGESTED]
     is_pod = not before or (len(before) == 1 and _kind(before[0]) == "pod")
     what = f"{namespace}/{name}" if is_pod else wanted
-    hint = f". Try {' or '.join(elsewhere)}." if elsewhere else ", nor an owner of that name that has pods"
+    hint = "" if is_pod else ", nor an owner of that name that has pods"
+    if elsewhere:
+        hint = f". Try {' or '.join(elsewhere)}."
     raise MoorageError(f"there is no pod {what}{hint}")
 
 

@@ -143,7 +143,7 @@ async def test_an_upgrade_from_a_release_restarts_no_pod_and_its_pods_can_restar
     assert all(handover.INJECTED in stored.metadata.annotations for stored in old_pods)
     before = await containers()
 
-    await helm_applies(built_image.PACKAGED_CHART)
+    await helm_applies(built_image.PACKAGED_CHART, *ADOPT)
 
     await own_pods(lab, 3)
     assert {card.handover for card in await agent_state(lab, node)} == {"cdi"}

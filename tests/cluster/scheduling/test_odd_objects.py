@@ -19,7 +19,7 @@ from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
 from tests.support.builders import node, pod, quota
 from tests.support.cluster import APISERVER_FLAGS, Cluster, installed_control_plane
-from tests.support.odd_objects import EDGES, NAMESPACE, definitions, examples, sort_of
+from tests.support.odd_objects import EDGES, NAMESPACE, UNSERVED, definitions, examples, sort_of
 
 pytestmark = pytest.mark.lengthy
 _OWN_NODE = {
@@ -62,7 +62,7 @@ def test_there_is_an_example_of_every_kind_that_is_watched():
     for component in all_components():
         component(runtime)
 
-    watched = {(kind.api_version, kind.name) for kind in runtime.informers}
+    watched = {(kind.api_version, kind.name) for kind in runtime.informers if kind not in UNSERVED}
     assert watched <= {(manifest["apiVersion"], manifest["kind"]) for manifest in examples()}
 
 
