@@ -24,7 +24,7 @@ from moorage.functions import charts
 from moorage.functions.controllers.edits import BusyError, Edit, GoneError, edit, new_deployment
 from moorage.functions.decisions.pods import PodAdditions, check_limits, check_pod
 from moorage.functions.decisions.traffic import APPLIED
-from moorage.functions.gateway import rates, wire
+from moorage.functions.gateway import rates, views, wire
 from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.context import Route, RouteContext, object_name
 from moorage.functions.gateway.problems import ProblemError
@@ -79,7 +79,7 @@ class Management(RouteContext):
 
     def _view(self, version: FunctionVersion) -> Json:
         account = self.authenticator.account(version.metadata.namespace)
-        return wire.function_view(version, account, self.state.records_of(version))
+        return views.function_view(version, account, self.state.records_of(version))
 
     async def _edit(self, version: FunctionVersion, fields: Edit) -> FunctionVersion:
         try:
@@ -227,7 +227,7 @@ class Management(RouteContext):
 
     def _deployment_view(self, version: FunctionVersion) -> Json:
         account = self.authenticator.account(version.metadata.namespace)
-        return {"deployment": wire.deployment_view(version, _deployment_of(version), account)}
+        return {"deployment": views.deployment_view(version, _deployment_of(version), account)}
 
     async def _deployment(self, _: BaseRequest, caller: Caller, *ids: str) -> Json:
         return self._deployment_view(self._find(caller, *ids))
@@ -251,7 +251,7 @@ class Management(RouteContext):
 
         def index_in(deployment: Deployment) -> int:
             for index in range(len(deployment.scales)):
-                if wire.scale_id(deployment, index) == scale_id:
+                if views.scale_id(deployment, index) == scale_id:
                     return index
             raise ProblemError(404, f"the deployment has no GPU specification {quoted(scale_id)}")
 
@@ -265,7 +265,7 @@ class Management(RouteContext):
             return {"deployment": deployment}
 
         deployment = _deployment_of(version := await self._edit(version, resized))
-        return {"gpuSpecification": wire.scale_view(version, deployment, index_in(deployment))}
+        return {"gpuSpecification": views.scale_view(version, deployment, index_in(deployment))}
 
     async def _undeploy(self, request: BaseRequest, caller: Caller, *ids: str) -> Json:
         graceful = request.query.get("graceful", "false").lower()

@@ -8,7 +8,7 @@ from moorage.api.meta import ObjectMeta
 from moorage.api.v1alpha1.functions import TASKS, KeyScope, Task, TaskSpec
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.decisions.pods import managed_secret
-from moorage.functions.gateway import wire
+from moorage.functions.gateway import views, wire
 from moorage.functions.gateway.auth import Caller
 from moorage.functions.gateway.context import Route, RouteContext, object_name
 from moorage.functions.gateway.problems import ProblemError
@@ -49,7 +49,7 @@ class TaskRoutes(RouteContext):
         return task
 
     def _view(self, task: Task) -> Json:
-        return wire.task_view(task, self.authenticator.account(task.metadata.namespace))
+        return views.task_view(task, self.authenticator.account(task.metadata.namespace))
 
     async def _create(self, request: BaseRequest, caller: Caller) -> Json:
         namespace, body = self.home(request, caller), await self.body(request, caller, wire.TaskBody)
