@@ -194,6 +194,7 @@ scheduling:
   - moorage
   bindsInFlight: 48
   volumeTimeoutSeconds: 600
+  deviceTimeoutSeconds: 600
   defaultGpuCount: 1
   defaultMemoryMib: 0
   defaultCores: 0
@@ -215,6 +216,7 @@ scheduling:
     takeOver:
     - default-scheduler
     - hami-scheduler
+    takeOverClaims: true
     schedulerName: ''
     runtimeClassName: ''
     overwriteEnv: false

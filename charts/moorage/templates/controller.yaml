@@ -39,6 +39,18 @@ rules:
   - apiGroups: ["storage.k8s.io"]
     resources: ["csistoragecapacities"]
     verbs: ["get", "list", "watch"]
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["resourceclaims"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["resourceslices"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["deviceclasses"]
+    verbs: ["get", "list", "watch"]
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["devicetaintrules"]
+    verbs: ["get", "list", "watch"]
   - apiGroups: ["moorage.dev"]
     resources: ["nodepools"]
     verbs: ["get", "list", "watch"]
@@ -390,6 +402,16 @@ rules:
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
   - apiGroups: [""]
     resources: ["pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"]
+    verbs: ["patch"]
+  {{- end }}
+  {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["resourceclaims"]
+    verbs: ["create", "patch", "delete"]
+  {{- end }}
+  {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["resource.k8s.io"]
+    resources: ["resourceclaims/status", "resourceclaims/binding"]
     verbs: ["patch"]
   {{- end }}
   {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}

@@ -55,3 +55,13 @@ def show(resource: str, value: int) -> str:
         if value and value % size == 0:
             return f"{value // size}{suffix}"
     return str(value)
+
+
+@lru_cache(maxsize=4096)
+def milli(text: str) -> int:
+    """In thousandths, rounded up: the unit in which devices' capacities and counters are counted."""
+    return math.ceil(parse(text) * 1000)
+
+
+def show_milli(value: int) -> str:
+    return f"{value}m" if value % 1000 else show("", value // 1000)

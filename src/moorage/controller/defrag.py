@@ -23,7 +23,7 @@ from moorage.placement.model.requests import Models, Request
 from moorage.placement.model.topology import Levels, down_to, levels_with
 from moorage.placement.preemption.defrag import Defrag, DefragTarget, Proposal, pods_on
 from moorage.placement.preemption.evictions import inside_commitment
-from moorage.placement.sources.pods import is_tied_to_node, pod_request
+from moorage.placement.sources.pods import is_tied_to_node
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.decisions.intake import controller_of
 from moorage.scheduling.settings import SchedulingSettings
@@ -74,13 +74,16 @@ class Defragger:
         )
         for pod in runtime.pods.items.values():
             with contextlib.suppress(InputError):
-                runtime.engine.listers.packer.observe(pod_request(pod, self._settings.gpu_defaults))
+                runtime.engine.listers.packer.observe(self._request_like(pod))
 
     def propose(self, count: int, most_evictions: int) -> Proposal:
         return self._defrag.propose(count, most_evictions)
 
+    def _request_like(self, pod: Pod) -> Request:
+        return self._runtime.devices.reader.request(pod, self._settings.gpu_defaults, as_new=True)
+
     def _again(self, claim: Claim) -> Request | str:
-        ledger, pod = self._runtime.ledger, self._runtime.pods.get(str(claim.owner))
+        ledger, pod = self._runtime.ledger, self._runtime.pods.get(claim.pod_key)
         host_state = ledger.host_state(claim.host)
         if pod is None or host_state is None or pod.spec.scheduler_name not in self._settings.scheduler_names:
             return "another scheduler would place a pod"
@@ -106,12 +109,12 @@ class Defragger:
             if applies:
                 return why
         try:
-            return pod_request(pod, self._settings.gpu_defaults)
+            return self._request_like(pod)
         except InputError:
             return "a pod's request could not be placed again"
 
     def _retries(self, claim: Claim) -> tuple[str, float]:
-        pod = self._runtime.pods.get(str(claim.owner))
+        pod = self._runtime.pods.get(claim.pod_key)
         owners = pod.metadata.owner_references if pod else ()
         uid = next((one.uid for one in owners if (one.api_version, one.kind) == ("batch/v1", "Job")), "")
         if pod is None or not uid or self._wanted.unmanaged:

@@ -7,10 +7,12 @@ import msgspec
 
 from moorage.api import hami
 from moorage.api.k8s.pods import PLACEMENT, Pod
+from moorage.api.k8s.resource_claims import claim_keys
 from moorage.api.meta import find_condition, moment
 from moorage.api.v1alpha1.routing import left_to_another_component
 from moorage.errors import InputError, quoted, some
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS
+from moorage.placement.devices.reader import ClaimNotReadyError
 from moorage.placement.engine.explain import RefusedGroup, explain_refusals
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
@@ -104,6 +106,9 @@ def _placed(runtime: Runtime, pod: Pod) -> Explanation:
     node, claim = pod.spec.node_name, runtime.ledger.claim(pod.metadata.uid)
     if claim is None and not pod.ended:
         return Explanation(pod.key, "Placed", f"It is on {node}, and holds nothing of the fleet.", node)
+    if claim and pod.ended:
+        summary = f"It ran on {node}. {claim.owner.kind} {claim.owner} has yet to release its devices."
+        return Explanation(pod.key, "Ended", summary, node)
     if claim is None:
         return Explanation(
             pod.key, "Ended", f"It ran on {node}, has {pod.status.phase}, and holds nothing.", node
@@ -127,6 +132,9 @@ def _placed(runtime: Runtime, pod: Pod) -> Explanation:
             notes.append(
                 f"{held.id} has failed, and takes no new pod. Delete this one to have it run elsewhere."
             )
+    for used in filter(None, map(runtime.devices.claims.get, claim_keys(pod))):
+        devices = some([f"{result.pool_key}/{result.device}" for result in used.results], 8)
+        notes.append(f"Its ResourceClaim {used.metadata.name} has {devices or 'no device'}.")
     if count := claim.amounts.resources.get(CARDS_WITHOUT_IDS):
         notes.append(f"Whole cards that it holds, chosen by the kubelet: {count}.")
     if claim.block:
@@ -149,7 +157,9 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
     if left_to_another_component(pod):
         return Explanation(pod.key, "Waiting", "It is not in the fleet's queue.")
     try:
-        request = as_waiting(pod, settings).request
+        request = as_waiting(pod, settings, runtime.devices.reader).request
+    except ClaimNotReadyError as error:
+        return Explanation(pod.key, "Waiting", f"It is not in the queue: {str(error).removesuffix('.')}.")
     except InputError as error:
         return Explanation(pod.key, "Invalid", str(error))
     request = kept_within(request, runtime.cycle.gangs.within(runtime.gang_of(pod), pod.metadata.uid))

@@ -61,7 +61,7 @@ def pods_on(ledger: Ledger, pods: Mapping[str, Pod], node: str) -> Iterator[Pod]
     """Those being bound to it too."""
     host_state = ledger.host_state(node)
     for claim in host_state.claims.values() if host_state else ():
-        pod = pods.get(str(claim.owner))
+        pod = pods.get(claim.pod_key)
         if pod and claim.running and claim.owner.kind == "Pod":
             yield pod
 

@@ -61,9 +61,10 @@ class Client:
         seconds: float | None = 30,
         patient: bool = True,
         as_user: str = "",
+        lean: bool = False,
     ) -> bytes:
         """The body of the answer. `patient` waits out a 429 as its Retry-After asks, a few times over."""
-        request = ApiRequest(method, path, body, params, content_type, seconds, as_user)
+        request = ApiRequest(method, path, body, params, content_type, seconds, as_user, lean)
         for _ in range(_MOST_THROTTLES if patient else 0):
             try:
                 return await self.transport.send(request)
@@ -131,6 +132,8 @@ class Client:
         subresource: str = "",
         content_type: str = MERGE,
         if_unchanged: bool = False,
+        params: Params | None = None,
+        lean: bool = False,
     ) -> T:
         """Patch this very object, not a later one of its name; with `if_unchanged`, only at this version.
 
@@ -142,7 +145,8 @@ class Client:
             guard = {"resourceVersion": meta.resource_version}
         body = {**patch, "metadata": {**patch.get("metadata", {}), **guard}}
         path = kind.path(meta.namespace, meta.name, subresource)
-        return _decode(kind, await self.call("PATCH", path, body, content_type=content_type))
+        answer = await self.call("PATCH", path, body, params=params, content_type=content_type, lean=lean)
+        return _decode(kind, answer)
 
     async def delete(self, kind: Kind[T], item: Object, *, grace_seconds: int | None = None) -> None:
         """Delete this very object and what it owns. That it is gone already, or replaced, is no error."""

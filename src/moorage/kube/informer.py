@@ -51,6 +51,8 @@ class Informer(Cache[T]):
         super().__init__(kind)
         self.failing = False
         """From a failed list or watch until the next watch opens. Meanwhile `items` may be out of date."""
+        self.is_served = True
+        """False while the cluster does not have an optional kind."""
         self._client, self._namespace, self._params = client, namespace, dict(params or {})
         self._optional, self._watch_seconds = optional, watch_seconds
         self._version = ""
@@ -106,6 +108,7 @@ class Informer(Cache[T]):
             if not self._optional:
                 hint = f"the cluster does not serve {self.kind.plural}.{self.kind.group}"
                 raise NotFoundError(404, f"{hint}. {NOT_INSTALLED}") from error
+        self.is_served = bool(version)
         self._move_to(version)
         self._recorded = {key: at for key, at in self._recorded.items() if at > self._position}
         for key in sorted((self.items.keys() | self.unreadable.keys()) - listed - self._recorded.keys()):

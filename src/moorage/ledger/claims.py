@@ -10,6 +10,10 @@ import msgspec
 from moorage.api.k8s.pods import ContainerPort
 from moorage.api.k8s.selectors import Selector, matches
 from moorage.ledger.amounts import Amounts
+from moorage.ledger.devices import HeldDevices
+
+RESOURCE_CLAIM = "ResourceClaim"
+"""The kind of the owner of devices that are allocated while no pod runs on them."""
 
 
 class Window(NamedTuple):
@@ -138,11 +142,18 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
     """When a pod was placed."""
     stuck_from: float = math.inf
     """From then on, a pod that is being deleted is no longer counted on to go. It still holds its room."""
+    devices: tuple[HeldDevices, ...] = ()
+    """The ResourceClaims whose devices are charged to it."""
 
     @property
     def instants(self) -> tuple[float, float, float]:
         """When it changes by the clock alone."""
         return self.window.start, self.window.end, self.stuck_from
+
+    @property
+    def pod_key(self) -> str:
+        """Of the pod that it is for. A ResourceClaim that has outlived its pod may share that name."""
+        return "" if self.owner.kind == RESOURCE_CLAIM else str(self.owner)
 
     @property
     def family(self) -> str:

@@ -225,11 +225,14 @@ class HostState:
         """`used` for each card in order, with cards without ids laid on the last idle cards that work."""
         cards = self.host.cards
         shares = [used.cards.get(card.id, NO_SHARE) for card in cards]
-        # A node can change to the stock plugin under pods that were given cards by id.
-        if without_ids := used.resources.get(CARDS_WITHOUT_IDS, 0) + (
-            len(used.cards) if self.host.counted else 0
-        ):
-            order = sorted(range(len(cards)), key=lambda i: (not cards[i].healthy, shares[i], -i))
+        without_ids = used.resources.get(CARDS_WITHOUT_IDS, 0)
+        if used.cards and self.host.counted:
+            # A node can change to the stock plugin under pods that were given cards by id.
+            without_ids += len(used.cards.keys() - {card.id for card in cards})
+        if without_ids:
+            order = sorted(
+                range(len(cards)), key=lambda i: (cards[i].by_claim_only, not cards[i].healthy, shares[i], -i)
+            )
             for index in order[:without_ids]:
                 shares[index] = cards[index].whole
         return shares

@@ -11,6 +11,12 @@ from moorage.api.hami.vendors import NVIDIA
 from moorage.api.k8s.nodes import Taint
 from moorage.ledger.amounts import Share
 from moorage.ledger.card_fit import share_verdict
+from moorage.ledger.devices import DevicePool
+
+WHOLE_ONLY = "whole"
+"""The mode of a card that its node cannot share."""
+PARTITIONED = "partitioned"
+"""The mode of a card that a DRA driver cuts into MIG devices on demand."""
 
 
 class Handover(StrEnum):
@@ -23,6 +29,7 @@ class Handover(StrEnum):
     CDI = "cdi"
     ENV_ONLY = "env-only"
     SIMULATED = "simulated"
+    DRA = "dra"
 
     @property
     def plugin(self) -> "Handover":
@@ -44,6 +51,8 @@ class Card(msgspec.Struct, frozen=True, gc=False):
     vendor: str = NVIDIA.word
     profiles: tuple[Profile, ...] | None = None
     """Set for a card in dynamic MIG mode, which is handed out only by these."""
+    by_claim_only: bool = False
+    """A DRA driver publishes it, on a node whose device plugin does not."""
 
     @property
     def whole(self) -> Share:
@@ -83,6 +92,8 @@ class Host(msgspec.Struct, frozen=True, gc=False):
     kind: str = "Node"
     failed_at: float = -math.inf
     """When a fault last took it, or one of its cards, out of use."""
+    pools: tuple[DevicePool, ...] = ()
+    """Of the DRA devices that are this node's alone."""
 
     @property
     def bare_name(self) -> str:

@@ -18,6 +18,7 @@ from moorage.errors import MoorageError
 from moorage.ledger.allowances import summed
 from moorage.ledger.bookings import BookingTotals
 from moorage.ledger.claims import Claim, PodInfo, PodTerm, TermKind
+from moorage.ledger.devices import DeviceTotals, HeldDevices
 from moorage.ledger.host_state import HostState, new_generation
 from moorage.ledger.hosts import Host
 from moorage.ledger.pod_index import NamespaceLabels, PodIndex
@@ -60,6 +61,8 @@ class LedgerView(Protocol):
     def slot_group_hosts(self, slot_group: str) -> Iterable[str]: ...
     def held_by(self, team: str) -> Mapping[str, int]: ...
     def guaranteed_to(self, team: str) -> Mapping[str, int]: ...
+    def fleet_wide_use(self, resource: str) -> int: ...
+    def devices_of(self, resource_claim: str) -> HeldDevices | None: ...
     def transaction(self) -> "Transaction": ...
     def put(self, claim: Claim) -> None: ...
     def release(self, claim_id: str) -> None: ...
@@ -72,6 +75,11 @@ def _terms(claim: Claim) -> list[tuple[TermKind, PodTerm, int]]:
     return [(kind, term, weight) for kind in TermKind for term, weight in pod_info.weighted_terms(kind)]
 
 
+def _count_devices(totals: DeviceTotals, claim: Claim, sign: int) -> None:
+    for held in claim.devices:
+        totals.count(claim.id, held, sign, is_running=claim.running)
+
+
 class Ledger:
     """Records what is so, and refuses nothing: a claim that over-books a card still holds it."""
 
@@ -80,6 +88,7 @@ class Ledger:
         self.teams = Teams()
         self.tally = PodTotals(self.teams)
         self.cards = CardTotals()
+        self.devices = DeviceTotals()
         self.bookings = BookingTotals(self.teams, self.host_state, lambda: self.now)
         self.generations: Generations = np.zeros(0, np.int64)
         self.host_generations: Generations = np.zeros(0, np.int64)
@@ -148,6 +157,13 @@ class Ledger:
         """What no quota could take back from it: its slots, and its pods that are not preemptible."""
         return summed((self.tally.guaranteed.of(team), self.bookings.cards(team)))
 
+    def fleet_wide_use(self, resource: str) -> int:
+        """Of a device that several hosts can reach."""
+        return self.devices.fleet_wide[resource]
+
+    def devices_of(self, resource_claim: str) -> HeldDevices | None:
+        return self.devices.held_by(resource_claim)
+
     def put_host(self, host: Host) -> None:
         host_state = self._open(host.name)
         if not host_state.known or host_state.host != host:
@@ -170,6 +186,7 @@ class Ledger:
         host_state = self._open(claim.host)
         host_state.add(claim)
         self.tally.count(host_state.host, claim, 1)
+        _count_devices(self.devices, claim, 1)
         self.bookings.note_change(host_state)
         self.generations[host_state.row] = host_state.generation
         self.claims[claim.id] = claim
@@ -293,6 +310,7 @@ class Ledger:
         host_state = self._host_states[claim.host]
         host_state.remove(claim.id)
         self.tally.count(host_state.host, claim, -1)
+        _count_devices(self.devices, claim, -1)
         self.bookings.note_change(host_state)
         self.generations[host_state.row] = host_state.generation
         del self.claims[claim.id]
@@ -338,6 +356,8 @@ class Transaction:
     def __init__(self, ledger: LedgerView) -> None:
         self._ledger = ledger
         self._tally = PodTotals(ledger.teams)
+        self._devices = DeviceTotals()
+        self._device_changes_before = ledger.base.devices.changes
         self.rows: dict[int, int] = {}
         """The generation of each row that has been touched."""
         self._host_states: dict[int, HostState] = {}
@@ -401,6 +421,12 @@ class Transaction:
     def guaranteed_to(self, team: str) -> Mapping[str, int]:
         return summed((self._ledger.guaranteed_to(team), self._tally.guaranteed.of(team)))
 
+    def fleet_wide_use(self, resource: str) -> int:
+        return self._ledger.fleet_wide_use(resource) + self._devices.fleet_wide[resource]
+
+    def devices_of(self, resource_claim: str) -> HeldDevices | None:
+        return self._devices.held_by(resource_claim) or self._ledger.devices_of(resource_claim)
+
     def transaction(self) -> "Transaction":
         return Transaction(self)
 
@@ -431,6 +457,17 @@ class Transaction:
             base = self._ledger.at(row)
             if base.generation != generation and not (base.host is host and self._still_fits(base)):
                 raise StalePlanError(f"host {host.name} changed while the plan was being made")
+        self._check_devices()
+
+    def _check_devices(self) -> None:
+        """These can be taken from a host that the plan has not touched."""
+        has_fleet_changed = self.base.devices.changes != self._device_changes_before
+        for claim_id, claim in self.changes.items():
+            if claim is None or self._replaced[claim_id] is not None:
+                continue
+            for held in claim.devices:
+                if (held.fleet_wide and has_fleet_changed) or self._ledger.devices_of(held.key):
+                    raise StalePlanError("devices were allocated while the plan was being made")
 
     def commit(self) -> None:
         """Apply every change, or raise StalePlanError and apply none."""
@@ -443,6 +480,7 @@ class Transaction:
 
     def _counted(self, host_state: HostState, claim: Claim, sign: int) -> None:
         self._tally.count(host_state.host, claim, sign)
+        _count_devices(self._devices, claim, sign)
         self.rows[host_state.row] = host_state.generation
 
     def _still_fits(self, base: HostState) -> bool:
@@ -451,12 +489,12 @@ class Transaction:
             trial.remove(claim_id)
         for claim in self.changes.values():
             if claim and claim.host == base.host.name:
-                # Ports and anti-affinity are not amounts, so only a new plan can check them.
+                # Ports, anti-affinity and counters are not amounts, so only a new plan can check them.
                 pod_info = claim.pod_info
                 apart = pod_info and (
                     pod_info.ports or any(_terms(c) for c in (claim, *base.claims.values()))
                 )
-                if apart or not trial.admits(claim, self.now):
+                if apart or claim.devices or not trial.admits(claim, self.now):
                     return False
                 trial.add(claim)
         return True

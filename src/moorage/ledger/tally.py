@@ -87,6 +87,8 @@ class PodTotals:
     def count(self, host: Host, claim: Claim, sign: int) -> None:
         pod_info = claim.pod_info
         if pod_info is None:
+            if claim.devices:
+                self._count_unused_resource_claim(claim.owner.namespace, by_model(host, claim.amounts), sign)
             return
         _add(self.priorities, claim.priority, sign)
         if pod_info.terminating:
@@ -109,6 +111,11 @@ class PodTotals:
             self.terminating.add(namespace, gpus, sign)
         elif pod_info.guaranteed and not claim.parent:
             self.guaranteed.add(namespace, gpus, sign)
+
+    def _count_unused_resource_claim(self, namespace: str, gpus: Mapping[str, int], sign: int) -> None:
+        """Nobody else can have its cards, so they count for its team although no pod runs on them."""
+        self.held.add(namespace, gpus, sign)
+        _add(self.running, namespace, sign * sum(gpus.values()))
 
 
 class CardTotals:

@@ -1,4 +1,4 @@
-"""Feeds the ledger with nodes and bound pods, and closes a node on which something cannot be read."""
+"""Feeds the ledger with nodes, bound pods and ResourceClaims, and closes a node where one cannot be read."""
 
 from collections.abc import Collection
 
@@ -7,15 +7,18 @@ from msgspec.structs import replace
 
 from moorage.api.k8s.nodes import NODES, Node
 from moorage.api.k8s.pods import PODS, Pod
+from moorage.api.k8s.resource_claims import claim_keys
 from moorage.api.meta import Wire
 from moorage.api.v1alpha1.faults import RepairNote, repair_note_of
 from moorage.kube.cache import Cache, Unreadable
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim, HostBlock, Owner
+from moorage.ledger.devices import DevicePool
 from moorage.ledger.hosts import Card, Host
 from moorage.ledger.ledger import Ledger
 from moorage.placement.sources.nodes import node_host
 from moorage.placement.sources.pods import nominated_claim, nomination_id, pod_claim
+from moorage.runtime.device_state import DeviceState
 
 _UNKNOWN_CARD = Card("", 0, "unknown", memory_mib=2**24, seats=100)
 
@@ -75,6 +78,7 @@ class LedgerFeed:
         ledger: Ledger,
         nodes: Cache[Node],
         pods: Cache[Pod],
+        devices: DeviceState,
         scheduler_names: Collection[str],
         gangs_from_owners: bool = False,
     ) -> None:
@@ -82,14 +86,36 @@ class LedgerFeed:
         self._scheduler_names = scheduler_names
         self._ledger = ledger
         self._nodes = nodes
+        self._device_feed = devices.feed
+        self._charges = devices.charges
+        devices.feed.pool_listeners.append(self._on_pool)
         nodes.subscribe(self.on_node, self._on_unreadable_node)
         pods.subscribe(self.on_pod, self._on_unreadable_pod)
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if new and not new.virtual:
-            self._ledger.put_host(with_closed_cards(node_host(new), repair_note_of(new)))
+            self._put_host(new)
         elif old and not old.virtual:
             self._ledger.remove_host(old.key)
+
+    def _put_host(self, node: Node) -> None:
+        pools = self._device_feed.pools_on(node.key)
+        before = self._ledger.host_state(node.key)
+        cards_before = before.host.cards if before else ()
+        host = with_closed_cards(node_host(node, pools), repair_note_of(node))
+        self._ledger.put_host(host)
+        if pools and host.cards != cards_before:
+            for pool in pools:
+                self._charges.on_pool(pool.key)
+
+    def _on_pool(self, old: DevicePool | None, new: DevicePool | None) -> None:
+        pools = list(filter(None, (old, new)))
+        for name in {pool.node for pool in pools}:
+            node = self._nodes.get(name)
+            if node and not node.virtual:
+                self._put_host(node)
+        for key in {pool.key for pool in pools}:
+            self._charges.on_pool(key)
 
     def _on_unreadable_node(self, name: str, unreadable: Unreadable | None) -> None:
         if unreadable is None:
@@ -102,10 +128,10 @@ class LedgerFeed:
         assert pod is not None
         # A terminating pod still runs on its card, so only the end of the pod frees it.
         if new is None or new.ended:
-            self._ledger.release(pod.metadata.uid)
+            self._charges.end_pod(pod.metadata.uid)
         elif new.spec.node_name and not self._is_virtual(new.spec.node_name):
-            last = self._ledger.claim(new.metadata.uid)
-            self._ledger.put(pod_claim(new, last, from_owners=self._gangs_from_owners))
+            last = self._charges.bare(new.metadata.uid)
+            self._charges.put_pod(pod_claim(new, last, from_owners=self._gangs_from_owners), claim_keys(new))
         if pod.spec.scheduler_name not in self._scheduler_names:
             self._follow_nomination(pod, is_gone=new is None)
 
@@ -126,7 +152,7 @@ class LedgerFeed:
         node = pod.spec.node_name
         known = self._ledger.claim(unreadable.identity.uid)
         if pod.status.phase in ("Succeeded", "Failed"):
-            self._ledger.release(unreadable.identity.uid)
+            self._charges.end_pod(unreadable.identity.uid)
             reopen_host(self._ledger, PODS.name, key)
         elif not node or self._is_virtual(node) or (known is not None and known.host == node):
             reopen_host(self._ledger, PODS.name, key)

@@ -34,6 +34,7 @@ from moorage.placement.listers.quotas import Quotas
 from moorage.placement.listers.storage import Storage
 from moorage.runtime.card_statistics import CardStatistics
 from moorage.runtime.component import Component, Rule, reading
+from moorage.runtime.device_state import DEVICE_KINDS, DeviceState
 from moorage.runtime.failures import FailureReporter
 from moorage.runtime.ledger_feed import LedgerFeed
 from moorage.runtime.settings import LeaderSettings, Settings
@@ -54,6 +55,7 @@ STORAGE_KINDS: tuple[Kind[Any], ...] = (
 )
 RULES = (
     *reading(NODES, NAMESPACES, PODS, *STORAGE_KINDS),
+    *dict.fromkeys(reading(*DEVICE_KINDS)),
     Rule("", ("events",), ("create",)),
     Rule("coordination.k8s.io", ("leases",), ("create",), own_namespace=True),
     Rule("coordination.k8s.io", ("leases",), ("get", "update"), (LEASE_NAME,), own_namespace=True),
@@ -98,8 +100,9 @@ class Runtime:
         self.engine.listers.quotas = Quotas(self.pods.items)
         self.engine.listers.disruptions = Disruptions(self.pods.items)
         self.cycle = Cycle(self.ledger, self.engine)
+        self.devices = DeviceState(self.informer, self.pods, self.ledger, self.engine.listers)
         self.feed = LedgerFeed(
-            self.ledger, self.nodes, self.pods, self.scheduler_names, self.gangs_from_owners
+            self.ledger, self.nodes, self.pods, self.devices, self.scheduler_names, self.gangs_from_owners
         )
         self.informer(NAMESPACES).subscribe(self._on_namespace)
         self.unbound = unbound_pods(self.pods, self.scheduler_names)

@@ -12,6 +12,7 @@ from moorage.api.k8s.disruptions import DISRUPTION_BUDGETS, DisruptionBudget
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.k8s.quotas import QUOTAS, Quota
+from moorage.api.k8s.resource_claims import RESOURCE_CLAIMS
 from moorage.api.operators.gangs import GROUP_KINDS, KUBERNETES_GROUPS, POD_GROUPS, VOLCANO_GROUPS
 from moorage.api.operators.owners import GANG_JOBS, OWNER_KINDS, GangJob
 from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES, TOPOLOGIES, TOPOLOGY_DEFINITION
@@ -67,6 +68,8 @@ class SchedulingComponent(Component):
         ),
         Rule(KUBERNETES_GROUPS[0].group, ("podgroups/status",), ("patch",)),
         Rule("", ("pods/status", "persistentvolumes", "persistentvolumeclaims", "nodes"), ("patch",)),
+        Rule(RESOURCE_CLAIMS.group, ("resourceclaims",), ("create", "patch", "delete")),
+        Rule(RESOURCE_CLAIMS.group, ("resourceclaims/status", "resourceclaims/binding"), ("patch",)),
         Rule(POLICIES.group, (POLICIES.plural,), ("get", "list", "watch", "patch"), (FENCE,)),
         Rule(CONFIGURATIONS.group, (CONFIGURATIONS.plural,), ("get", "patch"), (WEBHOOK,)),
         Rule("", (SECRETS.plural,), ("get", "patch"), (WEBHOOK,), own_namespace=True),

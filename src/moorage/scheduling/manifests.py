@@ -7,6 +7,7 @@ from moorage.api.crd import KEPT_BY_HELM, Manifest
 from moorage.api.hami import mig
 from moorage.api.hami.vendors import VENDORS
 from moorage.api.k8s.pods import EPOCH
+from moorage.api.k8s.resource_claims import FIELD_MANAGER_PREFIX, RESOURCE_CLAIMS
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE
 from moorage.api.operators.gangs import pod_group_definition
 from moorage.api.v1alpha1 import handover
@@ -23,6 +24,7 @@ FENCE = "moorage-fence"
 REPAIR_GROUP = f"{GROUP}:allocators"
 
 _BINDINGS = (("CREATE", "pods/binding"), ("CREATE", "bindings"))
+_ALLOCATIONS = ("UPDATE", f"{RESOURCE_CLAIMS.plural}/status.{RESOURCE_CLAIMS.group}")
 _OF_THE_PLUGIN = [hami.BIND_PHASE, mig.ALLOCATIONS, *(vendor.to_allocate for vendor in VENDORS)]
 _OF_EVERY_VENDOR = [hami.ASSIGNED_NODE, hami.ASSIGNED_TIME, hami.BIND_TIME, hami.BIND_PHASE]
 _GUARDED = [
@@ -30,6 +32,7 @@ _GUARDED = [
     *(*_OF_THE_PLUGIN, *(vendor.allocated for vendor in VENDORS)),
 ]
 NOTES = "object.metadata.?annotations.orValue({})"
+FIELD_MANAGER = "request.options.?fieldManager.orValue('')"
 _OLD_NOTES = "(oldObject == null ? {} : oldObject.metadata.?annotations.orValue({}))"
 
 
@@ -101,16 +104,20 @@ def _fence() -> list[Manifest]:
     """As installed it refuses every write with an epoch. The leader adds a condition that exempts its own.
 
     That condition is in no manifest, so an upgrade leaves it alone. The writes are those that take room or
-    may reboot a node, and that no version can guard: Bindings, new slots and stage Jobs. Others may restore
-    an object with the epoch that made it.
+    may reboot a node, and that no version can guard: Bindings, allocations of ResourceClaims, new slots and
+    stage Jobs. Others may restore an object with the epoch that made it.
     """
     binding = f"'{EPOCH}' in {NOTES} || {NOTES}.exists(k, k.startsWith('{GROUP}/'))"
     other = f"'{EPOCH}' in {NOTES} && request.userInfo.username == '{user_of(CONTROLLER)}'"
-    ours = f"request.kind.kind == 'Binding' ? ({binding}) : ({other})"
+    allocation = f"{FIELD_MANAGER}.startsWith('{FIELD_MANAGER_PREFIX}')"
+    ours = (
+        f"request.kind.kind == 'Binding' ? ({binding})"
+        f" : request.kind.kind == '{RESOURCE_CLAIMS.name}' ? {allocation} : ({other})"
+    )
     created = (*(f"{kind.plural}.{GROUP}" for kind in (CHANGES, RESERVATIONS)), "jobs.batch")
     return policy(
         FENCE,
-        (*_BINDINGS, *(("CREATE", resource) for resource in created)),
+        (*_BINDINGS, *(("CREATE", resource) for resource in created), _ALLOCATIONS),
         matchConditions=[{"name": "from-moorage", "expression": ours}],
         validations=[{"expression": "false", "message": "the write is not from Moorage's current leader"}],
     )

@@ -20,6 +20,8 @@ class WebhookSettings(Section):
     """Where the API server calls, if not at the install's Service."""
     all_namespaces: bool = True
     take_over: tuple[str, ...] = ("default-scheduler", "hami-scheduler")
+    take_over_claims: bool = True
+    """Whether a pod is taken over for its ResourceClaims alone, so that one scheduler allocates each pool."""
     scheduler_name: str = ""
     """Given to the pods that are taken over. Default: the first of `schedulerNames`."""
     runtime_class_name: str = ""
@@ -38,6 +40,8 @@ class SchedulingSettings(ComponentSection):
     scheduler_names: Annotated[tuple[str, ...], Meta(min_length=1)] = (SCHEDULER_NAME,)
     binds_in_flight: Annotated[int, Meta(ge=1, le=1024)] = 48
     volume_timeout_seconds: Annotated[float, Meta(gt=0)] = 600
+    device_timeout_seconds: Annotated[float, Meta(gt=0)] = 600
+    """How long a DRA driver may take to meet a device's binding conditions."""
     default_gpu_count: Annotated[int, Meta(ge=0, le=64)] = 1
     default_memory_mib: Annotated[int, Meta(ge=0, lt=2**20)] = 0
     default_cores: Annotated[int, Meta(ge=0, le=100)] = 0

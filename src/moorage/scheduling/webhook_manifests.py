@@ -3,7 +3,8 @@
 - `pods` does the work, and fails open. So an install whose controllers never start blocks no pod.
 - `enforce` fails closed, for the pods that `pods` has left as they were. It is installed with no rules, and
   so matches nothing until a controller has seen `probe` answered and has written them. They are in no
-  manifest, so an upgrade leaves them alone.
+  manifest, so an upgrade leaves them alone. It leaves out pods that have only ResourceClaims: kube-scheduler
+  can place those, and the claim may be for a network card.
 - `probe` matches only a dry run that is made to find out whether the API server reaches the webhook.
 - `evictions` puts off others' evictions of a function's instance until it is replaced. It fails open.
 """
@@ -56,7 +57,8 @@ def webhook_configuration() -> Manifest:
     )
     hooks = [
         # Where a firewall drops the call, each GPU pod waits this long.
-        _pod_hook(f"pods.{GROUP}") | {"failurePolicy": "Ignore", "timeoutSeconds": 3, "rules": [POD_RULE]},
+        _pod_hook(f"pods.{GROUP}", with_claims=True)
+        | {"failurePolicy": "Ignore", "timeoutSeconds": 3, "rules": [POD_RULE]},
         _pod_hook(ENFORCING_HOOK, {"name": "not-yet-admitted", "expression": not_yet_admitted}),
         _probe_hook(),
         When("functions.enabled", _eviction_hook()),
@@ -79,7 +81,7 @@ def _hook(name: str) -> Manifest:
     }
 
 
-def _pod_hook(name: str, *conditions: Manifest) -> Manifest:
+def _pod_hook(name: str, *conditions: Manifest, with_claims: bool = False) -> Manifest:
     def unless_ignored(*more: Template) -> Manifest:
         return {"matchExpressions": [*(_label(key, "NotIn", "ignore") for key in IGNORE_LABELS), *more]}
 
@@ -93,6 +95,11 @@ def _pod_hook(name: str, *conditions: Manifest) -> Manifest:
         f".exists(notes, notes.exists(k, k in {gang_keys}))"
     )
     wanted = Text(f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang})", "scheduling.gangsFromOwners")
+    if with_claims:
+        wanted = Text(
+            f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang}) || (%s && has(object.spec.resourceClaims))",
+            *("scheduling.gangsFromOwners", "scheduling.webhook.takeOverClaims"),
+        )
     ours = Text(
         "object.spec.schedulerName in %s + %s + [%s]",
         *("scheduling.schedulerNames", "scheduling.webhook.takeOver", "scheduling.webhook.schedulerName"),

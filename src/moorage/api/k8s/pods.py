@@ -169,6 +169,13 @@ class Volume(Wire):
     vsphere_volume: Present | None = None
 
 
+class PodResourceClaim(Wire):
+    """In a pod's spec it has no claim name if a template is to make the claim."""
+
+    name: str
+    resource_claim_name: str = ""
+
+
 class PodSpec(Wire):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -186,7 +193,7 @@ class PodSpec(Wire):
     resources: Resources | None = None
     overhead: dict[str, str] | None = None
     scheduling_gates: tuple[Named, ...] = ()
-    resource_claims: tuple[Named, ...] = ()
+    resource_claims: tuple[PodResourceClaim, ...] = ()
     workload_ref: Present | None = None
     scheduling_group: SchedulingGroup | None = None
     active_deadline_seconds: _Int64 | None = None
@@ -208,6 +215,17 @@ class ContainerStatus(Wire):
     resources: Resources | None = None
 
 
+class RequestMapping(Wire):
+    container_name: str
+    resource_name: str
+    request_name: str
+
+
+class ExtendedResourceClaimStatus(Wire):
+    resource_claim_name: str
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class PodStatus(Wire):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
@@ -216,6 +234,8 @@ class PodStatus(Wire):
     pod_ip: str = msgspec.field(name="podIP", default="")
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[PodResourceClaim, ...] = ()
+    extended_resource_claim_status: ExtendedResourceClaimStatus | None = None
 
 
 class Pod(Object):
@@ -239,6 +259,12 @@ class Pod(Object):
     def all_containers(self) -> tuple[Container, ...]:
         """Init containers first: the order in which allocations are written."""
         return self.spec.init_containers + self.spec.containers
+
+    @property
+    def resources_by_claim(self) -> set[str]:
+        """The extended resources that it gets from a DRA driver, and not from a device plugin."""
+        status = self.status.extended_resource_claim_status
+        return {mapping.resource_name for mapping in status.request_mappings} if status else set()
 
     @property
     def initialized(self) -> bool:

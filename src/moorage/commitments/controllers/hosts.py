@@ -82,7 +82,7 @@ class HostController:
             return False
         if old:
             return (old.amounts, old.parent, old.preemptibility) == (new.amounts, None, new.preemptibility)
-        pod = self._runtime.pods.get(str(new.owner))
+        pod = self._runtime.pods.get(new.pod_key)
         return pod is not None and not pod.spec.node_name
 
     async def _reconcile(self, host: str) -> Requeue | None:
@@ -115,7 +115,7 @@ class HostController:
         return Requeue(again_at)
 
     def _bound_pod(self, claim: Claim) -> Pod | None:
-        pod = self._runtime.pods.get(str(claim.owner)) if claim.pod_info else None
+        pod = self._runtime.pods.get(claim.pod_key) if claim.pod_info else None
         return pod if pod and (pod.metadata.uid, pod.spec.node_name) == (claim.id, claim.host) else None
 
     async def _reclaim(self, notice: Notice) -> None:

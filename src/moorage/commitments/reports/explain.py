@@ -8,10 +8,12 @@ from moorage.api.meta import moment
 from moorage.commitments.state import CommitmentsState
 from moorage.errors import InputError
 from moorage.ledger.claims import Claim, Preemptibility
+from moorage.placement.devices.reader import DeviceReader
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.requests import Request
 from moorage.placement.reservations.owners import place_in_slots
-from moorage.placement.sources.pods import pod_request, slot_name
+from moorage.placement.sources.card_requests import GpuDefaults
+from moorage.placement.sources.pods import slot_name
 
 _SHOWN_SLOTS = 3
 
@@ -43,8 +45,10 @@ def _placed(state: CommitmentsState, claim: Claim) -> Iterator[str]:
 
 def _waiting(state: CommitmentsState, pod: Pod) -> Iterator[str]:
     ledger = state.ledger
+    listers = state.engine.listers
     try:
-        team, request = ledger.teams.of(pod.metadata.namespace), pod_request(pod)
+        team = ledger.teams.of(pod.metadata.namespace)
+        request = DeviceReader(ledger, listers.columns, listers.devices).request(pod, GpuDefaults())
     except InputError as error:
         if ledger.teams.find(pod.metadata.namespace) is None:
             yield f"It can draw on no slot: {error}"

@@ -33,7 +33,7 @@ def versions_affected(ledger: Ledger, state: FunctionsState, change: Change) -> 
     claim = change.new or change.old
     if (claim is None or claim.block) and (host_state := ledger.host_state(change.host)):
         for held in host_state.claims.values():
-            if (pod := state.pods.get(str(held.owner))) and VERSION_ID in pod.metadata.labels:
+            if (pod := state.pods.get(held.pod_key)) and VERSION_ID in pod.metadata.labels:
                 yield pod.metadata.labels[VERSION_ID]
 
 

@@ -13,9 +13,14 @@ from moorage.placement.framework.pipeline import PipelineRun, existing
 from moorage.placement.framework.steps import FilterMask
 from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.model.requests import Request
-from moorage.placement.plugins.host_fit import cards_for, shortages
+from moorage.placement.plugins.host_fit import cards_and_devices, shortages
 
-_ABOUT_THE_NODE = (Reason.NODE_INSUFFICIENT_DEVICE, Reason.CARDS_UNAVAILABLE, Reason.NODE_CLOSED)
+_ABOUT_THE_NODE = (
+    Reason.NODE_INSUFFICIENT_DEVICE,
+    Reason.NO_MATCHING_DEVICE,
+    Reason.CARDS_UNAVAILABLE,
+    Reason.NODE_CLOSED,
+)
 
 
 class Obstacle(msgspec.Struct):
@@ -64,7 +69,7 @@ def _rejections(run: PipelineRun, steps: list[FilterMask], host_state: HostState
     yield from run.rejections(host_state)
     used = cycle_state.used(host_state)
     yield from shortages(cycle_state, host_state, used)
-    if isinstance(cards := cards_for(cycle_state, host_state, used, ()), Rejection):
+    if isinstance(cards := cards_and_devices(cycle_state, host_state, used, ()), Rejection):
         yield cards
 
 

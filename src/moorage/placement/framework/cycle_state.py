@@ -9,6 +9,7 @@ from moorage.api.v1alpha1.defrag import Goal
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import LedgerView
+from moorage.placement.listers.devices import Devices
 from moorage.placement.listers.disruptions import Disruptions
 from moorage.placement.listers.quotas import Quotas
 from moorage.placement.listers.storage import Storage, VolumeNeeds
@@ -27,6 +28,7 @@ class Listers:
     packer: Packer = field(default_factory=Packer)
     columns: Columns = field(default_factory=Columns)
     storage: Storage = field(default_factory=Storage)
+    devices: Devices = field(default_factory=Devices)
     quotas: Quotas = field(default_factory=Quotas)
     disruptions: Disruptions = field(default_factory=Disruptions)
     movers: dict[str, Goal] = field(default_factory=dict)
@@ -54,6 +56,7 @@ class CycleState:
     __slots__ = (
         "_ranking",
         "_volumes",
+        "device_tries",
         "generations",
         "listers",
         "request",
@@ -77,6 +80,8 @@ class CycleState:
         self.generations = view.generations
         self.window = request.window(view.now)
         self.reserved = reserved.against(self.window)
+        self.device_tries = 0
+        """How many devices the allocator has tried for this request, on all hosts together."""
         self._ranking: Ranking | None = None
         self._volumes: VolumeNeeds | None = None
 

@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 def batch_key(request: Request) -> Hashable:
     nodes = (request.tolerations, request.node_selector, request.node_affinity)
-    return shape_of(request), request.evictable, request.seconds, nodes
+    return shape_of(request), request.devices, request.evictable, request.seconds, nodes
 
 
 def batches_of(requests: Iterable[Request]) -> list[Batch]:

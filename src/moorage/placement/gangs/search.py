@@ -228,7 +228,7 @@ class Search:
         requests = [self._request(same[0]) for same in self._left]
         copies: list[Counts] = [self._room.most(request) for request in requests]
         self._host_classes = np.arange(len(copies[0]))
-        if any(request.pod_info and request.pod_info.volume_claims for request in requests):
+        if any(one.devices or (one.pod_info and one.pod_info.volume_claims) for one in requests):
             return
         labels = self._labels_that_matter(requests)
         minds_pods = any(hard_terms(one) or (one.pod_info and one.pod_info.ports) for one in requests)

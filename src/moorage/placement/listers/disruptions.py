@@ -47,7 +47,7 @@ class Disruptions:
         in_namespace = self._budgets.get(victim.owner.namespace)
         if not in_namespace or victim.pod_info is None:
             return True
-        pod = self._pods.get(str(victim.owner))
+        pod = self._pods.get(victim.pod_key)
         if pod and pod.status.phase == "Pending":
             return True
         labels = dict(victim.pod_info.labels)

@@ -7,6 +7,7 @@ from moorage.api import hami
 from moorage.ledger.amounts import Amounts
 from moorage.ledger.claims import Claim, Owner, Preemptibility, Window
 from moorage.ledger.hosts import Host
+from moorage.placement.model.device_requests import Allocation
 from moorage.placement.model.requests import CardPolicy, Request
 
 Grants = tuple[tuple[hami.Grant, ...], ...]
@@ -19,6 +20,8 @@ class Placement(NamedTuple):
     grants: Grants
     amounts: Amounts
     parent: str | None
+    allocations: tuple[Allocation, ...]
+    """For the pod's ResourceClaims that had none. `amounts` has their devices."""
     window: Window
     candidates: int
     """How many hosts passed the filter masks."""
@@ -43,6 +46,7 @@ class Placement(NamedTuple):
             pod_info=request.pod_info,
             needs_idle_cards=CardPolicy.MUTEX in request.rules.policies,
             started=self.window.start if request.pod_info else 0.0,
+            devices=tuple(allocation.held for allocation in self.allocations),
         )
 
     def allocation(self, containers: int) -> hami.Allocation:

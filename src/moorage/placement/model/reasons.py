@@ -63,6 +63,17 @@ class Reason(StrEnum):
     CARD_MIG_INFEASIBLE = "CardMigTopologyInfeasible"
     QUOTA = "ResourceQuotaNotFit"
     HANDOVER = "HandoverMismatch"
+    CARD_BY_CLAIM_ONLY = "CardByClaimOnly"
+    CARDS_PUBLISHED_TWICE = "CardsPublishedTwice"
+    NO_MATCHING_DEVICE = "NoMatchingDevice"
+    DEVICES_IN_USE = "DevicesInUse"
+    DEVICE_TAINTED = "DeviceTainted"
+    DEVICE_CAPACITY = "DeviceCapacityNotFit"
+    DEVICE_CONSTRAINT = "DeviceConstraintNotMet"
+    DEVICE_POOL_UNUSABLE = "DevicePoolUnusable"
+    DEVICE_SELECTOR = "DeviceSelectorFailed"
+    DEVICE_SEARCH_LIMIT = "DeviceSearchLimitReached"
+    CLAIM_ELSEWHERE = "ClaimAllocatedElsewhere"
 
 
 ABOUT_OTHER_PODS = frozenset(
@@ -77,7 +88,7 @@ ABOUT_OTHER_PODS = frozenset(
 ABOUT_THE_TEAM = frozenset(
     {Reason.TEAM_LIMIT, Reason.TEAM_QUOTA, Reason.TEAM_BUDGET, Reason.TEAM_AMBIGUOUS, Reason.TEAM_UNREADABLE}
 )
-NOT_ABOUT_ROOM = ABOUT_THE_TEAM | {Reason.QUOTA}
+NOT_ABOUT_ROOM = ABOUT_THE_TEAM | {Reason.QUOTA, Reason.DEVICE_SELECTOR}
 """Neither another node nor more room would help."""
 
 

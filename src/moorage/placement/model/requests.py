@@ -11,7 +11,8 @@ from moorage.api.k8s.selectors import NodeSelector, Selector
 from moorage.api.models import is_model
 from moorage.ledger.amounts import Share
 from moorage.ledger.claims import PodInfo, PodTerm, Window
-from moorage.ledger.hosts import Card
+from moorage.ledger.hosts import PARTITIONED, WHOLE_ONLY, Card
+from moorage.placement.model.device_requests import DeviceNeeds
 
 
 class NodePolicy(StrEnum):
@@ -49,10 +50,16 @@ class CardRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     position: int = 0
     """The container's place in the pod, init containers first."""
     role: Role = Role.APP
+    by_claim: bool = False
+    """It only sums up a ResourceClaim's request: the least that it could take. The allocator chooses."""
 
     @property
     def whole(self) -> bool:
         return not self.memory_mib and self.memory_percent == 100 and self.cores == 100
+
+    def suits_mode_of(self, card: Card, *, counted: bool) -> bool:
+        """False for a share of a card that its node gives only whole, or only as claims cut it up."""
+        return self.whole or self.by_claim or not (counted or card.mode in (WHOLE_ONLY, PARTITIONED))
 
     def memory_on(self, card: Card) -> int:
         # A container reads a limit of 0 MiB as no limit.
@@ -155,6 +162,17 @@ class Request(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     spreads: tuple[Spread, ...] = ()
     owned_claims: tuple[tuple[str, str], ...] = ()
     """Ephemeral volume claims, each with the UID of the pod that must own it."""
+    devices: DeviceNeeds | None = None
+
+    @property
+    def may_take_cards(self) -> bool:
+        """A claim may get cards although nothing can be said of them beforehand."""
+        return bool(self.card_requests or self.devices)
+
+    @property
+    def container_card_requests(self) -> tuple[CardRequest, ...]:
+        """Those that containers make by their limits."""
+        return () if self.card_requests and self.card_requests[0].by_claim else self.card_requests
 
     def window(self, now: float) -> Window:
         start = max(self.start, now)

@@ -75,7 +75,9 @@ class CardTypes:
         def need(card: Card, counted: bool) -> int:
             if not models.accepts(card):
                 return -kernel.WRONG_MODEL
-            return -kernel.WHOLE_ONLY if counted and not card_request.whole else card_request.memory_on(card)
+            if not card_request.suits_mode_of(card, counted=counted):
+                return -kernel.WHOLE_ONLY
+            return card_request.memory_on(card)
 
         return [card_request.count, card_request.cores, *(need(*sample) for sample in self._samples)]
 

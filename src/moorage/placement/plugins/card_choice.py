@@ -51,7 +51,9 @@ def card_refusal(
         return Reason.CARD_CORDONED
     if not rules.models.accepts(card):
         return Reason.CARD_TYPE_MISMATCH
-    if counted and not card_request.whole:
+    if card.by_claim_only and not card_request.by_claim:
+        return Reason.CARD_BY_CLAIM_ONLY
+    if not card_request.suits_mode_of(card, counted=counted):
         return Reason.WHOLE_CARDS_ONLY
     if rules.use_ids or rules.avoid_ids:
         unlisted = bool(rules.use_ids) and card.id not in rules.use_ids
@@ -320,7 +322,8 @@ _FIXES = {
     Reason.CARD_CORDONED: f"take the cards out of the node's {hami.CARD_CORDON} annotation",
     Reason.CARD_TYPE_MISMATCH: f"change {hami.USE_MODELS}, {hami.AVOID_MODELS}, {hami.MODES} or {GPU_MODEL}",
     Reason.CARD_UUID_MISMATCH: f"change {hami.USE_CARDS} or {hami.AVOID_CARDS}",
-    Reason.WHOLE_CARDS_ONLY: f"ask for {hami.GPU} alone: NVIDIA's stock plugin cannot share a card",
+    Reason.WHOLE_CARDS_ONLY: f"ask for {hami.GPU} alone: the node's plugin or driver cannot share a card",
+    Reason.CARD_BY_CLAIM_ONLY: "ask by a ResourceClaim: the node's device plugin does not have these cards",
     Reason.NUMA_NOT_FIT: f"remove {hami.NUMA_BIND}, or ask for fewer cards",
     Reason.CARD_TIME_SLICING_EXHAUSTED: _WAIT,
     Reason.EXCLUSIVE_CONFLICT: _WAIT,

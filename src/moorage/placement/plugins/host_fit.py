@@ -10,17 +10,18 @@ from moorage.api import quantity
 from moorage.ledger.amounts import CPU, MEMORY, PODS, Amounts
 from moorage.ledger.claims import Window
 from moorage.ledger.host_state import HostState
-from moorage.ledger.hosts import Host
+from moorage.ledger.hosts import Handover, Host
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.framework.steps import FilterMask, Weigher
 from moorage.placement.model.columns import Mask, Scores
+from moorage.placement.model.device_requests import Allocation
 from moorage.placement.model.placement import Grants
 from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.model.requests import CardPolicy, CardRules, NodePolicy
 from moorage.placement.model.reserved_room import NOTHING_RESERVED
 from moorage.placement.packing import kernel
 from moorage.placement.packing.table import CapacityView
-from moorage.placement.plugins import resource_quotas, slot_groups, team_limits
+from moorage.placement.plugins import devices, resource_quotas, slot_groups, team_limits
 from moorage.placement.plugins.card_choice import SHARE_REASONS, Misfit, choose_cards, misfit_rejection
 from moorage.placement.sources.effective_requests import granted, peak
 from moorage.placement.sources.node_kinds import handover_rejection
@@ -44,10 +45,16 @@ class Fit(NamedTuple):
     grants: Grants
     amounts: Amounts
     parent: str | None = None
+    allocations: tuple[Allocation, ...] = ()
 
 
 _OUTSIDE = Rejection(
     Reason.OUTSIDE_PARENT, "its reservation has no room for it here", "enlarge the reservation"
+)
+_PUBLISHED_TWICE = Rejection(
+    Reason.CARDS_PUBLISHED_TWICE,
+    "ResourceClaims hold some of its cards, and NVIDIA's stock plugin could hand out the same ones",
+    "run either that plugin or the DRA driver on a node",
 )
 
 
@@ -57,6 +64,9 @@ def fit_masks(cycle_state: CycleState) -> Iterator[FilterMask]:
     if request.parent:
         roomy = slot_groups.idle_cards(cycle_state) >= slot_groups.cards_needed_inside(request)
         yield FilterMask(roomy, Reason.OUTSIDE_PARENT, lambda _: None)
+
+    if request.devices:
+        yield from devices.device_masks(cycle_state)
 
     def reasons(refused: Mask) -> dict[Reason, int]:
         # A node whose registration cannot be read has no cards for the kernel to find fault with.
@@ -135,15 +145,19 @@ def fit(
     used = cycle_state.used(host_state)
     if rejection := next(shortages(cycle_state, host_state, used), None):
         return rejection
-    return _fitted(cycle_state, host_state, cards_for(cycle_state, host_state, used, preferred_cards))
+    return _fitted(cycle_state, host_state, used, preferred_cards)
 
 
-def _fitted(cycle_state: CycleState, host_state: HostState, grants: Grants | Rejection) -> Fit | Rejection:
-    if isinstance(grants, Rejection):
-        return grants
-    amounts = _charge(cycle_state, host_state.host, grants)
-    amounts.resources.update(cycle_state.request.resources)
-    return team_limits.on(cycle_state, host_state.host, amounts) or Fit(grants, amounts)
+def _fitted(
+    cycle_state: CycleState, host_state: HostState, used: Amounts, preferred_cards: Collection[int]
+) -> Fit | Rejection:
+    found = cards_and_devices(cycle_state, host_state, used, preferred_cards)
+    if isinstance(found, Rejection):
+        return found
+    found.amounts.resources.update(cycle_state.request.resources)
+    if cycle_state.request.devices:
+        found.amounts.resources.update(devices.from_plugins(cycle_state, host_state))
+    return team_limits.on(cycle_state, host_state.host, found.amounts) or found
 
 
 def _fit_inside(cycle_state: CycleState, host_state: HostState, parent: str) -> Fit | Rejection:
@@ -165,7 +179,7 @@ def _fit_inside(cycle_state: CycleState, host_state: HostState, parent: str) -> 
         ]
         if not (request.overflow or host_state.host.counted):
             used = slot_groups.confined(host_state, used, idle, own)
-        outcome = _fitted(cycle_state, host_state, cards_for(cycle_state, host_state, used, own))
+        outcome = _fitted(cycle_state, host_state, used, own)
         if isinstance(outcome, Fit):
             ending = [hold for hold in holds if hold.window.end == end]
             if home := slot_groups.home(host_state, outcome.amounts, ending, idle, overflow=request.overflow):
@@ -183,7 +197,8 @@ def shortages(
         window or cycle_state.window, cycle_state.view.now, wants_cards=bool(request.card_requests)
     ):
         yield Rejection(Reason.NODE_CLOSED, block.message, "resolve that, or wait until it ends")
-    for name, wanted in request.resources:
+    from_plugins = devices.from_plugins(cycle_state, host_state) if request.devices else ()
+    for name, wanted in (*request.resources, *from_plugins):
         free = max(host.resources.get(name, 0) - used.resources.get(name, 0), 0)
         if wanted > free:
             fix = f"ask for {name}: {quantity.show(name, free)} or less"
@@ -194,27 +209,66 @@ def shortages(
             )
 
 
-def cards_for(
+def cards_and_devices(
+    cycle_state: CycleState, host_state: HostState, used: Amounts, preferred_cards: Collection[int]
+) -> Fit | Rejection:
+    """The amounts are only theirs."""
+    request, host = cycle_state.request, host_state.host
+    grants = _cards_for(cycle_state, host_state, used, preferred_cards)
+    if isinstance(grants, Rejection):
+        return grants
+    # A hold needs no claim: it only keeps the cards for pods that will have one.
+    by_claim = bool(grants) and host.handover is Handover.DRA and request.running
+    found = Fit(grants, Amounts() if by_claim else _charge(cycle_state, host, grants))
+    if request.devices or by_claim:
+        chosen = {grant.card for cards in grants for grant in cards} if by_claim else set()
+        preferred = chosen or {host.cards[index].id for index in preferred_cards}
+        allocated = _with_devices(cycle_state, host_state, used, found, preferred)
+        if isinstance(allocated, Rejection):
+            return allocated
+        found = allocated
+    if cycle_state.listers.quotas.by_namespace:
+        return resource_quotas.on(cycle_state, host, found.amounts) or found
+    return found
+
+
+def _cards_for(
     cycle_state: CycleState, host_state: HostState, used: Amounts, preferred_cards: Collection[int]
 ) -> Grants | Rejection:
+    """For the containers that ask by their limits."""
     request, host = cycle_state.request, host_state.host
-    if not request.card_requests:
+    card_requests = request.container_card_requests
+    if not card_requests:
         return ()
     if host.card_fault:
         return Rejection(Reason.CARDS_UNAVAILABLE, host.card_fault, "repair the node")
     if rejection := handover_rejection(host, request.rules.injection_mode):
         return rejection
+    if host.pools and host.counted and any(c.id in used.cards and not c.by_claim_only for c in host.cards):
+        return _PUBLISHED_TWICE
     use, rules = host_state.card_use(used), _rules(cycle_state)
-    grants = choose_cards(host, use, request.card_requests, rules, preferred_cards, used.resources)
-    if isinstance(grants, Misfit):
-        return misfit_rejection(host, grants, rules)
-    if not cycle_state.listers.quotas.by_namespace:
-        return grants
-    return resource_quotas.on(cycle_state, host, _charge(cycle_state, host, grants)) or grants
+    grants = choose_cards(host, use, card_requests, rules, preferred_cards, used.resources)
+    return misfit_rejection(host, grants, rules) if isinstance(grants, Misfit) else grants
+
+
+def _with_devices(
+    cycle_state: CycleState, host_state: HostState, used: Amounts, found: Fit, preferred_cards: set[str]
+) -> Fit | Rejection:
+    if found.amounts.card_count:
+        used = Amounts.sum((used, found.amounts))
+    allocations = devices.allocate(cycle_state, host_state, used, preferred_cards)
+    if isinstance(allocations, Rejection):
+        return allocations
+    for allocation in allocations:
+        found.amounts.add(allocation.held.amounts)
+    grants = found.grants
+    if grants and host_state.host.handover is Handover.DRA:
+        grants = devices.container_grants(cycle_state.request, allocations)
+    return Fit(grants, found.amounts, allocations=allocations)
 
 
 def _charge(cycle_state: CycleState, host: Host, grants: Grants) -> Amounts:
-    pairs = zip(cycle_state.request.card_requests, grants, strict=True)
+    pairs = zip(cycle_state.request.container_card_requests, grants, strict=True)
     return peak((card_request.role, granted(cards, counted=host.counted)) for card_request, cards in pairs)
 
 
@@ -233,7 +287,11 @@ def _packing(cycle_state: CycleState, _: Mask) -> Scores:
         # The fullest holds first, which keeps the others whole for a larger pod.
         return np.asarray(1 / (2 + slot_groups.idle_cards(cycle_state).clip(0)), np.float64)
     scores = cycle_state.ranking.scores
-    return scores if _mig_hosts(cycle_state) is None else np.maximum(scores, 0)
+    if _mig_hosts(cycle_state) is not None:
+        scores = np.maximum(scores, 0)
+    # An earlier alternative of a claim outweighs any difference in packing.
+    steps = devices.preference(cycle_state) if cycle_state.request.devices else None
+    return scores if steps is None else (steps + scores.clip(0, 0.999)) / (steps.max() + 1)
 
 
 PACKING = Weigher("packing", _packing)

@@ -41,6 +41,8 @@ def at_admission(cycle_state: CycleState) -> Rejection | None:
 
 def on(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | None:
     """The exact check, once the cards are chosen."""
+    if not amounts.card_count:
+        return None
     for limit in _limits(cycle_state):
         if rejection := _over(cycle_state, limit, limit.charge(host, amounts)):
             return rejection
@@ -50,7 +52,7 @@ def on(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | Non
 def _limits(cycle_state: CycleState) -> Iterator[Limit]:
     pod_info = cycle_state.request.pod_info
     rules = cycle_state.request.rules
-    if pod_info is None or not cycle_state.request.card_requests:
+    if pod_info is None or not cycle_state.request.may_take_cards:
         return
     for limits in cycle_state.listers.quotas.by_namespace.get(pod_info.namespace, {}).values():
         for limit in limits:
@@ -76,7 +78,7 @@ def used_of(cycle_state: CycleState, limit: Limit) -> int:
     def held(host: Host, claim: Claim) -> int:
         if claim.owner.namespace != meta.namespace or not claim.running:
             return 0
-        in_scope = cycle_state.listers.quotas.counts(limit.quota, str(claim.owner))
+        in_scope = cycle_state.listers.quotas.counts(limit.quota, claim.pod_key)
         return limit.charge(host, claim.amounts) if in_scope else 0
 
     # A quota's scopes cannot be changed, so its UID stands for them.

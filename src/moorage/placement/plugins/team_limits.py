@@ -65,7 +65,7 @@ def must_stay_in_quota(teams: Teams, request: Request) -> bool:
 
 def restricted_team(cycle_state: CycleState) -> str | None:
     request, teams = cycle_state.request, cycle_state.view.teams
-    if not (request.pod_info and request.card_requests) or (request.parent and not request.overflow):
+    if not (request.pod_info and request.may_take_cards) or (request.parent and not request.overflow):
         return None
     team = teams.find(request.pod_info.namespace)
     if team and (teams.restricts(team, cycle_state.view.now) or must_stay_in_quota(teams, request)):
@@ -152,7 +152,7 @@ def _limit_reached(cycle_state: CycleState, own: str, limit: Limit, asked: int) 
 def on(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | None:
     """The exact check, once the cards are chosen."""
     team = restricted_team(cycle_state)
-    return over(cycle_state, team, by_model(host, amounts)) if team else None
+    return over(cycle_state, team, by_model(host, amounts)) if team and amounts.card_count else None
 
 
 def within_limit(teams: Teams, team: str, wanted: int) -> bool:

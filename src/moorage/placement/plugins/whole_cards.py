@@ -12,7 +12,7 @@ def off_instances(cycle_state: CycleState) -> Request:
     """The request, narrowed if some node that it may use has enough real cards, free or not."""
     request = cycle_state.request
     rules = request.rules
-    card_requests = request.card_requests
+    card_requests = request.container_card_requests
     # A slot is the team's own, whatever it is made of.
     if not (request.running and card_requests) or request.parent or rules.use_ids:
         return request

@@ -22,6 +22,7 @@ from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import ABOUT_OTHER_PODS, Refusal
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import ReservedRoom
+from moorage.placement.plugins.devices import could_ever_fit
 from moorage.placement.plugins.node_affinity import selected, tolerated
 from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import restricted_team
@@ -69,6 +70,8 @@ class VictimSearch:
         cycle_state = self._engine.cycle_state(view, request, reserved=reserved)
         bounds, serials = self._bounds.of(cycle_state, rule)
         possible = bounds.prices < math.inf
+        if request.devices:
+            possible &= could_ever_fit(cycle_state)
         if (hosts := rule.hosts(cycle_state)) is not None:
             possible &= hosts
         estimates = HostCosts(serials.copy(), bounds.levels.copy(), bounds.prices.copy())
@@ -132,7 +135,7 @@ class VictimSearch:
             view = cycle_state.view
             held = tuple(frozenset(view.held_by(above).items()) for above in view.teams.tree.line(team))
             limits = (namespace, view.teams.tree, held)
-        size = (request.resources, request.card_requests, request.rules)
+        size = (request.resources, request.card_requests, request.rules, request.devices)
         times = (request.start, request.seconds, request.evictable)
         key = (rule.key, cycle_state.reserved.key, rows, limits, size, times)
         return self._exact.get(key) or self._exact.put(key, HostCosts.unknown(rows))

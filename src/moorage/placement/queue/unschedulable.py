@@ -251,7 +251,7 @@ class UnschedulableTable:
 
 def size_of(request: Request) -> Hashable:
     """All that decides whether a request fits a host, but for how long it stays."""
-    return request.resources, request.card_requests, request.rules, request.evictable
+    return request.resources, request.card_requests, request.rules, request.devices, request.evictable
 
 
 def likeness_of(request: Request) -> Hashable:

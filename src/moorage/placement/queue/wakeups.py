@@ -131,6 +131,9 @@ class Wakeups:
         if not teams.restricts(team, self._ledger.now):
             return False
         cards = sum(card_request.count for request in requests for card_request in request.card_requests)
+        if any(request.devices for request in requests):
+            # Claims may take more than their summary.
+            return True
         reservations = self._backfill.reservations
         for limit in limits_of(teams, team):
             reserved = sum(one.micro_gpus for one in reservations if limit.team in teams.tree.line(one.team))
@@ -280,6 +283,6 @@ class Wakeups:
 
 
 def _namespace_that_holds_less(old: Claim | None, new: Claim | None) -> str | None:
-    if old is None or old.pod_info is None or (new is not None and new.amounts == old.amounts):
+    if old is None or not (old.pod_info or old.devices) or (new is not None and new.amounts == old.amounts):
         return None
-    return old.pod_info.namespace
+    return old.owner.namespace

@@ -35,6 +35,8 @@ def pod_allocation(pod: Pod, vendor: Vendor) -> hami.Allocation | None:
 
 
 def _held(pod: Pod, vendor: Vendor) -> Amounts:
+    if vendor.count in pod.resources_by_claim:
+        return Amounts()
     allocation, order = pod_allocation(pod, vendor), roles(pod)
     if allocation is None:
         counts = (card_count(container, vendor) for container in pod.all_containers)

@@ -15,7 +15,7 @@ from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1 import handover
 from moorage.api.v1alpha1.handover import AgentHandover, AgentState
 from moorage.errors import InputError, quoted
-from moorage.ledger.hosts import Card, Handover, Host
+from moorage.ledger.hosts import WHOLE_ONLY, Card, Handover, Host
 from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.model.requests import InjectionMode
 
@@ -117,10 +117,7 @@ class RegisteringNode(NodeKind):
         instances = hami.instances_in(allocation)
         if instances or mig.ALLOCATIONS in pod.metadata.annotations:
             annotations[mig.ALLOCATIONS] = mig.encode_instances(instances)
-        if injected:
-            for container, grants in zip(pod.all_containers, allocation, strict=True):
-                annotations |= handover.container_annotations(container.name, grants)
-        return annotations
+        return annotations | _for_injected_env(pod, allocation)
 
     def rejection(self, injection_mode: InjectionMode) -> Rejection | None:
         if injection_mode is not InjectionMode.UNCONFINED:
@@ -243,7 +240,7 @@ class StockNode(NodeKind):
         memory_mib = int(size) if size.isascii() and size.isdigit() and len(size) < 9 else 0
         model = _stock_model(node)
         cards = tuple(
-            Card(f"card-{index}", index, model, memory_mib or _NOMINAL_MEMORY_MIB, seats=1, mode="whole")
+            Card(f"card-{index}", index, model, memory_mib or _NOMINAL_MEMORY_MIB, seats=1, mode=WHOLE_ONLY)
             for index in range(min(_offered(node, NVIDIA), hami.MAX_CARDS_PER_NODE))
         )
         return NodeCards(cards, fault=_plugin_fault(node, NVIDIA))
@@ -251,8 +248,7 @@ class StockNode(NodeKind):
     def binding_annotations(
         self, pod: Pod, node: str, allocation: hami.Allocation, vendor: Vendor, now: float
     ) -> dict[str, str]:
-        # A manifest copied from a running pod brings that pod's allocation along, which must not count here.
-        return {hami.ASSIGNED_NODE: ""} if hami.ASSIGNED_NODE in pod.metadata.annotations else {}
+        return _without_copied_allocation(pod)
 
     def rejection(self, injection_mode: InjectionMode) -> Rejection | None:
         if injection_mode is not InjectionMode.ENV:
@@ -278,8 +274,22 @@ class PlainNode(NodeKind):
         return {}
 
 
+class DraNode(PlainNode):
+    """Has a DRA driver for its cards, and no device plugin. Its ResourceSlices show that, and not its Node.
+
+    A pod that asks for cards by its limits gets a ResourceClaim, which is the record of its allocation.
+    """
+
+    handover = Handover.DRA
+
+    def binding_annotations(
+        self, pod: Pod, node: str, allocation: hami.Allocation, vendor: Vendor, now: float
+    ) -> dict[str, str]:
+        return _without_copied_allocation(pod) | _for_injected_env(pod, allocation)
+
+
 KINDS = (CdiNode(), AgentNode(), EnvOnlyNode(), SimulatedNode(), HamiNode(), StockNode(), PlainNode())
-_BY_HANDOVER = {kind.handover: kind for kind in KINDS}
+_BY_HANDOVER = {kind.handover: kind for kind in (*KINDS, DraNode())}
 
 
 def recognise(node: Node) -> NodeKind:
@@ -298,6 +308,19 @@ def handover_rejection(host: Host, injection_mode: InjectionMode) -> Rejection |
         problem = "a container asks for a share with no count, so the kubelet would give it no card"
         return Rejection(Reason.HANDOVER, problem, f"add {hami.GPU}, or let the webhook see the pod")
     return kind_of(host).rejection(injection_mode)
+
+
+def _for_injected_env(pod: Pod, allocation: hami.Allocation) -> dict[str, str]:
+    annotations: dict[str, str] = {}
+    if handover.INJECTED in pod.metadata.annotations:
+        for container, grants in zip(pod.all_containers, allocation, strict=True):
+            annotations |= handover.container_annotations(container.name, grants)
+    return annotations
+
+
+def _without_copied_allocation(pod: Pod) -> dict[str, str]:
+    """A manifest copied from a running pod brings that pod's allocation along, which must not count."""
+    return {hami.ASSIGNED_NODE: ""} if hami.ASSIGNED_NODE in pod.metadata.annotations else {}
 
 
 def _first_label(node: Node, keys: tuple[str, ...]) -> str:

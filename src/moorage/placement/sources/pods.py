@@ -67,11 +67,19 @@ def pod_owner(pod: Pod) -> Owner:
     return Owner("Pod", pod.metadata.namespace, pod.metadata.name)
 
 
-def pod_request(pod: Pod, defaults: GpuDefaults = _NO_DEFAULTS, *, from_owners: bool = False) -> Request:
+def pod_request(
+    pod: Pod, defaults: GpuDefaults = _NO_DEFAULTS, *, from_owners: bool = False, claims_apart: bool = False
+) -> Request:
     """Raises InputError, naming the field, if the pod can be placed nowhere as it is written.
 
-    `from_owners` says whether its owner can make it a member of a gang.
+    `from_owners` says whether its owner can make it a member of a gang. With `claims_apart`, the caller sees
+    to its ResourceClaims, which are other objects.
     """
+    if pod.spec.resource_claims and not claims_apart:
+        raise UnsupportedError(
+            "spec.resourceClaims needs the API resource.k8s.io/v1, of Kubernetes 1.34 and later. "
+            f"Ask for {hami.GPU} instead, or use another scheduler for this pod."
+        )
     _refuse_unsupported(pod)
     spec, meta = pod.spec, pod.metadata
     affinity = spec.affinity or _NO_AFFINITY
@@ -97,7 +105,7 @@ def pod_request(pod: Pod, defaults: GpuDefaults = _NO_DEFAULTS, *, from_owners: 
 
 
 def pod_claim(pod: Pod, last: Claim | None = None, *, from_owners: bool = False) -> Claim:
-    """What a bound pod holds, whoever bound it. `last` is its claim so far, if it has one."""
+    """What a bound pod holds, whoever bound it, but for its ResourceClaims. `last` is its claim so far."""
     block = None
     try:
         amounts = held_cards(pod)
@@ -106,7 +114,10 @@ def pod_claim(pod: Pod, last: Claim | None = None, *, from_owners: bool = False)
         amounts = Amounts({}, dict(last.amounts.cards) if last else {})
         if not amounts.cards:
             block = HostBlock(f"pod {pod.key}: {error}", cards_only=True)
-    amounts.resources = _shared_resources(tuple((amounts.resources | pod_resources(pod)).items()))
+    resources = amounts.resources | pod_resources(pod)
+    for name in pod.resources_by_claim:
+        resources.pop(name, None)
+    amounts.resources = _shared_resources(tuple(resources.items()))
     notes = pod.metadata.annotations
     slot = notes.get(SLOT)
     borrows = _evictable(pod) or notes.get(BORROWER) == "true"
@@ -264,11 +275,6 @@ def _refuse_kai_share(pod: Pod) -> None:
 
 def _refuse_unsupported(pod: Pod) -> None:
     spec = pod.spec
-    if spec.resource_claims:
-        raise UnsupportedError(
-            "spec.resourceClaims (dynamic resource allocation) is not supported. "
-            f"Ask for {hami.GPU} instead, or use another scheduler for this pod."
-        )
     if spec.workload_ref is not None:
         raise UnsupportedError(
             f"spec.workloadRef is not supported. Name a PodGroup with the label {GROUP_LABEL}."

@@ -109,7 +109,7 @@ class FairShares:
         claim = change.new or change.old
         if claim is None:
             self._forget_all()
-        elif claim.pod_info or claim.slot_group:
+        elif claim.pod_info or claim.slot_group or claim.devices:
             self._forget_team(claim.team or self._ledger.teams.payer(claim.owner.namespace))
 
     def _forget_team(self, team: str) -> None:

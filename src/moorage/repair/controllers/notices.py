@@ -68,4 +68,4 @@ class Notices:
         return self._pods([ledger.claims[claim_id] for claim_id in sorted(ids)])
 
     def _pods(self, claims: list[Claim]) -> Iterator[Pod]:
-        return filter(None, (self._runtime.pods.get(str(claim.owner)) for claim in claims))
+        return filter(None, (self._runtime.pods.get(claim.pod_key) for claim in claims))

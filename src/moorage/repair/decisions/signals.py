@@ -117,7 +117,8 @@ def _of_registration(host: Host, claims: Sequence[Claim], faults: Sequence[Fault
         if fault.spec.signal.cause == CARD_MISSING and fault.is_open and not fault.spec.cleared
     }
     # A registration that cannot be read lists no card, and closes the node by itself.
-    if host.handover not in (Handover.STOCK, Handover.NONE) and (host.cards or not host.card_fault):
+    is_registered = host.handover not in (Handover.STOCK, Handover.DRA, Handover.NONE)
+    if is_registered and (host.cards or not host.card_fault):
         missing |= {card for claim in claims for card in claim.amounts.cards if hami.is_card_id(card)}
     if not host.counted:
         for card_id in sorted(missing - {card.id for card in host.cards}):

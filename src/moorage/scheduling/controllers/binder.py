@@ -6,8 +6,8 @@ land, since each names the same version.
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Callable, Iterator
 
 import structlog
 
@@ -17,9 +17,10 @@ from moorage.backoff import Backoff
 from moorage.containment import Source, Subject, describe, report
 from moorage.errors import MoorageError
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError
-from moorage.placement.listers.storage import VolumeChoice
 from moorage.placement.model.placement import Placement
 from moorage.runtime.runtime import Runtime
+from moorage.scheduling.controllers.attempt import BindAttempt
+from moorage.scheduling.controllers.claim_binder import ClaimBinder
 from moorage.scheduling.controllers.metrics import SchedulerMetrics
 from moorage.scheduling.controllers.node_lock import NodeLocks
 from moorage.scheduling.controllers.volume_binder import VolumeBinder
@@ -29,18 +30,6 @@ from moorage.scheduling.settings import SchedulingSettings
 log = structlog.get_logger()
 
 _BACKOFF = Backoff(0.1, 5)
-
-
-@dataclass(slots=True, eq=False)
-class BindAttempt:
-    pod: Pod
-    placement: Placement
-    volumes: list[VolumeChoice]
-    failure: str = ""
-    may_land: bool = False
-    """Whether a Binding has been sent that the API server has not refused."""
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once the pod has been seen bound, gone or changed, after which there is nothing left to do."""
 
 
 class Binder:
@@ -53,6 +42,7 @@ class Binder:
     ) -> None:
         self._runtime, self._metrics, self._give_up = runtime, metrics, give_up
         self._volumes = VolumeBinder(runtime, settings.volume_timeout_seconds)
+        self.claims = ClaimBinder(runtime, settings.device_timeout_seconds, self._in_flight)
         self.locks = NodeLocks(runtime, lambda pod: pod.spec.scheduler_name in settings.scheduler_names)
         self._most = settings.binds_in_flight
         self._starting = 0
@@ -81,6 +71,8 @@ class Binder:
         self._starting -= 1
         self._eased.set()
         try:
+            if attempt.claims:
+                await self.claims.bind(attempt)
             if attempt.volumes:
                 await self._volumes.bind(attempt.volumes, attempt.placement.host.name, attempt.settled)
             if needs_lock(attempt.placement):
@@ -147,12 +139,16 @@ class Binder:
             raise MoorageError(f"node {name}: {host.card_fault or 'its device plugin was replaced'}")
 
     async def _send(self, pod: Pod, body: object) -> None:
-        runtime = self._runtime
+        path = PODS.path(pod.metadata.namespace, pod.metadata.name, "binding")
+        with self._in_flight():
+            await self._runtime.client.send_once("POST", path, body)
+
+    @contextlib.contextmanager
+    def _in_flight(self) -> Iterator[None]:
         self._sending += 1
         try:
-            path = PODS.path(pod.metadata.namespace, pod.metadata.name, "binding")
-            with runtime.recorder.standing_back():
-                await runtime.client.send_once("POST", path, body)
+            with self._runtime.recorder.standing_back():
+                yield
         finally:
             self._sending -= 1
             self._eased.set()

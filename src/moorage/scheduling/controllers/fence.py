@@ -1,4 +1,4 @@
-"""Keeps a deposed leader's Bindings, new slots and stage Jobs from landing.
+"""Keeps a deposed leader's Bindings, allocations, new slots and stage Jobs from landing.
 
 The leader writes its epoch into the fence policy as a CEL literal. A parameter object would be simpler, but
 the API server stops following a built-in one once the policy has been deleted and made again.
@@ -12,6 +12,7 @@ from prometheus_client import Gauge
 
 from moorage import clock
 from moorage.api.k8s.pods import EPOCH, PODS
+from moorage.api.k8s.resource_claims import FIELD_MANAGER_PREFIX, RESOURCE_CLAIMS
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object, Wire
 from moorage.backoff import Backoff
 from moorage.kube.client import STRATEGIC
@@ -27,7 +28,7 @@ from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.kube.retries import retry
 from moorage.runtime.manifest_builders import ADMISSION
 from moorage.runtime.runtime import Runtime
-from moorage.scheduling.manifests import FENCE, NOTES
+from moorage.scheduling.manifests import FENCE, FIELD_MANAGER, NOTES
 
 log = structlog.get_logger()
 
@@ -68,7 +69,10 @@ def _is_forbidden(error: KubeError) -> bool:
 class Fence:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._own = MatchCondition(_CONDITION, f"{NOTES}[?'{EPOCH}'].orValue('') != '{runtime.epoch}'")
+        by_annotation = f"{NOTES}[?'{EPOCH}'].orValue('') != '{runtime.epoch}'"
+        by_query = f"{FIELD_MANAGER} != '{FIELD_MANAGER_PREFIX}{runtime.epoch}'"
+        is_claim = f"request.kind.kind == '{RESOURCE_CLAIMS.name}'"
+        self._own = MatchCondition(_CONDITION, f"{is_claim} ? {by_query} : {by_annotation}")
         self._in_force = Gauge(
             "moorage_fence_in_force",
             "0 on a leader whose predecessor could still write.",

@@ -134,7 +134,7 @@ class GangLosses:
             return None
         self._departed[key] = departed
         try:
-            leaving = tuple(as_waiting(pod, self._settings) for pod, _ in departed.values())
+            leaving = tuple(self._replacement_of(pod) for pod, _ in departed.values())
         except InputError:
             return None
         until = max(until for _, until in departed.values())
@@ -145,6 +145,9 @@ class GangLosses:
         if not leaving:
             return None
         return Loss(max(member.size for member in lost), leaving, max(member.until for member in lost))
+
+    def _replacement_of(self, pod: Pod) -> Waiting:
+        return as_waiting(pod, self._settings, self._runtime.devices.reader, as_new=True)
 
     def _as_waiting(self, lost: LostMember) -> Waiting | None:
         """If the pod went before this process saw it, another of its role stands for it."""
@@ -157,7 +160,7 @@ class GangLosses:
             if pod.spec.scheduler_name not in self._settings.scheduler_names:
                 return None
             with contextlib.suppress(InputError):
-                waiting = as_waiting(pod, self._settings)
+                waiting = self._replacement_of(pod)
                 if role_of(pod) == lost.role:
                     waiting.id = lost.uid
                     return waiting

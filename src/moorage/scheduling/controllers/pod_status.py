@@ -33,6 +33,8 @@ class WaitReason(StrEnum):
     GANG_INCOMPLETE = "GangIncomplete"
     OWNER_UNREADABLE = "OwnerUnreadable"
     UNKNOWN_LEVEL = "UnknownTopologyLevel"
+    CLAIM_NOT_READY = "ResourceClaimNotReady"
+    DEVICE_SELECTOR = "DeviceSelectorFailed"
     INVALID = "InvalidRequest"
     UNSUPPORTED = "UnsupportedField"
     ERROR = "SchedulerError"
@@ -41,6 +43,7 @@ class WaitReason(StrEnum):
 _USUAL_AT_FIRST = (WaitReason.GANG_INCOMPLETE, WaitReason.GANG_MISSING, WaitReason.OWNER_UNREADABLE)
 """A gang's pods and its owner do not all come at once, and that is not worth a warning."""
 _QUIET_SECONDS = 10
+_SOON_SECONDS = 5
 
 
 class PodStatusWriter:
@@ -56,6 +59,20 @@ class PodStatusWriter:
             self._runtime.recorder.submit(
                 (uid, SCHEDULED), lambda: self._write(key, uid), Subject(PODS.name, key)
             )
+
+    def waiting_soon(self, pod: Pod, reason: WaitReason, message: str) -> None:
+        """For a cause that most pods have for a moment. It is written only if no other news comes first."""
+        uid = pod.metadata.uid
+        report = (Condition(SCHEDULED, "False", reason, message), "")
+        if self._latest.get(uid) == report:
+            return
+        self._latest[uid] = report
+
+        def write_if_still_so() -> None:
+            if self._latest.get(uid) is report:
+                self.waiting(pod, reason, message)
+
+        asyncio.get_running_loop().call_later(_SOON_SECONDS, write_if_still_so)
 
     def forget(self, pod: Pod) -> None:
         """Drop an unwritten report. Writing it would change the version that a Binding names."""

@@ -85,7 +85,7 @@ class PreemptionController:
 
     def _victims(self, nomination: Nomination) -> list[Pod]:
         claims = filter(None, map(self._runtime.ledger.claim, nomination.preempted))
-        pairs = ((claim.id, self._runtime.pods.get(str(claim.owner))) for claim in claims)
+        pairs = ((claim.id, self._runtime.pods.get(claim.pod_key)) for claim in claims)
         return [pod for uid, pod in pairs if pod and pod.metadata.uid == uid and not pod.terminating]
 
     async def _record(self, member_id: str, host: str) -> None:

@@ -7,6 +7,7 @@ set aside as invalid. Choosing and holding are one step, with no `await` between
 import asyncio
 import contextlib
 import itertools
+import secrets
 from collections import deque
 from collections.abc import Sized
 
@@ -20,19 +21,25 @@ from moorage.containment import Source, Subject, describe, report
 from moorage.errors import InputError
 from moorage.kube.cache import Unreadable
 from moorage.ledger.ledger import Change
+from moorage.placement.devices.reader import ClaimNotReadyError, ClaimOnItsWayError
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
 from moorage.placement.model.requests import Request
+from moorage.placement.plugins.devices import unusable_pool
 from moorage.placement.queue.outcomes import Placed, Refused, Started
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.sources.pods import UnsupportedError
 from moorage.runtime.ledger_feed import PodWhereabouts
 from moorage.runtime.pacing import pace
 from moorage.runtime.runtime import STORAGE_KINDS, Runtime
-from moorage.scheduling.controllers.binder import BindAttempt, Binder
+from moorage.scheduling.controllers.attempt import BindAttempt
+from moorage.scheduling.controllers.binder import Binder
+from moorage.scheduling.controllers.claim_releaser import ClaimReleaser
+from moorage.scheduling.controllers.device_watch import DeviceWatch
 from moorage.scheduling.controllers.metrics import SchedulerMetrics
 from moorage.scheduling.controllers.pod_status import PodStatusWriter, WaitReason
 from moorage.scheduling.decisions.intake import as_waiting, is_ours
+from moorage.scheduling.decisions.resource_claims import claim_uses
 from moorage.scheduling.settings import SchedulingSettings
 
 _SLICE_SECONDS = 0.01
@@ -40,6 +47,11 @@ _REPORTS_IN_A_STEP = 64
 _BIND_BACKOFF = Backoff(0.5, 10)
 # Changes wake the pods that they can help. This only keeps the messages of the others from going stale.
 _REFRESH_SECONDS = 120
+_SET_ASIDE_FOR = {
+    ClaimNotReadyError: WaitReason.CLAIM_NOT_READY,
+    UnsupportedError: WaitReason.UNSUPPORTED,
+    InputError: WaitReason.INVALID,
+}
 _NOT_FOR_LACK_OF_NODES: dict[str, WaitReason] = {reason: reason for reason in WaitReason}
 _NOT_FOR_LACK_OF_NODES[Reason.PIPELINE_FAILED] = WaitReason.ERROR
 
@@ -58,6 +70,8 @@ class Scheduler:
         self._invalid: set[str] = set()
         self._failures: dict[str, int] = {}
         self._notified = asyncio.Event()
+        self._releaser = ClaimReleaser(runtime, self._attempts.get)
+        self._device_watch = DeviceWatch(runtime, self._read_again, self._notified.set)
         self._storage_changed = False
         self._quotas_eased: set[str] = set()
         self._binds = asyncio.TaskGroup()
@@ -75,13 +89,15 @@ class Scheduler:
         runtime.informer(NAMESPACES).subscribe(self._on_namespace)
         for kind in STORAGE_KINDS:
             runtime.informer(kind).subscribe(self._on_storage)
+        self._device_watch.subscribe()
         async with self._binds as binds:
+            binds.create_task(self._releaser.run())
             await pace(runtime.pods.subscribe_in_steps(self._on_pod, self._on_unreadable_pod))
             await self._decide_forever(binds)
 
     def bind(self, pod: Pod, placement: Placement) -> BindAttempt:
         """Bind another scheduler's pod, as cached, whose room is already held under its UID."""
-        attempt = self._attempts[pod.metadata.uid] = BindAttempt(pod, placement, [])
+        attempt = self._attempts[pod.metadata.uid] = BindAttempt(pod, placement)
         self._binder.start(self._binds, attempt)
         return attempt
 
@@ -96,8 +112,9 @@ class Scheduler:
             if self._storage_changed:
                 self._storage_changed = False
                 self._cycle.retry(_uses_volumes)
+            self._device_watch.catch_up()
             if self._quotas_eased:
-                self._cycle.retry(lambda request: bool(request.card_requests), self._quotas_eased)
+                self._cycle.retry(lambda request: request.may_take_cards, self._quotas_eased)
                 self._quotas_eased.clear()
             if self._decide_for_a_slice(binds):
                 await asyncio.sleep(0)
@@ -150,17 +167,31 @@ class Scheduler:
 
     def _attempt_all(self, members: list[Placed]) -> list[BindAttempt]:
         """Empty if a volume has been taken while their plan was being made."""
-        attempts = [BindAttempt(self._pod(waiting), placement, []) for waiting, placement in members]
+        attempts = [BindAttempt(self._pod(waiting), placement) for waiting, placement in members]
         problem = ""
         for attempt in attempts:
             self._attempts[attempt.pod.metadata.uid] = attempt
             self._pod_status.forget(attempt.pod)
+            self._assume_devices(attempt)
             problem = self._assume_volumes(attempt) or problem
         if not problem:
             return attempts
         for attempt in attempts:
+            self._binder.claims.forget(attempt)
             self._give_up(attempt, problem)
         return []
+
+    def _assume_devices(self, attempt: BindAttempt) -> None:
+        placement = attempt.placement
+        if not (placement.allocations or placement.request.devices):
+            return
+        self._device_watch.untrack(attempt.pod)
+        attempt.claims = claim_uses(attempt.pod, placement, secrets.token_hex(3))
+        self._runtime.devices.charges.assume(
+            attempt.pod.metadata.uid,
+            tuple(use.key for use in attempt.claims),
+            [use.allocation.held for use in attempt.claims if use.allocation],
+        )
 
     def _assume_volumes(self, attempt: BindAttempt) -> str:
         """Returns what is wrong, if anything."""
@@ -189,6 +220,9 @@ class Scheduler:
         if attempt and attempt.pod is new:
             # The extender began to bind it while the pods that were cached were still being gone through.
             return
+        if attempt and new and attempt.outlasts(new):
+            attempt.pod = new
+            return
         if attempt:
             # Any news of the pod means that the version in the Binding is past, so none can land any more.
             self._settle(attempt, bound=bool(new and new.spec.node_name))
@@ -202,6 +236,7 @@ class Scheduler:
                 self._cycle.withdraw(uid)
                 self._notified.set()
             self._pod_status.forget(pod)
+            self._device_watch.untrack(pod)
             self._invalid.discard(uid)
             self._failures.pop(uid, None)
 
@@ -220,14 +255,15 @@ class Scheduler:
     def _submit(self, pod: Pod, *, arrival: bool) -> None:
         meta = pod.metadata
         try:
-            waiting = as_waiting(pod, self._settings)
+            waiting = as_waiting(pod, self._settings, self._runtime.devices.reader)
         except InputError as error:
-            self._cycle.withdraw(meta.uid)
-            self._invalid.add(meta.uid)
-            reason = WaitReason.UNSUPPORTED if isinstance(error, UnsupportedError) else WaitReason.INVALID
-            self._pod_status.waiting(pod, reason, str(error))
+            self._set_aside(pod, error)
             return
-        self._invalid.discard(meta.uid)
+        self._device_watch.track(pod, waiting.request)
+        if meta.uid in self._invalid:
+            self._invalid.discard(meta.uid)
+            self._pod_status.forget(pod)
+            arrival = True
         queued = self._cycle.waiting(meta.uid)
         if queued and queued.request == waiting.request:
             return
@@ -236,6 +272,18 @@ class Scheduler:
             self._report(pod, waiting.request, refusal)
         self._notified.set()
 
+    def _set_aside(self, pod: Pod, error: InputError) -> None:
+        uid = pod.metadata.uid
+        self._cycle.withdraw(uid)
+        self._device_watch.track(pod, None)
+        self._releaser.tidy(pod)
+        self._invalid.add(uid)
+        reason = next(reason for kind, reason in _SET_ASIDE_FOR.items() if isinstance(error, kind))
+        if isinstance(error, ClaimOnItsWayError):
+            self._pod_status.waiting_soon(pod, reason, str(error))
+        else:
+            self._pod_status.waiting(pod, reason, str(error))
+
     def _report(self, pod: Pod, request: Request, refusal: Refusal, nominated: str = "") -> None:
         # A quota that refuses the only nodes with room would refuse a new node too.
         cause = Reason.QUOTA if Reason.QUOTA in refusal.reasons else refusal.reason
@@ -243,6 +291,9 @@ class Scheduler:
             self._pod_status.waiting(pod, reason, str(refusal), nominated)
             return
         problem = self._storage.needs(request).problem if _uses_volumes(request) else ""
+        if request.devices:
+            self._releaser.free_claims_of(pod)
+            problem = problem or unusable_pool(self._runtime.devices.lister, request.devices)
         self._pod_status.waiting(
             pod, WaitReason.UNSCHEDULABLE, f"{refusal} ({problem})" if problem else str(refusal)
         )
@@ -254,7 +305,8 @@ class Scheduler:
         if self._storage.assumed.pop(uid, None):
             self._on_storage()
         if not bound:
-            self._runtime.ledger.release(uid)
+            self._runtime.devices.charges.withdraw_pod(uid)
+            self._releaser.undo(attempt)
 
     def _give_up(self, attempt: BindAttempt, message: str) -> None:
         """No Binding of this attempt has landed, and none can."""
@@ -268,10 +320,13 @@ class Scheduler:
 
     def _resume(self, key: str, uid: str) -> None:
         self._paused.discard(uid)
+        self._read_again(key)
+
+    def _read_again(self, key: str) -> None:
         pod = self._runtime.pods.get(key)
-        if pod is None or pod.metadata.uid != uid or key in self._runtime.pods.unreadable:
+        if pod is None or key in self._runtime.pods.unreadable or not is_ours(pod, self._settings):
             return
-        if is_ours(pod, self._settings):
+        if pod.metadata.uid not in self._paused and pod.metadata.uid not in self._attempts:
             self._submit(pod, arrival=False)
 
     def _on_change(self, change: Change) -> None:

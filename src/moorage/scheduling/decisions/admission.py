@@ -44,8 +44,15 @@ class Admission(NamedTuple):
     warning: str = ""
 
 
-def admit(manifest: Manifest, settings: SchedulingSettings, engine: Engine, view: LedgerView) -> Admission:
-    """Raises InputError to refuse the pod."""
+def admit(
+    manifest: Manifest,
+    settings: SchedulingSettings,
+    engine: Engine,
+    view: LedgerView,
+    *,
+    has_dra: bool = False,
+) -> Admission:
+    """Raises InputError to refuse the pod. `has_dra` says whether the cluster has resource.k8s.io/v1."""
     options = settings.webhook
     pod = msgspec.convert(manifest, Pod)
     if not pod.spec.containers:
@@ -56,10 +63,11 @@ def admit(manifest: Manifest, settings: SchedulingSettings, engine: Engine, view
         # A pod that goes straight to a cloud gets none of the fleet's cards.
         if cloud_at_once(pod) or not read_card_requests(pod, settings.gpu_defaults):
             comes_along = settings.gangs_from_owners and gang_key(pod, from_owners=True)
-            return Admission(
-                _taken_over(manifest, pod, settings) if opts_in(pod) or comes_along else manifest
-            )
-        request = pod_request(pod, settings.gpu_defaults)
+            if opts_in(pod) or comes_along:
+                return Admission(_taken_over(manifest, pod, settings))
+            is_for_claims = has_dra and options.take_over_claims and pod.spec.resource_claims
+            return _admit_for_claims(manifest, pod, settings) if is_for_claims else Admission(manifest)
+        request = pod_request(pod, settings.gpu_defaults, claims_apart=has_dra)
     except InputError as error:
         if not _needs_only_kube_scheduler(pod) or _may_land_on_shared_cards(pod, engine, view):
             raise
@@ -83,6 +91,17 @@ def admit(manifest: Manifest, settings: SchedulingSettings, engine: Engine, view
     if rejection := resource_quotas.at_admission(cycle_state):
         raise InputError(f"exceeding resource quota: {rejection.problem}")
     return Admission(admitted)
+
+
+def _admit_for_claims(manifest: Manifest, pod: Pod, settings: SchedulingSettings) -> Admission:
+    """It gets the scheduler's name and nothing else, and is never refused."""
+    if pod.spec.node_name:
+        return Admission(manifest)
+    try:
+        pod_request(pod, settings.gpu_defaults, claims_apart=True)
+    except InputError as error:
+        return Admission(manifest, f"left to {_scheduler_of(pod)}, since Moorage cannot place it: {error}")
+    return Admission(_taken_over(manifest, pod, settings))
 
 
 def _scheduler_of(pod: Pod) -> str:

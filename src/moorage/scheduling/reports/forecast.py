@@ -69,7 +69,7 @@ def queue_waiting_pods(runtime: Runtime) -> None:
     for pod in runtime.pods.items.values():
         if is_ours(pod, settings):
             with contextlib.suppress(InputError):
-                runtime.cycle.submit(as_waiting(pod, settings))
+                runtime.cycle.submit(as_waiting(pod, settings, runtime.devices.reader))
     runtime.cycle.catch_up()
 
 

@@ -60,7 +60,7 @@ class Shadow:
         real.listeners.append(self._on_change)
 
     def _age(self, claim: Claim) -> float:
-        pod = self._pods.get(str(claim.owner))
+        pod = self._pods.get(claim.pod_key)
         return pod.metadata.creation_timestamp.timestamp() if pod and pod.metadata.creation_timestamp else 0
 
     def _on_change(self, change: Change) -> None:

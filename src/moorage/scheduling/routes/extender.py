@@ -13,6 +13,8 @@ from moorage import clock
 from moorage.api.k8s.nodes import Node
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.errors import MoorageError
+from moorage.ledger.host_state import HostState
+from moorage.ledger.hosts import Handover
 from moorage.ledger.ledger import Ledger
 from moorage.placement.engine.engine import Engine, barred_everywhere
 from moorage.placement.framework.cycle_state import CycleState
@@ -54,7 +56,7 @@ class Extender:
 
     def filter(self, pod: Pod, names: Sequence[str]) -> FilterVerdict:
         runtime, uid = self._runtime, pod.metadata.uid
-        request = pod_request(pod, self._settings.gpu_defaults)
+        request = self._request(pod)
         if not request.card_requests:
             return FilterVerdict(list(names), {})
         self._start_over(pod)
@@ -72,7 +74,7 @@ class Extender:
 
     def simulate(self, pod: Pod, nodes: Sequence[Node]) -> FilterVerdict:
         """For an autoscaler, which asks about nodes that may not exist: they count as empty."""
-        request, names = pod_request(pod, self._settings.gpu_defaults), [node.key for node in nodes]
+        request, names = self._request(pod), [node.key for node in nodes]
         if not request.card_requests:
             return FilterVerdict(names, {})
         ledger, engine = Ledger(clock.now()), Engine()
@@ -90,7 +92,7 @@ class Extender:
         if pod.spec.node_name == node:
             return
         try:
-            request, hold = pod_request(pod, self._settings.gpu_defaults), self._holds.get(uid)
+            request, hold = self._request(pod), self._holds.get(uid)
             if hold and (hold.placement.request, hold.placement.host.name) == (request, node):
                 self._forget(uid)
                 placement: Placement | None = hold.placement
@@ -149,6 +151,10 @@ class Extender:
             hold.expiry.cancel()
         return hold is not None
 
+    def _request(self, pod: Pod) -> Request:
+        """kube-scheduler allocates its own pods' ResourceClaims."""
+        return pod_request(pod, self._settings.gpu_defaults, claims_apart=True)
+
     def _release(self, uid: str) -> None:
         if self._forget(uid):
             self._runtime.ledger.release(uid)
@@ -164,7 +170,7 @@ def _among(names: Collection[str]) -> Pipeline:
 
     def offered(cycle_state: CycleState) -> Iterator[FilterMask]:
         allowed = cycle_state.everywhere(False)
-        allowed[[host_state.row for host_state in map(cycle_state.view.host_state, names) if host_state]] = (
+        allowed[[one.row for one in map(cycle_state.view.host_state, names) if one and _has_plugin(one)]] = (
             True
         )
         yield filter_mask(
@@ -174,6 +180,10 @@ def _among(names: Collection[str]) -> Pipeline:
     return Pipeline("extender", (Filter("offered", offered),), DEFAULT.weighers)
 
 
+def _has_plugin(host_state: HostState) -> bool:
+    return host_state.host.handover is not Handover.DRA
+
+
 def _failures(engine: Engine, ledger: Ledger, request: Request, names: Collection[str]) -> dict[str, str]:
     cycle_state = engine.cycle_state(ledger, request)
 
@@ -181,6 +191,8 @@ def _failures(engine: Engine, ledger: Ledger, request: Request, names: Collectio
         host_state = ledger.host_state(name)
         if not (host_state and host_state.known and (host_state.host.cards or host_state.host.card_fault)):
             return "node unregistered"
+        if not _has_plugin(host_state):
+            return "only a DRA driver has its cards, and an extender cannot allocate those"
         found = barred_everywhere(cycle_state) or fit(cycle_state, host_state)
         if not isinstance(found, Rejection):
             return "the node has changed"

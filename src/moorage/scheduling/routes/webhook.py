@@ -71,7 +71,9 @@ class Webhook:
             raise InputError(PROBE_ANSWER)
         if isinstance(meta := pod.setdefault("metadata", {}), dict):
             meta.setdefault("namespace", asked.namespace)
-        admission = admit(pod, self._settings, self._runtime.engine, self._runtime.ledger)
+        runtime = self._runtime
+        has_dra = runtime.devices.claims.is_served
+        admission = admit(pod, self._settings, runtime.engine, runtime.ledger, has_dra=has_dra)
         answer: dict[str, Any] = {"warnings": [admission.warning]} if admission.warning else {}
         if patch := list(json_patch(pod, admission.pod)):
             # msgspec writes bytes as base64, which is what the field takes.

@@ -39,7 +39,7 @@ class Meter:
         if since is not None and since < now:
             self._count_slots_and_rentals(since, now)
             for claim in list(self._ledger.claims.values()):
-                self._count_pod(claim, pods.get(str(claim.owner)), since, now)
+                self._count_pod(claim, pods.get(claim.pod_key), since, now)
                 yield
         self.usage.through = max(since or now, now)
 

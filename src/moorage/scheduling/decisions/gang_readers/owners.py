@@ -183,7 +183,7 @@ def _pod_to_come(owner: Object, template: PodTemplate, field: str, defaults: Gpu
         annotations=template.metadata.annotations or {},
     )
     try:
-        request = pod_request(Pod(meta, _as_stored(template.spec)), defaults)
+        request = pod_request(Pod(meta, _as_stored(template.spec)), defaults, claims_apart=True)
     except (InputError, msgspec.ValidationError) as error:
         raise InputError(f"{field}: {error}") from error
     # Admission has yet to prepare its containers, and to give it the toleration of a GPU pod.

@@ -1,0 +1,236 @@
+"""Charges each allocated ResourceClaim to the ledger exactly once.
+
+The ResourceClaim is the holder: its devices are taken for as long as it says so, whatever its pods do. But
+quotas, slots, gangs and preemption go by pods. So the devices are charged to the first of these:
+
+1. the pod that would be the last of its pods to be evicted;
+2. what is left of a pod that has ended, which counts as terminating until the ResourceClaim is released;
+3. a claim of the ResourceClaim's own, which nobody can evict.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from moorage.api.k8s.resource_claims import ResourceClaim
+from moorage.ledger.amounts import Amounts
+from moorage.ledger.claims import ALWAYS, RESOURCE_CLAIM, Claim, Owner, PodInfo, Preemptibility
+from moorage.ledger.devices import HeldDevices
+from moorage.ledger.hosts import Host
+from moorage.ledger.ledger import Ledger
+from moorage.placement.listers.devices import Devices
+from moorage.placement.sources.held_devices import stored_devices
+
+_NO_NODE = f"{RESOURCE_CLAIM}/"
+"""The host of a ResourceClaim that has no pod, and no device that is one node's alone."""
+# kube-controller-manager releases a claim within a second or so of its last pod's end.
+_STUCK_AFTER_SECONDS = 30
+
+
+class _Allocated(NamedTuple):
+    node: str
+    """Empty if it can be charged on any."""
+    held: HeldDevices
+
+
+class DeviceCharges:
+    def __init__(self, ledger: Ledger, devices: Devices) -> None:
+        self._ledger = ledger
+        self._devices = devices
+        self._stored: dict[str, _Allocated] = {}
+        self._assumed: dict[str, _Allocated] = {}
+        """Those that are being written."""
+        self._in_pool: dict[str, set[str]] = {}
+        self._users: dict[str, set[str]] = {}
+        """By ResourceClaim, the ids of the ledger's claims that could be charged for it."""
+        self._used_by: dict[str, tuple[str, ...]] = {}
+        self._charged_to: dict[str, str] = {}
+
+    # ResourceClaims.
+
+    def on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
+        claim = new or old
+        assert claim is not None
+        key = claim.key
+        before = old.status.allocation if old else None
+        after = new.status.allocation if new else None
+        if before == after and (after is None or key in self._stored):
+            return
+        for pool in {result.pool_key for result in old.results} if old else ():
+            self._in_pool.get(pool, set()).discard(key)
+            if not self._in_pool.get(pool, True):
+                del self._in_pool[pool]
+        self._stored.pop(key, None)
+        for result in new.results if new else ():
+            self._in_pool.setdefault(result.pool_key, set()).add(key)
+        self._read(key)
+
+    def on_pool(self, pool_key: str) -> None:
+        """For a change to its devices, or to the cards that they are."""
+        for key in sorted(self._in_pool.get(pool_key, ())):
+            self._read(key)
+
+    def assume(self, uid: str, keys: tuple[str, ...], chosen: Iterable[HeldDevices]) -> None:
+        """For a pod that has just been placed. What was chosen stays held until `forget`, even if it goes."""
+        bare = self.bare(uid)
+        assert bare is not None
+        for held in chosen:
+            self._assumed[held.key] = _Allocated(bare.host if held.amounts.resources else "", held)
+        self.put_pod(bare, keys)
+
+    def forget(self, held: HeldDevices) -> None:
+        """The write has been seen stored, or can no longer land."""
+        assumed = self._assumed.get(held.key)
+        if assumed and assumed.held is held:
+            del self._assumed[held.key]
+            self._charge(held.key)
+
+    def is_assumed(self, key: str) -> bool:
+        return key in self._assumed
+
+    # Pods.
+
+    def bare(self, claim_id: str) -> Claim | None:
+        """A pod's claim, without the devices that are charged to it."""
+        claim = self._ledger.claim(claim_id)
+        if claim is None or not claim.devices:
+            return claim
+        amounts = claim.amounts.copy()
+        for held in claim.devices:
+            amounts.add(held.amounts, -1)
+        return replace(claim, amounts=amounts, devices=())
+
+    def put_pod(self, bare: Claim, keys: tuple[str, ...]) -> None:
+        """`keys` are those of the ResourceClaims that the pod uses."""
+        if not keys and bare.id not in self._used_by:
+            self._ledger.put(bare)
+            return
+        affected = dict.fromkeys((*keys, *self._used_by.get(bare.id, ())))
+        self._set_keys(bare.id, keys)
+        self._charge_all(affected, bare)
+
+    def end_pod(self, uid: str) -> None:
+        """For a pod that has ended or gone."""
+        claim = self._ledger.claim(uid)
+        if claim is None or not claim.devices:
+            self.withdraw_pod(uid)
+        elif claim.owner.kind != RESOURCE_CLAIM:
+            self._charge_all(self._used_by.get(uid, ()), self._remnant(claim))
+
+    def withdraw_pod(self, uid: str) -> None:
+        """For a pod that was not bound after all."""
+        keys = self._used_by.get(uid, ())
+        self._set_keys(uid, ())
+        self._ledger.release(uid)
+        for key in keys:
+            self._charge(key)
+
+    def _remnant(self, claim: Claim) -> Claim:
+        """It keeps the pod's id, so that a nomination that waits for the pod goes on waiting."""
+        namespace, _, name = claim.devices[0].key.partition("/")
+        return replace(
+            claim,
+            owner=Owner(RESOURCE_CLAIM, namespace, name),
+            amounts=Amounts(),
+            devices=(),
+            window=ALWAYS,
+            block=None,
+            pod_info=PodInfo(namespace, terminating=True),
+            stuck_from=self._ledger.now + _STUCK_AFTER_SECONDS,
+        )
+
+    def _set_keys(self, uid: str, keys: tuple[str, ...]) -> None:
+        for key in self._used_by.pop(uid, ()):
+            self._users[key].discard(uid)
+            if not self._users[key]:
+                del self._users[key]
+        if keys:
+            self._used_by[uid] = keys
+        for key in keys:
+            self._users.setdefault(key, set()).add(uid)
+
+    # The charge.
+
+    def _read(self, key: str) -> None:
+        claim = self._devices.claims.get(key)
+        if claim and claim.status.allocation:
+            found = _Allocated(*stored_devices(key, claim.status.allocation, self._devices.pools, self._host))
+            # A driver's slices go whenever it restarts, and its pods run on.
+            has_all_pools = all(result.pool_key in self._devices.pools for result in claim.results)
+            if has_all_pools or key not in self._stored:
+                self._stored[key] = found
+        self._charge(key)
+
+    def _host(self, name: str) -> Host:
+        host_state = self._ledger.host_state(name)
+        return host_state.host if host_state else Host(name)
+
+    def _allocated(self, key: str) -> _Allocated | None:
+        return self._stored.get(key) or self._assumed.get(key)
+
+    def _charge(self, key: str) -> None:
+        self._charge_all((key,), None)
+
+    def _charge_all(self, keys: Iterable[str], changed: Claim | None) -> None:
+        """`changed` is a pod's bare claim that the ledger does not have yet."""
+        touched = dict.fromkeys([changed.id] if changed else ())
+        for key in keys:
+            before = self._charged_to.pop(key, "")
+            after = self._whom_to_charge(key, changed)
+            if after:
+                self._charged_to[key] = after
+            touched |= dict.fromkeys(filter(None, (after, before)))
+            self._put_own_claim(key, is_needed=not after)
+        for uid in touched:
+            if bare := changed if changed and changed.id == uid else self.bare(uid):
+                self._put_with_devices(bare)
+
+    def _whom_to_charge(self, key: str, changed: Claim | None) -> str:
+        allocated = self._allocated(key)
+        if allocated is None:
+            return ""
+        users = (
+            changed if changed and changed.id == uid else self._ledger.claim(uid)
+            for uid in self._users.get(key, ())
+        )
+        able = [user for user in users if user and allocated.node in ("", user.host)]
+        return max(able, key=_staying_power).id if able else ""
+
+    def _put_with_devices(self, bare: Claim) -> None:
+        keys = [key for key in self._used_by.get(bare.id, ()) if self._charged_to.get(key) == bare.id]
+        devices = tuple(allocated.held for allocated in map(self._allocated, keys) if allocated)
+        if devices:
+            amounts = Amounts.sum((bare.amounts, *(held.amounts for held in devices)))
+            self._ledger.put(replace(bare, amounts=amounts, devices=devices))
+        elif bare.owner.kind == RESOURCE_CLAIM:
+            self._set_keys(bare.id, ())
+            self._ledger.release(bare.id)
+        else:
+            self._ledger.put(bare)
+
+    def _put_own_claim(self, key: str, *, is_needed: bool) -> None:
+        claim_id = f"resource-claim/{key}"
+        allocated = self._allocated(key)
+        if allocated is None or not is_needed:
+            self._ledger.release(claim_id)
+            return
+        namespace, _, name = key.partition("/")
+        owner = Owner(RESOURCE_CLAIM, namespace, name)
+        host = allocated.node or _NO_NODE
+        self._ledger.put(Claim(claim_id, owner, host, allocated.held.amounts, devices=(allocated.held,)))
+
+
+def _staying_power(claim: Claim) -> tuple[bool, bool, bool, bool, int, float, str]:
+    pod_info = claim.pod_info
+    assert pod_info is not None
+    return (
+        claim.owner.kind != RESOURCE_CLAIM,
+        not pod_info.terminating,
+        claim.preemptibility is not Preemptibility.EVICTABLE,
+        pod_info.guaranteed,
+        claim.priority,
+        # Starts are stored in whole seconds.
+        -(claim.started // 1),
+        claim.id,
+    )
