@@ -6,6 +6,7 @@ import pytest
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from tests.support.cluster import APISERVER_FLAGS, Cluster, installed_control_plane
+from tests.support.dra import GATED_APISERVER_FLAGS, open_gated_cluster
 from tests.support.lab import lab_control_plane, open_lab, what_is_missing
 from tests.support.proxy import fault_proxy
 
@@ -62,3 +63,17 @@ def check_logs(tmp_path):
 async def proxy(plane):
     async with fault_proxy(plane) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def gated_plane(tmp_path_factory):
+    with installed_control_plane(tmp_path_factory.mktemp("gated"), GATED_APISERVER_FLAGS) as started:
+        yield started
+
+
+@pytest.fixture
+async def gated_cluster(gated_plane, tmp_path):
+    """As `cluster`, on an API server that has every gate of dynamic resource allocation on."""
+    async with open_gated_cluster(gated_plane, tmp_path) as hands:
+        yield hands
+    check_logs(tmp_path)

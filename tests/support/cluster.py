@@ -47,6 +47,8 @@ WIPED = [
     ),
     *(("storage.k8s.io/v1", kind) for kind in ("StorageClass", "CSINode", "CSIDriver", "CSIStorageCapacity")),
     ("coordination.k8s.io/v1", "Lease"),
+    *(("resource.k8s.io/v1", kind) for kind in ("ResourceClaim", "ResourceClaimTemplate")),
+    *(("resource.k8s.io/v1", kind) for kind in ("ResourceSlice", "DeviceClass")),
 ]
 
 
@@ -326,21 +328,21 @@ class Cluster:
         command = [sys.executable, "-m", "moorage.sandbox.kubelet", self.plane.kubeconfig]
         return self.run(ChildProcess("kubelet", command, self.logs / "kubelet.log"))
 
-    def start_controller_manager(self, *controllers):
+    def start_controller_manager(self, *controllers, flags=()):
         """kube-controller-manager, with only the named controllers."""
         command = [*self.plane.controller_manager.command, f"--controllers={','.join(controllers)}"]
-        command.append("--pvclaimbinder-sync-period=1s")
+        command += ["--pvclaimbinder-sync-period=1s", *flags]
         return self.run(
             ChildProcess("kube-controller-manager", command, self.logs / "kube-controller-manager.txt")
         )
 
-    def start_kube_scheduler(self, **configuration):
+    def start_kube_scheduler(self, flags=(), **configuration):
         config = self.logs / "kube-scheduler.json"
         connection = {"kubeconfig": str(self.plane.kubeconfig), "qps": 5000, "burst": 5000}
         head = {"apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration"}
         body = {"clientConnection": connection, "leaderElection": {"leaderElect": False}, **configuration}
         config.write_text(json.dumps(head | body))
-        command = [self.plane.binaries / "kube-scheduler", f"--config={config}", "--secure-port=0"]
+        command = [self.plane.binaries / "kube-scheduler", f"--config={config}", "--secure-port=0", *flags]
         return self.run(ChildProcess("kube-scheduler", command, self.logs / "kube-scheduler.txt"))
 
     async def moorage(self, *arguments):

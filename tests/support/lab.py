@@ -69,13 +69,14 @@ class Lab(Cluster):
         super().__init__(plane, client, logs)
         self.nodes = []
 
-    async def add_nodes(self, *names, labels=None, lent=(), cdi=None):
+    async def add_nodes(self, *names, labels=None, lent=(), cdi=None, gates=()):
         """Real nodes, once they are Ready. They can read the machine's folders in `lent`.
 
         They run the machine's containerd. If `cdi` is given they run 1.7, with CDI switched on or off.
+        `gates` are the kubelet's feature gates to switch on.
         """
         added = [
-            RealNode(self, name, len(self.nodes) + i, labels or {}, lent, cdi)
+            RealNode(self, name, len(self.nodes) + i, labels or {}, lent, cdi, gates)
             for i, name in enumerate(names, 1)
         ]
         self.nodes += added

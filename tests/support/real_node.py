@@ -71,13 +71,13 @@ class RealNode:
     A privileged container's own /proc/sys is the real kernel's: only the node's, under /host, is read-only.
     """
 
-    def __init__(self, lab, name, number, labels, lent=(), cdi=None):
+    def __init__(self, lab, name, number, labels, lent=(), cdi=None, gates=()):
         self.lab, self.name, self.number = lab, name, number
         self.address = f"10.99.{number}.2"
         self.manifest = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
         self.folder, self._lent = lab.logs / name, lent
         self._process, self._cgroups = None, []
-        self._lay_out(cdi)
+        self._lay_out(cdi, gates)
 
     @property
     def root(self):
@@ -155,7 +155,7 @@ class RealNode:
         (kubelet,) = (child for child in self._init.children() if child.name() == "kubelet")
         kubelet.send_signal(signal.SIGKILL)
 
-    def _lay_out(self, cdi):
+    def _lay_out(self, cdi, gates):
         root, number = self.folder / "root", self.number
         for folder in ("usr", "proc", "sys", "dev", "run", "tmp", "old", "root", "opt/kubernetes", "var/log"):
             (root / folder).mkdir(parents=True)
@@ -176,6 +176,7 @@ class RealNode:
         kubeconfig["clusters"][0]["cluster"]["server"] = f"https://{API_ADDRESS}:{self.lab.plane.port}"
         addresses = {"type": "host-local", "subnet": f"10.88.{number}.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
         network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
+        gates = _KUBELET["featureGates"] | dict.fromkeys(gates, True)
         files = {
             "etc/passwd": "root:x:0:0::/root:/bin/sh\n",
             "etc/group": "root:x:0:\n",
@@ -184,7 +185,7 @@ class RealNode:
             "etc/machine-id": f"{secrets.token_hex(16)}\n",
             "etc/os-release": 'ID=debian\nPRETTY_NAME="Moorage test node"\n',
             "etc/kubeconfig": json.dumps(kubeconfig),
-            "etc/kubelet.json": json.dumps(_KUBELET),
+            "etc/kubelet.json": json.dumps(_KUBELET | {"featureGates": gates}),
             "etc/containerd/config.toml": _CONTAINERD % json.dumps(bool(cdi)),
             "etc/containers/policy.json": json.dumps({"default": [{"type": "insecureAcceptAnything"}]}),
             "etc/cni/net.d/pods.conflist": json.dumps(network),

@@ -44,7 +44,7 @@ size(b"é\xff") == 3 && string(b"abc") == "abc" && bytes("a") == b"a" && "" == '
 true // a comment
 int("42") == 42 && int(2.9) == 2 && uint(2) == 2u && double("1.5") == 1.5 && bool("true")
 string(@A.index) == "3" && string(true) == "true" && string(1.5) == "1.5" && string(2u) == "2"
-type(@A.index) == int && type(@A.model) == string && type([]) == list && dyn(1) != null
+type(@A.index) in [int] && type(@A.model) in [string] && type([]) in [list] && dyn(1) != null
 {"a": 1, "b": 2}.b == 2 && {1: "x"}[1] == "x" && [5, 6][1] == 6 && {"a": [1]} == {"a": [1]}
 @A.model.contains("H100") && @A.model.endsWith("100")
 @A.model.matches("^NVIDIA [AH]\\d+$") && matches("abc", "b") && "É".matches("(?i)^\\pL$")
@@ -56,7 +56,8 @@ type(@A.index) == int && type(@A.model) == string && type([]) == list && dyn(1) 
 "a,b".split(",", 0) == [] && "abc".split("", 2) == ["a", "bc"]
 "aaa".replace("a", "b") == "bbb" && "aaa".replace("a", "b", 2) == "bba"
 "hello".substring(1, 3) == "el" && "hello".substring(5) == "" && "hello".charAt(1) == "e"
-" a\t".trim() == "a" && ["a", "b"].join("-") == "a-b" && ["a", "b"].join() == "ab"
+" a\t".trim() == "a"
+["a", "b"].join("-") == "a-b" && ["a", "b"].join() == "ab"
 "hello".indexOf("l") == 2 && "hello".indexOf("l", 3) == 3 && "hello".indexOf("x") == -1
 "hello".lastIndexOf("l") == 3 && "hello".lastIndexOf("l", 2) == 2 && "hello".lastIndexOf("x") == -1
 [1, 2, 3].all(x, x > 0) && [1, 2, 3].exists(x, x == @A.index) && [1, 2].exists_one(x, x > 1)
@@ -80,7 +81,7 @@ cel.bind(unused, @A.colour, true)
 @A.?index.optMap(i, i + 1) == optional.of(4) && !@A.?colour.optFlatMap(c, optional.of(c)).hasValue()
 [?optional.none(), ?optional.of(1)] == [1] && !optional.ofNonZeroValue("").hasValue()
 {?"a": optional.of(1), ?"b": optional.ofNonZeroValue(0)} == {"a": 1}
-@C.memory == quantity("81920Mi") && @C.memory != quantity("80G")
+@C.memory == quantity("81920Mi") && !(@C.memory == quantity("80G"))
 @C.memory.compareTo(quantity("40Gi")) == 1 && @C.memory.compareTo(quantity("80Gi")) == 0
 @C.memory.isGreaterThan(quantity("80G")) && @C.memory.isLessThan(quantity("1Ti"))
 @C.memory.add(quantity("1Gi")).sub(1) == quantity("86973087743")
