@@ -13,7 +13,7 @@ from moorage.kube.client import APPLY, STRATEGIC
 from moorage.kube.errors import status_error
 from moorage.runtime.settings import Settings
 from tests.simulation.patches import selects
-from tests.simulation.store import BUILT_IN, Refusal, Resource, Store
+from tests.simulation.store import BUILT_IN, CLAIMS, Refusal, Resource, Store
 
 _PATH = re.compile(
     r"/apis?/(?P<api_version>v1|[^/]+/[^/]+)(?:/namespaces/(?P<namespace>[^/]+)(?=/))?"
@@ -143,6 +143,8 @@ class ApiServer:
         body = msgspec.json.decode(msgspec.json.encode(request.body))
         if request.method == "PATCH" and request.content_type == APPLY and key not in store.items(resource):
             request = request._replace(method="POST")
+        if resource is CLAIMS and subresource == "status":
+            store.check_epoch(params.get("fieldManager"))
         match request.method, subresource:
             case "GET", _ if name:
                 return store.get(resource, key)

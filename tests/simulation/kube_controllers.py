@@ -1,10 +1,9 @@
-"""Stand-ins for three of kube-controller-manager's controllers: Jobs, disruption budgets and the
-collector.
-"""
+"""Stand-ins for kube-controller-manager's controllers: Jobs, disruption budgets, claims and the collector."""
 
 import asyncio
 import contextlib
 
+from tests.simulation.claim_controller import ClaimController
 from tests.simulation.store import BUDGETS, JOBS, PODS, Refusal, covers, key_of, timestamp
 
 _PERIOD_SECONDS = 0.25
@@ -13,6 +12,7 @@ _PERIOD_SECONDS = 0.25
 class KubeControllers:
     def __init__(self, store):
         self._store = store
+        self.claims = ClaimController(store)
         self._owned = {}
         """The resource and the owners' UIDs of each object that has owners, by UID."""
         self._uids = set()
@@ -22,6 +22,7 @@ class KubeControllers:
         while True:
             await asyncio.sleep(_PERIOD_SECONDS)
             self._collect_garbage()
+            self.claims.step()
             for job in list(self._store.items(JOBS).values()):
                 self._run_job(job)
             for budget in list(self._store.items(BUDGETS).values()):

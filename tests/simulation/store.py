@@ -28,8 +28,13 @@ POLICIES = Resource(
     "admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies"
 )
 JOBS = Resource("batch/v1", "Job", "jobs", True, True)
+CLAIMS = Resource("resource.k8s.io/v1", "ResourceClaim", "resourceclaims", True, True)
+TEMPLATES = Resource(CLAIMS.api_version, "ResourceClaimTemplate", "resourceclaimtemplates", True)
+SLICES = Resource(CLAIMS.api_version, "ResourceSlice", "resourceslices")
+CLASSES = Resource(CLAIMS.api_version, "DeviceClass", "deviceclasses")
 BUILT_IN = (
-    *(PODS, BUDGETS, PRIORITIES, POLICIES, JOBS),
+    *(PODS, BUDGETS, PRIORITIES, POLICIES, JOBS, CLAIMS, TEMPLATES, SLICES, CLASSES),
+    Resource("resource.k8s.io/v1alpha3", "DeviceTaintRule", "devicetaintrules"),
     Resource("v1", "Node", "nodes", has_status=True),
     Resource("v1", "Namespace", "namespaces"),
     Resource("v1", "PersistentVolume", "persistentvolumes"),
@@ -232,11 +237,14 @@ class Store:
                 raise Refusal(409, "Conflict", f"the object's {name} is no longer {wanted[name]}")
 
     def _check_fence(self, item):
-        epoch = item["metadata"].get("annotations", {}).get("moorage.dev/epoch")
+        self.check_epoch(item["metadata"].get("annotations", {}).get("moorage.dev/epoch"))
+
+    def check_epoch(self, epoch):
+        """That of an annotation, or the field manager of a write to a ResourceClaim's status."""
         policy = self.items(POLICIES).get("moorage-fence")
         if epoch and policy:
             expressions = " ".join(condition["expression"] for condition in policy["spec"]["matchConditions"])
-            if epoch not in re.findall(r"orValue\(''\) != '(\w+)'", expressions):
+            if epoch not in re.findall(r"orValue\(''\) != '([\w-]+)'", expressions):
                 raise Refusal(422, "Invalid", "the write is not from Moorage's current leader")
 
     def _write(self, resource, old, new):

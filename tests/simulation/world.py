@@ -82,6 +82,7 @@ class World:
         self.settings = Settings(overrides=settings)
         self.server = ApiServer()
         self.store = self.server.store
+        self.kube_controllers = KubeControllers(self.store)
         self.faults = Faults(random.Random(f"{seed} faults"))
         self.cloud = MemoryCloud(self.faults)
         self.cluster = Cluster(None, Client(self.server), None)
@@ -143,7 +144,7 @@ async def open_world(seed=0, settings=(), on_write=lambda _: None):
         mock.patch.multiple(Kubelet, __init__=lambda *_: None, serving=_no_port, trust_clients=_nothing),
     ):
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(part.run()) for part in (KubeControllers(world.store), kubelet)]
+            tasks = [group.create_task(part.run()) for part in (world.kube_controllers, kubelet)]
             for namespace in ("default", "kube-system", "moorage-system"):
                 await world.cluster.namespace(namespace)
             await world.cluster.create(*fence_manifests())

@@ -20,6 +20,7 @@ class Check(StrEnum):
     WEBHOOK = "webhook"
     NODES = "nodes"
     RIVALS = "rivals"
+    DEVICES = "devices"
     HAMI = "hami"
     PODS = "pods"
     PROBE = "probe"

@@ -8,8 +8,10 @@ import msgspec
 from moorage import clock, install
 from moorage.api.k8s.admission import CONFIGURATIONS
 from moorage.api.k8s.config_data import CONFIG_MAPS
+from moorage.api.k8s.devices import DEVICE_CLASSES, RESOURCE_SLICES
 from moorage.api.k8s.nodes import NAMESPACES, NODES, Node
 from moorage.api.k8s.pods import PODS, Pod
+from moorage.api.k8s.resource_claims import RESOURCE_CLAIMS, claim_keys
 from moorage.api.meta import SYSTEM_NAMESPACE, Wire
 from moorage.api.v1alpha1.routing import opts_in
 from moorage.controller.components import sections
@@ -17,7 +19,7 @@ from moorage.doctor import trials
 from moorage.doctor.observed import HAMI_PLUGIN, HAMI_SCHEDULER, Observed, StoredPod, SystemPod
 from moorage.errors import InputError
 from moorage.kube.client import Client
-from moorage.kube.errors import StatusError, UndecodableError
+from moorage.kube.errors import NotFoundError, StatusError, UndecodableError
 from moorage.kube.lease import LEASES
 from moorage.placement.sources.card_requests import pod_vendors
 from moorage.runtime.manifest_builders import NAME_LABEL, SETTINGS_MAP
@@ -56,6 +58,7 @@ async def observe(client: Client, settings: Settings) -> Observed:
         "whether an autoscaler runs": _find_autoscaler,
         "namespaces": _read_namespaces,
         "pods": _read_pods,
+        "DRA's objects": _read_devices,
         "HAMi's settings": _read_hami_files,
         "the leader's Lease": _read_lease,
         "the webhook": _try_webhook,
@@ -131,6 +134,8 @@ async def _read_pods(client: Client, observed: Observed) -> None:
 def keep_if_relevant(raw: bytes | msgspec.Raw, observed: Observed) -> None:
     pod = msgspec.json.decode(raw, type=Pod)
     meta = pod.metadata
+    if claim_keys(pod):
+        observed.device_users.append(pod)
     if meta.namespace == SYSTEM_NAMESPACE and meta.labels.get(NAME_LABEL, "").startswith("moorage-"):
         observed.own_pods.append(StoredPod(pod, msgspec.json.decode(raw)))
     elif pod_vendors(pod) or opts_in(pod) or pod.spec.scheduler_name == HAMI_SCHEDULER:
@@ -140,6 +145,15 @@ def keep_if_relevant(raw: bytes | msgspec.Raw, observed: Observed) -> None:
         is_daemon = any(owner.kind == "DaemonSet" for owner in meta.owner_references)
         if is_daemon or other.is_device_plugin or other.component in (HAMI_SCHEDULER, HAMI_PLUGIN):
             observed.system_pods.append(other)
+
+
+async def _read_devices(client: Client, observed: Observed) -> None:
+    # Kubernetes before 1.34 does not have these kinds.
+    with contextlib.suppress(NotFoundError):
+        observed.slices = await client.list(RESOURCE_SLICES)
+        observed.has_dra = True
+        observed.device_classes = await client.list(DEVICE_CLASSES)
+        observed.claims = {claim.key: claim for claim in await client.list(RESOURCE_CLAIMS)}
 
 
 async def _read_hami_files(client: Client, observed: Observed) -> None:

@@ -10,12 +10,16 @@ import msgspec
 from moorage.agent.settings import AgentSettings
 from moorage.api.crd import Manifest
 from moorage.api.k8s.admission import Configuration
+from moorage.api.k8s.devices import DeviceClass, ResourceSlice
 from moorage.api.k8s.nodes import Node
 from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.resource_claims import ResourceClaim
 from moorage.api.meta import Object, Wire
 from moorage.kube.authentication import Action
 from moorage.kube.lease import Lease
+from moorage.ledger.devices import DevicePool
 from moorage.ledger.hosts import Host
+from moorage.placement.sources.device_pools import device_pool
 from moorage.placement.sources.nodes import node_host
 from moorage.runtime.manifest_builders import InstallSettings
 from moorage.runtime.settings import Settings
@@ -102,6 +106,13 @@ class Observed:
     hami_files: dict[str, str] = field(default_factory=dict)
     """The files of the ConfigMaps that HAMi's pods mount, by name."""
 
+    has_dra: bool = False
+    slices: list[ResourceSlice] = field(default_factory=list)
+    device_classes: list[DeviceClass] = field(default_factory=list)
+    claims: dict[str, ResourceClaim] = field(default_factory=dict)
+    device_users: list[Pod] = field(default_factory=list)
+    """The live pods that have ResourceClaims."""
+
     denied: dict[str, list[Action]] = field(default_factory=dict)
     """By user. The empty name is the caller."""
     missing_objects: list[str] = field(default_factory=list)
@@ -130,7 +141,19 @@ class Observed:
 
     @cached_property
     def hosts(self) -> dict[str, Host]:
-        return {node.key: node_host(node) for node in self.nodes if not node.virtual}
+        on_node: dict[str, tuple[DevicePool, ...]] = {}
+        for pool in self.pools.values():
+            on_node[pool.node] = (*on_node.get(pool.node, ()), pool)
+        return {
+            node.key: node_host(node, on_node.get(node.key, ())) for node in self.nodes if not node.virtual
+        }
+
+    @cached_property
+    def pools(self) -> dict[str, DevicePool]:
+        by_pool: dict[str, list[ResourceSlice]] = {}
+        for one in self.slices:
+            by_pool.setdefault(one.pool_key, []).append(one)
+        return {key: device_pool(slices, lambda *_: ()) for key, slices in sorted(by_pool.items())}
 
 
 def version_in(text: str) -> tuple[int, int] | None:

@@ -30,7 +30,10 @@ class ControlPlane:
         port: int = 0,
         apiserver_flags: Sequence[str] = (),
         hosts: Sequence[str] = (),
+        gates: Sequence[str] = (),
     ) -> None:
+        """`gates` are the feature gates to switch on."""
+        gate_flags = [f"--feature-gates={gate}=true" for gate in gates]
         self.folder, self.binaries, self.kubeconfig = folder, binaries, folder / "kubeconfig"
         self.pki = pki = folder / "pki"
         self.port = free_port(port)
@@ -79,6 +82,7 @@ class ControlPlane:
             f"--service-account-signing-key-file={pki / 'accounts.key'}",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--allow-privileged",
+            *gate_flags,
             *apiserver_flags,
         )
         self.controller_manager = self.process(
@@ -91,9 +95,14 @@ class ControlPlane:
             "--secure-port=0",
             "--kube-api-qps=200",
             "--kube-api-burst=400",
+            *gate_flags,
         )
         self.scheduler = self.process(
-            "kube-scheduler", f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"
+            "kube-scheduler",
+            f"--kubeconfig={self.kubeconfig}",
+            "--leader-elect=false",
+            "--secure-port=0",
+            *gate_flags,
         )
 
     def process(self, program: str, *flags: str) -> ChildProcess:

@@ -1,4 +1,4 @@
-"""Plays kubelet and device plugin for every Node labelled as simulated. No container runs.
+"""Plays kubelet, device plugin and DRA drivers for every Node labelled as simulated. No container runs.
 
 Run as `python -m moorage.sandbox.kubelet KUBECONFIG`.
 """
@@ -12,6 +12,8 @@ from typing import Any
 
 from moorage import clock
 from moorage.api import hami
+from moorage.api.crd import Manifest
+from moorage.api.k8s.devices import RESOURCE_SLICES
 from moorage.api.k8s.nodes import NODES, SIMULATED, Node
 from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import moment
@@ -21,12 +23,14 @@ from moorage.disruption.host_jobs import INTERRUPT_LABEL, STAGE_LABEL
 from moorage.errors import InputError
 from moorage.kube.client import STRATEGIC, Client, connect
 from moorage.kube.credentials import Target
+from moorage.kube.discovery import Discovery
 from moorage.kube.errors import NotFoundError
 from moorage.kube.events import event_write
 from moorage.kube.heartbeat import HEARTBEAT_SECONDS, healthy_conditions, renew_lease
 from moorage.kube.informer import Informer
 from moorage.kube.reconciler import Reconciler, Requeue
 from moorage.sandbox.agent import SIMULATE_XID, agent_annotations
+from moorage.sandbox.dra_drivers import driver_manifests
 from moorage.sandbox.echo import EchoServers, pod_address
 
 RUN_SECONDS = "moorage.dev/simulate-run-seconds"
@@ -48,6 +52,8 @@ class SimulatedKubelet:
         self._pod_work.follow(self.pods)
         self.nodes.subscribe(self._on_node)
         self._deleted_at: dict[str, float] = {}
+        self._published: dict[str, list[Manifest]] = {}
+        """By node, what its DRA drivers have published."""
         self.echo = EchoServers()
 
     async def run(self) -> None:
@@ -64,7 +70,9 @@ class SimulatedKubelet:
     async def _reconcile_node(self, name: str) -> Requeue | None:
         node = self.nodes.get(name)
         if node is None:
+            self._published.pop(name, None)
             return None
+        await self._play_dra_drivers(node)
         if status := node_status(node, clock.now()):
             await self._client.patch(
                 NODES, node, {"status": status}, subresource="status", content_type=STRATEGIC
@@ -73,6 +81,27 @@ class SimulatedKubelet:
             await self._play_agent(node)
         await renew_lease(self._client, node)
         return Requeue(clock.now() + HEARTBEAT_SECONDS)
+
+    async def _play_dra_drivers(self, node: Node) -> None:
+        published = self._published.get(node.key, [])
+        try:
+            wanted = driver_manifests(node)
+        except InputError as error:
+            await event_write(self._client, NODES, node, "InvalidSimulation", str(error), warning=True)()
+            return
+        if wanted == published:
+            return
+        discovery = Discovery(self._client)
+        for manifest in wanted:
+            await discovery.apply(manifest)
+        names = {manifest["metadata"]["name"] for manifest in wanted}
+        for stored in await self._client.list(
+            RESOURCE_SLICES, params={"fieldSelector": f"spec.nodeName={node.key}"}
+        ):
+            is_ours = any(owner.uid == node.metadata.uid for owner in stored.metadata.owner_references)
+            if is_ours and stored.key not in names:
+                await self._client.delete(RESOURCE_SLICES, stored)
+        self._published[node.key] = wanted
 
     async def _play_agent(self, node: Node) -> None:
         try:

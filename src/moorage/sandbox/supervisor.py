@@ -33,6 +33,7 @@ from moorage.runtime.settings import Settings
 from moorage.sandbox.binaries import ensure_binaries
 from moorage.sandbox.cloud_setup import add_pool, cloud_settings
 from moorage.sandbox.control_plane import ControlPlane, write_private
+from moorage.sandbox.dra_drivers import GATES
 from moorage.sandbox.fleet import example_fleet
 from moorage.sandbox.folder import Folder, SandboxRecord
 from moorage.sandbox.processes import ChildProcess, free_port
@@ -40,6 +41,8 @@ from moorage.sandbox.setup import account_kubeconfig, admission_is_on, apply_all
 
 Progress = Callable[[str], None]
 _READY, _FAILED = "READY", "FAILED "
+# Kubernetes 1.34 has DeviceTaintRules only in this version.
+_APISERVER_FLAGS = ("--runtime-config=resource.k8s.io/v1alpha3=true",)
 _FIXED = (
     "install",
     "burst.providers.runpod",
@@ -62,7 +65,13 @@ def check_overrides(overrides: Sequence[str]) -> None:
 class LocalSandbox:
     def __init__(self, folder: Folder, state: SandboxRecord, binaries: Path, progress: Progress) -> None:
         self.folder, self.state, self._progress = folder, state, progress
-        self.plane = ControlPlane(folder.path, binaries, port=state.ports.get("apiserver", 0))
+        self.plane = ControlPlane(
+            folder.path,
+            binaries,
+            port=state.ports.get("apiserver", 0),
+            apiserver_flags=_APISERVER_FLAGS,
+            gates=GATES,
+        )
         self.state.ports["apiserver"] = self.plane.port
         self.endpoints = {"token": self.plane.token}
         self._viewer_token = self.plane.token_for(user_of(dashboard.ACCOUNT))

@@ -1,6 +1,7 @@
 """The component that schedules pods."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +9,7 @@ from aiohttp import web
 
 from moorage.api.k8s.admission import CONFIGURATIONS
 from moorage.api.k8s.config_data import SECRETS
+from moorage.api.k8s.devices import RESOURCE_SLICES
 from moorage.api.k8s.disruptions import DISRUPTION_BUDGETS, DisruptionBudget
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
@@ -18,6 +20,7 @@ from moorage.api.operators.owners import GANG_JOBS, OWNER_KINDS, GangJob
 from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES, TOPOLOGIES, TOPOLOGY_DEFINITION
 from moorage.kube.cache import Unreadable
 from moorage.kube.client import Client
+from moorage.kube.errors import NotFoundError
 from moorage.placement.queue.backfill import BackfillOptions
 from moorage.runtime.component import Component, Finding, Rule, reading
 from moorage.runtime.manifest_builders import InstallSettings
@@ -32,6 +35,7 @@ from moorage.scheduling.controllers.scheduler import Scheduler
 from moorage.scheduling.decisions.intake import is_ours
 from moorage.scheduling.manifests import FENCE, scheduling_manifests
 from moorage.scheduling.reports.audit import audit_fleet
+from moorage.scheduling.reports.audit_devices import audit_devices
 from moorage.scheduling.reports.hami_metrics import ClosedNodes, hami_lines
 from moorage.scheduling.reports.topology import explain_topology
 from moorage.scheduling.routes.extender import Extender
@@ -169,7 +173,14 @@ class SchedulingComponent(Component):
     @classmethod
     async def audit(cls, client: Client) -> list[Finding]:
         mistakes = [Finding(f"quota {q.key}", q.mistake) for q in await client.list(QUOTAS) if q.mistake]
-        return [*audit_fleet(await client.list(NODES), await client.list(PODS)), *mistakes]
+        pods = await client.list(PODS)
+        findings = [*audit_fleet(await client.list(NODES), pods), *mistakes]
+        # Kubernetes before 1.34 does not have these kinds.
+        with contextlib.suppress(NotFoundError):
+            findings += audit_devices(
+                await client.list(RESOURCE_SLICES), await client.list(RESOURCE_CLAIMS), pods
+            )
+        return findings
 
 
 COMPONENT = SchedulingComponent

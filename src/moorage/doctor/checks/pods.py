@@ -30,7 +30,7 @@ def check(observed: Observed) -> Iterator[Diagnosis]:
             continue
         subject, before = f"pod {pod.key}", _as_created(stored)
         try:
-            admission = admit(before, settings, engine, ledger)
+            admission = admit(before, settings, engine, ledger, has_dra=observed.has_dra)
         except InputError as error:
             problem = f"the webhook would refuse it: {error}"
             yield blocker(Check.PODS, subject, problem, f"change its manifest, or {_EXEMPT}")

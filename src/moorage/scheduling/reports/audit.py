@@ -94,6 +94,8 @@ def _charge(pod: Pod) -> Tally:
     total = steady | starting
     for entry in () if placed else entries:
         total += _cards(entry)
+    for name in pod.resources_by_claim:
+        del total["", name]
     for name, text in spec.resources.requests.items() if spec.resources else ():
         total["", name] = quantity.amount(name, text)
     total.update({("", name): quantity.amount(name, text) for name, text in (spec.overhead or {}).items()})
