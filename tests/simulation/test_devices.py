@@ -326,3 +326,30 @@ async def test_claims_of_many_requests_that_cannot_be_met_are_given_up_on(stage)
 
     assert "DeviceSearchLimitReached" in (await stage.waiting("hard"))["message"]
     assert not any("allocation" in claim["status"] for claim in stage.world.store.items(CLAIMS).values())
+
+
+@staged
+async def test_devices_stay_held_while_the_write_for_a_pod_that_has_changed_may_still_land(stage):
+    await start_with(stage, dra_node("a", "nvidia=2"), template("gpu"))
+    go_on = asyncio.Event()
+
+    async def hold_the_first_allocation(_, request):
+        if "/resourceclaims/slow-" in request.path and request.path.endswith("/status"):
+            stage.world.traps.clear()
+            await go_on.wait()
+
+    stage.world.traps.append(hold_the_first_allocation)
+    await stage.create(user("slow", "gpu"))
+    await stage.until(lambda: not stage.world.traps)
+    await stage.create(user("second", "gpu"))
+    await stage.bound("second")
+    await stage.patch(stage.pod("slow"), {"metadata": {"labels": {"changed": "yes"}}})
+    await stage.create(user("third", "gpu", urgent=True, preemptionPolicy="Never"))
+    await asyncio.sleep(2)
+    assert not stage.pod("third")["spec"].get("nodeName")
+
+    go_on.set()
+    await asyncio.sleep(20)
+
+    held = [device for name in ("slow", "second", "third") for device in devices_of(stage, name)]
+    assert sorted(held) == ["a/gpu-0", "a/gpu-1"]

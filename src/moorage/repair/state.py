@@ -96,7 +96,9 @@ class RepairState:
         """The ledger's host has the closures of faults in it."""
         host_state = self.runtime.ledger.host_state(node.key)
         note = repair_note_of(node)
-        return host_state.host if host_state and not (note.closed or note.card_fault) else node_host(node)
+        if host_state and not (note.closed or note.card_fault):
+            return host_state.host
+        return node_host(node, self.runtime.devices.feed.pools_on(node.key))
 
     def signals_of(self, node: Node, host: Host) -> NodeSignals:
         signals = read_signals(node, host, self.pod_claims(node.key), self.faults_on(node.key), self.settings)

@@ -99,7 +99,7 @@ class DeviceReader:
         for entry, name in claim_names(pod).items():
             if entry in from_template:
                 claim = self._generated_claim(pod, entry, name)
-                is_own = as_new or not claim.status.allocation
+                is_own = as_new or self._is_untouched(claim)
             else:
                 claim = self._named_claim(f"{pod.metadata.namespace}/{name}")
                 is_own = False
@@ -119,6 +119,14 @@ class DeviceReader:
         if not claim.is_owned_by(pod):
             raise ClaimNotReadyError(f"ResourceClaim {claim.key} was made for another pod")
         return claim
+
+    def _is_untouched(self, claim: ResourceClaim) -> bool:
+        """Whether it has no devices, none on their way, and no other pod. Then its name does not matter."""
+        is_allocated = claim.status.allocation or self._view.devices_of(claim.key)
+        return not (is_allocated or self._is_shared(claim))
+
+    def _is_shared(self, claim: ResourceClaim) -> bool:
+        return len(self._devices.users.get(claim.key, ())) > 1
 
     def _named_claim(self, key: str) -> ResourceClaim:
         claim = self._devices.claims.get(key)
@@ -146,8 +154,7 @@ class DeviceReader:
     def _named(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
         if claim.status.allocation:
             return ClaimRequest(entry, key=claim.key)
-        is_shared = len(self._devices.users.get(claim.key, ())) > 1
-        return replace(self._wanted(claim, entry), key=claim.key, is_shared=is_shared)
+        return replace(self._wanted(claim, entry), key=claim.key, is_shared=self._is_shared(claim))
 
     def _wanted(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
         spec = (bytes(claim.spec), entry)

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.resource_claims import claim_keys
 from moorage.placement.listers.storage import VolumeChoice
 from moorage.placement.model.placement import Placement
 from moorage.scheduling.decisions.resource_claims import ClaimUse
@@ -27,6 +28,9 @@ class BindAttempt:
         Claims can take minutes, and one for extended resources is written into the pod's status.
         """
         if not self.claims or self.may_land or not changed.unbound:
+            return False
+        # An earlier attempt's write may have named its own claim there.
+        if not {use.key for use in self.claims}.issuperset(claim_keys(changed)):
             return False
         before, after = self.pod.metadata, changed.metadata
         return (self.pod.spec, before.labels, before.annotations) == (

@@ -19,6 +19,7 @@ from moorage.api.k8s.resource_claims import (
     RESOURCE_CLAIMS,
     AllocationResult,
     ResourceClaim,
+    claim_keys,
     field_manager,
 )
 from moorage.backoff import Backoff
@@ -74,18 +75,28 @@ class ClaimBinder:
         body = extended_claim(attempt.pod, use)
         while self._devices.claims.get(use.key) is None and not attempt.settled.is_set():
             await self._write(use.key, lambda: runtime.client.create(RESOURCE_CLAIMS, body))
-        if attempt.settled.is_set():
-            return
+        while use.key not in claim_keys(attempt.pod) and not attempt.settled.is_set():
+            await self._name_claim_in_pod(attempt, use)
+
+    async def _name_claim_in_pod(self, attempt: BindAttempt, use: ClaimUse) -> None:
+        runtime = self._runtime
         patch = {"status": {"extendedResourceClaimStatus": extended_status(attempt.pod, use)}}
-        with self._sending():
-            pod = await runtime.client.patch(PODS, attempt.pod, patch, subresource="status")
-        runtime.pods.record(pod)
+        try:
+            with self._sending():
+                pod = await runtime.client.patch(
+                    PODS, attempt.pod, patch, subresource="status", if_unchanged=True
+                )
+        except ConflictError:
+            # The watch gives the attempt the pod's next version, or ends it.
+            await asyncio.sleep(_LOOK_SECONDS)
+            return
         if pod.status.extended_resource_claim_status is None:
             self._devices.stop_serving_extended_resources()
             raise MoorageError(
                 "a DRA driver cannot serve its limits, since the gate DRAExtendedResource is off. "
                 "Switch that on, or ask by a ResourceClaim."
             )
+        runtime.pods.record(pod)
 
     async def _reserve(self, attempt: BindAttempt, use: ClaimUse) -> None:
         uid = ""

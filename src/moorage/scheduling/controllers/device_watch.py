@@ -77,7 +77,11 @@ class DeviceWatch:
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
         claim = new or old
         assert claim is not None
-        if not (old and new and _has_only_gained_a_pod(old, new)):
+        if old and new and _has_only_gained_pods(old, new):
+            # The write of an attempt that has been given up may land while its pod waits again.
+            for consumer in new.status.reserved_for[len(old.status.reserved_for) :]:
+                self._read_again(f"{new.metadata.namespace}/{consumer.name}")
+        else:
             self._read_users_again(claim.key)
 
     def _read_users_again(self, claim_key: str) -> None:
@@ -106,9 +110,12 @@ class DeviceWatch:
             self._devices_changed |= bool(host_state and host_state.host.pools)
 
 
-def _has_only_gained_a_pod(old: ResourceClaim, new: ResourceClaim) -> bool:
+def _has_only_gained_pods(old: ResourceClaim, new: ResourceClaim) -> bool:
+    """That changes nothing for its other pods, of which there may be hundreds."""
+    before, after = old.status.reserved_for, new.status.reserved_for
     return (
-        len(old.status.reserved_for) < len(new.status.reserved_for) < MOST_CONSUMERS
+        len(before) < len(after) < MOST_CONSUMERS
+        and after[: len(before)] == before
         and old.status.allocation == new.status.allocation
         and old.metadata.deletion_timestamp == new.metadata.deletion_timestamp
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.resource_claims import claim_keys
 from moorage.errors import InputError
 from moorage.ledger.amounts import NO_SHARE
 from moorage.ledger.claims import Claim
@@ -82,11 +83,14 @@ class Shadow:
                 self.ledger.remove_host(host)
 
     def _request(self, pod: Pod | None) -> Request | None:
+        # A pod whose cards come by DRA stays where it is.
+        if pod is None or claim_keys(pod):
+            return None
         try:
-            request = pod_request(pod, self._defaults) if pod else None
+            request = pod_request(pod, self._defaults)
         except InputError:
             return None
-        if request is None or not request.card_requests:
+        if not request.card_requests:
             return None
         # Had Moorage been installed, its webhook would have seen the pod.
         return msgspec.structs.replace(
