@@ -5,6 +5,7 @@ Moorage is never excused.
 """
 
 from tests.support.dra import IMPLICIT_PREFIX
+from tests.support.dra_checker import claim_names
 from tests.support.dra_inventory import extended_requests
 
 # It leaves a pod waiting that fits, or passes over an alternative that fits.
@@ -14,7 +15,7 @@ ADMITS = "admits"
 
 
 def excuses(world):
-    """What kube-scheduler may get wrong in a world: `REFUSES`, `ADMITS`, and kinds of the checker's faults."""
+    """What kube-scheduler may get wrong here: `REFUSES`, `ADMITS`, and kinds of the checker's faults."""
     features = world.features
     constrained = bool(features & {"match", "distinct"})
     admin = any(wanted.get("adminAccess") for wanted in world.wants())
@@ -43,6 +44,8 @@ def excuses(world):
         # A pod that asks by a class's implicit name is bound with no claim at all, or is refused.
         (world.gates and implicit, {REFUSES, "extended-resource"}),
         # A node that advertises 0 of a resource is taken to have a device plugin for it.
-        (world.gates and world.has_leftover_resource(), {REFUSES}),
+        (world.gates and "0" in world.advertised(), {REFUSES}),
+        # A pod that has other claims gets one for an extended resource even where a plugin serves it.
+        (world.gates and world.advertised() and claim_names(world.pod), {REFUSES, "extended-resource"}),
     ]
     return {kind for applies, kinds in bugs if applies for kind in kinds}

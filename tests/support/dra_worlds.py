@@ -103,10 +103,10 @@ class World:
         requests = [each for claim in self.new_claims() for each in claim["spec"]["devices"]["requests"]]
         return [wanted for request in requests for wanted in choices(request).values()]
 
-    def has_leftover_resource(self):
-        """Whether a node advertises 0 of the extended resource, as it does after a device plugin has gone."""
+    def advertised(self):
+        """The amounts of the extended resource that nodes advertise. A plugin that has gone leaves 0."""
         nodes = of_kind(self.objects, "Node")
-        return any(node["status"]["allocatable"].get(self._resource()) == "0" for node in nodes)
+        return {node["status"]["allocatable"].get(self._resource()) for node in nodes} - {None}
 
     def shares_an_evicting_claim(self):
         search = Search(self.objects, self.predicates)

@@ -110,7 +110,6 @@ false && @A.colour == "red"
 @A.model.matches("^H100")
 "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa!".matches("^(a+)+$")
 "550.54.15" == @A.driverVersion
-@A.driverVersion in ["550.54.15"]
 @C.memory.isGreaterThan(quantity("80Gi"))
 """
 # Each with a part of Moorage's message.
@@ -127,6 +126,7 @@ cel.bind(used, @A.colour, used == "red") => no such key
 @A.index.startsWith("3") => "startsWith" does not apply to int and string
 @A.index + 1.0 > 0.0 => "+" does not apply to int and double
 @A.driverVersion == "550.54.15" => Write semver(...)
+@A.driverVersion in ["550.54.15"] => Write semver(...)
 @A.driverVersion > 5 => does not apply to semver and int
 @A.model.isGreaterThan(semver("1.0.0")) => does not apply to string and semver
 1 / (@A.index - 3) == 0 => divides by zero

@@ -81,7 +81,11 @@ def _equals(left: Any, right: Any) -> bool:
 
 
 def _is_in(item: Any, items: tuple[Any, ...]) -> bool:
-    return item in items if type(item) is str else any(equal(item, other) for other in items)
+    if type(item) is str:
+        return item in items
+    # Kubernetes cannot look for a version among strings either.
+    compare = _equals if type(item) is Version else equal
+    return any(compare(item, other) for other in items)
 
 
 _ORDERED: list[tuple[type, ...]] = [(left, right) for left in NUMBERS for right in NUMBERS]
