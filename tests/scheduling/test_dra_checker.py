@@ -169,7 +169,7 @@ def test_each_kind_of_fault_is_found(sound, kind, damage):
 @pytest.mark.parametrize("gates", [True, False])
 def test_twins_get_the_same_verdict_and_about_half_of_the_worlds_have_room(gates):
     verdicts = [
-        [bool(World(seed, tag, "any", gates=gates).placements()) for seed in range(60)]
+        [bool(World(seed, tag, "any", gates=gates).placements) for seed in range(60)]
         for tag in ("one", "two")
     ]
 

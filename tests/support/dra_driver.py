@@ -1,6 +1,6 @@
-"""A small DRA driver for a real kubelet, written from Kubernetes' protocol. Its devices are only names.
+"""A small DRA driver for a real kubelet, written from Kubernetes' protocol. It stands in for NVIDIA's.
 
-It runs in the test's event loop. A container gets `DEVICE_<name>=<claim's name>` for each of its devices.
+It runs in the test's event loop. A container gets the names of a claim's devices as DEVICE_0 and so on.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from tests.support import dra
 from tests.support.cluster import eventually
 from tests.support.dra_inventory import results_of
 
-NAME = "gpu.example.com"
-_CDI_KIND = f"{NAME}/gpu"
+NAME = "gpu.nvidia.com"
+_CDI_KIND = "example.com/gpu"
 # The path of a socket is short, so one socket serves both registration and the driver's own calls.
 _SOCKET = f"/var/lib/kubelet/plugins_registry/{NAME}-reg.sock"
 _REGISTRATION = "/pluginregistration.Registration"
@@ -82,8 +82,8 @@ class Driver:
         self.prepared[claim.uid] = names
 
         edits = [
-            {"name": f"{claim.uid}-{name}", "containerEdits": {"env": [f"DEVICE_{name}={claim.name}"]}}
-            for name in names
+            {"name": f"{claim.uid}-{name}", "containerEdits": {"env": [f"DEVICE_{index}={name}"]}}
+            for index, name in enumerate(names)
         ]
         draft = self._cdi_file(claim).with_suffix(".draft")
         draft.write_text(json.dumps({"cdiVersion": "0.6.0", "kind": _CDI_KIND, "devices": edits}))
@@ -107,6 +107,12 @@ class Driver:
 
     def _cdi_file(self, claim):
         return self.node.root / "run/cdi" / f"{claim.uid}.json"
+
+
+def gpu(index, product):
+    """A whole card, as NVIDIA's driver publishes it. Nothing is behind it."""
+    attributes = {"type": "gpu", "uuid": f"GPU-{index}", "productName": product}
+    return dra.device(f"gpu-{index}", attributes, {"memory": "80Gi"})
 
 
 def _handler(method, request_name, reply_name):

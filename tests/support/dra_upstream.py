@@ -32,6 +32,11 @@ def excuses(world):
         ("repeated device" in features, {REFUSES}),
         # So does one node on which all devices would break a constraint.
         (every and constrained, {REFUSES}),
+        # When it backtracks out of a request for all devices, it keeps those that it had taken.
+        (
+            every and len(world.wants()) > 1,
+            {REFUSES, "all", "allocated-twice", "alternatives", "config", "count"},
+        ),
         # It checks the capacity of the slice's Nth device in place of the request's Nth, and it can meet a
         # count with one shared device, several times.
         ("consumable" in features, {REFUSES, "repeated-device"}),

@@ -6,6 +6,7 @@ gives a twin. A world leaves out what would make the verdict depend on the order
 
 import itertools
 import random
+from functools import cached_property
 
 from tests.support import dra
 from tests.support.builders import container, stock_node
@@ -92,6 +93,7 @@ class World:
             self._add_taint_rule()
         self.pod = self._judged_pod()
 
+    @cached_property
     def placements(self):
         return Search(self.objects, self.predicates).placements(self.pod, extended_resources=self.gates)
 

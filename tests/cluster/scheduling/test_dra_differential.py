@@ -63,7 +63,7 @@ async def test_both_place_the_same_pods_and_the_checker_accepts_every_allocation
 
     outcome = Outcome(await everything(cluster, gates), theirs + ours)
     problems = [outcome.problems(world) for world in theirs + ours]
-    excused = [world.seed for world in theirs if outcome.is_placed(world) != bool(world.placements())]
+    excused = [world.seed for world in theirs if outcome.is_placed(world) != bool(world.placements)]
     verdicts = Counter(outcome.is_placed(world) for world in ours)
     print(f"placed {verdicts[True]} of {WORLDS}; kube-scheduler differs from the search on seeds {excused}")
     report = [
@@ -95,7 +95,7 @@ async def settle(cluster, worlds):
     awaited = {
         world.pod["metadata"]["name"]
         for world in worlds
-        if world.placements() and not (is_kube_scheduler(world) and REFUSES in excuses(world))
+        if world.placements and not (is_kube_scheduler(world) and REFUSES in excuses(world))
     }
 
     async def unbound():
@@ -172,7 +172,7 @@ class Outcome:
         if ADMITS in excused or any(fault.kind in excused - {"copied-tolerations"} for fault in faults):
             # It broke a rule, so it may have placed what does not fit.
             return found
-        placements = world.placements()
+        placements = world.placements
         node = self._pod(world)["spec"].get("nodeName")
         if node and node not in placements:
             return [*found, f"it fits {sorted(placements)}, and was bound to {node}"]

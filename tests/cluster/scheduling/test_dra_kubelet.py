@@ -16,12 +16,12 @@ from tests.support.dra_inventory import results_of
 
 STAND_IN = bool(os.environ.get("MOORAGE_DRA_STAND_IN"))
 IS_OURS = f'device.driver == "{dra_driver.NAME}"'
-IS_H100 = f'device.attributes["{dra_driver.NAME}"].model == "h100"'
+IS_H100 = f'device.attributes["{dra_driver.NAME}"].productName == "NVIDIA H100"'
 PREDICATES = {
     IS_OURS: lambda device: device.driver == dra_driver.NAME,
-    IS_H100: lambda device: device["model"] == "h100",
+    IS_H100: lambda device: device["productName"] == "NVIDIA H100",
 }
-DEVICES = [dra.device("gpu0", {"model": "a100"}), dra.device("gpu1", {"model": "h100"})]
+DEVICES = [dra_driver.gpu(0, "NVIDIA A100"), dra_driver.gpu(1, "NVIDIA H100")]
 
 
 def reporting(name, *claims, templates=(), cards=None):
@@ -48,11 +48,15 @@ async def start_scheduler(lab):
 async def assert_runs_with(lab, manifest, device):
     """Returns the pod's claim."""
     name = manifest["metadata"]["name"]
-    await lab.running(name)
+    try:
+        await lab.running(name, seconds=60)
+    except AssertionError as error:
+        error.add_note(f"{(await lab.get(manifest))['status']}\n{await lab.events(name)}")
+        raise
     (claim_name,) = claim_names(await lab.get(manifest))
     claim = await lab.get(dra.claim(claim_name))
     assert [result["device"] for result in results_of(claim)] == [device]
-    assert (await lab.output(name)).split() == [f"DEVICE_{device}={claim_name}"]
+    assert (await lab.output(name)).split() == [f"DEVICE_0={device}"]
     return claim
 
 
@@ -92,12 +96,12 @@ async def test_a_kubelet_prepares_each_kind_of_claim_and_its_device_is_free_agai
         await lab.bound("templated")
         await lab.create(plain, named)
 
-        made = [await assert_runs_with(lab, templated, "gpu1"), await assert_runs_with(lab, plain, "gpu0")]
+        made = [await assert_runs_with(lab, templated, "gpu-1"), await assert_runs_with(lab, plain, "gpu-0")]
         await lab.waiting("named")
         await assert_no_faults(lab)
 
         await node.run("touch", "/tmp/templated", "/tmp/plain")
-        kept = await assert_runs_with(lab, named, "gpu1")
+        kept = await assert_runs_with(lab, named, "gpu-1")
         await node.run("touch", "/tmp/named")
 
         await eventually(lambda: is_gone(lab, made[0]))
