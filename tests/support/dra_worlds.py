@@ -6,6 +6,7 @@ gives a twin. A world leaves out what would make the verdict depend on the order
 
 import itertools
 import random
+from functools import cached_property
 
 from tests.support import dra
 from tests.support.builders import container, stock_node
@@ -92,6 +93,7 @@ class World:
             self._add_taint_rule()
         self.pod = self._judged_pod()
 
+    @cached_property
     def placements(self):
         return Search(self.objects, self.predicates).placements(self.pod, extended_resources=self.gates)
 
@@ -103,10 +105,10 @@ class World:
         requests = [each for claim in self.new_claims() for each in claim["spec"]["devices"]["requests"]]
         return [wanted for request in requests for wanted in choices(request).values()]
 
-    def has_leftover_resource(self):
-        """Whether a node advertises 0 of the extended resource, as it does after a device plugin has gone."""
+    def advertised(self):
+        """The amounts of the extended resource that nodes advertise. A plugin that has gone leaves 0."""
         nodes = of_kind(self.objects, "Node")
-        return any(node["status"]["allocatable"].get(self._resource()) == "0" for node in nodes)
+        return {node["status"]["allocatable"].get(self._resource()) for node in nodes} - {None}
 
     def shares_an_evicting_claim(self):
         search = Search(self.objects, self.predicates)
