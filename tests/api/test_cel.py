@@ -1,11 +1,10 @@
 import contextlib
+import random
 import re
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from moorage.api.cel import Budget, BudgetSpentError, DeviceFacts, SelectorError, Version, compile_selector
 from tests.support.selector_cases import ATTRIBUTES, CAPACITY, CASES, DRIVER, expand
@@ -132,15 +131,14 @@ def test_a_remembered_result_does_not_take_true_for_one(expression):
 PIECES = sorted({piece for case in CASES for piece in re.findall(r"""\w+|"[^"]*"|[^\w\s]+""", case)})
 
 
-@settings(max_examples=300)
-@given(st.sampled_from(list(CASES)), st.integers(0, 1000), st.sampled_from(PIECES))
-def test_a_damaged_selector_raises_nothing_but_selector_errors(expression, place, piece):
-    words = list(re.finditer(r'\w+|"[^"]*"', expression))
-    word = words[place % len(words)]
-    damaged = expression[: word.start()] + piece + expression[word.end() :]
+def test_a_damaged_selector_raises_nothing_but_selector_errors():
+    chance = random.Random(0)
+    for expression in list(CASES) * 4:
+        word = chance.choice(list(re.finditer(r'\w+|"[^"]*"', expression)))
+        damaged = expression[: word.start()] + chance.choice(PIECES) + expression[word.end() :]
 
-    with contextlib.suppress(SelectorError):
-        assert compile_selector(damaged).matches(facts()) in (True, False)
+        with contextlib.suppress(SelectorError):
+            assert compile_selector(damaged).matches(facts()) in (True, False)
 
 
 def test_importing_the_package_loads_no_parser():
