@@ -14,17 +14,22 @@ from tests.simulation.loop import run_virtually
 from tests.simulation.mishaps import Mishaps
 from tests.simulation.queue_checks import QueueChecks
 from tests.simulation.unfixed import BUGS
-from tests.simulation.users import FleetUsers, QueueUsers
+from tests.simulation.users import DeviceUsers, FleetUsers, QueueUsers
 from tests.simulation.world import open_world
 from tests.soak.checker import Checker
+from tests.soak.devices import held_by_nobody, placeable
 from tests.soak.history import Event
 from tests.soak.rig import SETTINGS
 from tests.soak.run import leftovers, running
+from tests.soak.stored import condition
 from tests.soak.tally import Tally
 
 SECONDS = 150
 _LEASE_SECONDS = 6
 _SETTLING_SECONDS = 600
+_REST_SECONDS = 45
+_CROWDS = (QueueUsers, FleetUsers, QueueUsers, DeviceUsers)
+"""Seeds take turns at them."""
 _SETTINGS = (*SETTINGS, f"leader.leaseSeconds={_LEASE_SECONDS}", "scheduling.gangTimeoutSeconds=8")
 
 
@@ -39,7 +44,6 @@ class Report(NamedTuple):
 
 
 def simulate(seed, *, bug=None, verbose=False):
-    """Odd seeds have the soak's users, and even ones those who only queue."""
     with BUGS[bug]() if bug else contextlib.nullcontext():
         return run_virtually(lambda: Run(seed, verbose).run(), seed, verbose=verbose)
 
@@ -50,7 +54,8 @@ class Run:
         self._verbose = verbose
         self._checker = Checker()
         self._tally = Tally(self._checker.world)
-        self._queue_checks = QueueChecks(self._checker.world) if seed % 2 == 0 else None
+        self._crowd = _CROWDS[seed % len(_CROWDS)]
+        self._queue_checks = QueueChecks(self._checker.world) if self._crowd is QueueUsers else None
         self._digest = hashlib.sha256()
 
     async def run(self):
@@ -60,8 +65,7 @@ class Run:
         )
         async with open_world(self._seed, _SETTINGS, self._on_write) as world:
             world.traps.append(self._on_request)
-            crowd = QueueUsers if self._queue_checks else FleetUsers
-            users = crowd(world, self._checker.world, self._tally, self._seed, "")
+            users = self._crowd(world, self._checker.world, self._tally, self._seed, "")
             await users.furnish()
             async with running(world.keep_controllers(2)):
                 await world.until(lambda: world.leader)
@@ -69,6 +73,8 @@ class Run:
                 async with running(users.run(), Mishaps(world, _LEASE_SECONDS).run()):
                     await asyncio.sleep(SECONDS)
                 world.faults.rate = 0
+                if self._crowd is DeviceUsers:
+                    await self._rest(users)
                 left = await self._settle(world, users)
             self._checker.read_bill(list(world.cloud.rentals.values()), final=True)
         breaches = [
@@ -79,6 +85,27 @@ class Run:
         happened = self._tally.counts + Counter({"instances rented": len(world.cloud.rentals)})
         digest = self._digest.hexdigest()[:12]
         return Report(self._seed, breaches, world.faults.counts, happened, world.store.revision, digest)
+
+    async def _rest(self, users):
+        """No claim may stay held by nobody. Then room is made, until every pod has had its turn."""
+        world = self._checker.world
+        await users.publish_again()
+        for _ in range(_REST_SECONDS):
+            await asyncio.sleep(1)
+            if not any(held_by_nobody(world)):
+                break
+        self._checker.judge_rest()
+        waiting = placeable(world)
+        quiet_seconds = 0
+        while waiting and quiet_seconds < _REST_SECONDS:
+            await users.make_room()
+            await asyncio.sleep(1)
+            still_waiting = placeable(world)
+            quiet_seconds = quiet_seconds + 1 if still_waiting == waiting else 0
+            waiting = still_waiting
+        for key in waiting:
+            why = condition(world["pods"][key], "PodScheduled").get("message")
+            users.problems.add(f"{key} waits on an empty fleet: {why}")
 
     async def _settle(self, world, users):
         for _ in range(_SETTLING_SECONDS):

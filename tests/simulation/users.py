@@ -1,4 +1,4 @@
-"""Two crowds of users: the soak's, and one that only queues, preempts and runs gangs."""
+"""Three crowds of users: the soak's without DRA, those of a DRA fleet, and those who only queue."""
 
 import asyncio
 
@@ -6,6 +6,8 @@ from moorage import clock
 from moorage.api.operators.gangs import GROUP_LABEL, KAI_GROUPS
 from moorage.sandbox.kubelet import RUN_SECONDS, SHUTDOWN_SECONDS
 from tests.soak.churn import LEAVES_AT, Churn, furnish
+from tests.soak.device_churn import DeviceChurn, furnish_devices
+from tests.soak.stored import labels, node_of, notes
 from tests.support.builders import node, pod
 from tests.support.gangs import pod_group
 
@@ -27,6 +29,31 @@ class FleetUsers(Churn):
 
     def paces(self):
         return {act: seconds for act, seconds in super().paces().items() if act != self.call}
+
+
+class DeviceUsers(DeviceChurn):
+    """Pods, gangs, bookings and reboots, on a fleet where every node has a DRA driver."""
+
+    relies_on_the_webhook = False
+
+    async def furnish(self):
+        await furnish(self._cluster, nodes={})
+        await furnish_devices(self._cluster)
+
+    def paces(self):
+        paces = super().paces() | {self.add_pod: 2.5, self.add_gang: 40, self.book: 25, self.roll_out: 20}
+        for act in (self.call, self.deploy, self.add_cloud_pod):
+            del paces[act]
+        return paces
+
+    async def make_room(self):
+        """Delete all but the single pods that wait, and their claims."""
+        for kind in ("podgroups", "commitments", "noderollouts"):
+            for item in list(self._world[kind].values()):
+                await self._delete(item)
+        for one in list(self._world["pods"].values()):
+            if LEAVES_AT in notes(one) and (node_of(one) or GROUP_LABEL in labels(one)):
+                await self._delete(one)
 
 
 class QueueUsers(FleetUsers):

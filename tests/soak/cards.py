@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tests.soak.stored import asked, cards_of, ended, grants, name_of, node_of, running_on, team_of
+from tests.support.dra_inventory import results_of
 
 
 def overbooked(world, event):
@@ -27,17 +28,27 @@ def overbooked(world, event):
             yield card, f"{amount} of its {what} of {cards[card][what]} is held, by {holders}"
 
 
-def over_limit(world, event):
-    """A share counts as its part of the card's memory. The soak gives no bookings to a team with a limit."""
-    if event.kind != "pods" or not node_of(event.item):
+def over_limit(world, event, old):
+    """A share counts as its part of the card's memory. The soak gives no bookings to a team with a limit.
+
+    A claim counts for as long as it is allocated, whatever its pods do.
+    """
+    if not _takes_cards(event, old):
         return
     team = team_of(world, event.item)
     if limit := world["teams"].get(team, {"spec": {}})["spec"].get("limit"):
-        held = sum(
-            mib / cards_of(world["nodes"][node_of(pod)])[card]["devmem"]
-            for pod in world["pods"].values()
-            if team_of(world, pod) == team and node_of(pod) and not ended(pod)
-            for card, mib, _ in grants(pod)
-        )
+        pods = (pod for pod in world["pods"].values() if node_of(pod) and not ended(pod))
+        taken = [grant for pod in pods if team_of(world, pod) == team for grant in grants(pod)]
+        for claim in world["resourceclaims"].values():
+            if team_of(world, claim) == team:
+                taken += world.hardware.claim_grants(claim)
+        cards = {card: facts for node in world["nodes"] for card, facts in world.hardware.cards(node).items()}
+        held = sum(mib / cards[card]["devmem"] for card, mib, _ in taken)
         if round(held, 4) > limit["gpus"]:
             yield f"team {team}", f"it holds {held:.2f} GPUs, and its limit is {limit['gpus']}"
+
+
+def _takes_cards(event, old):
+    if event.kind == "resourceclaims":
+        return bool(results_of(event.item or {})) and not results_of(old or {})
+    return event.kind == "pods" and bool(node_of(event.item)) and not node_of(old)

@@ -20,7 +20,7 @@ from moorage.api.v1alpha1.routing import BURST
 from moorage.functions.keys import mint
 from moorage.kube.errors import KubeError
 from moorage.sandbox.kubelet import RUN_SECONDS, SHUTDOWN_SECONDS
-from tests.soak.stored import ROLE, condition, ended, instant, labels, notes
+from tests.soak.stored import KEPT, ROLE, condition, ended, instant, labels, notes
 from tests.support.builders import node, pod
 from tests.support.burst import burst_pod, job_pod, pool
 from tests.support.functions import function
@@ -37,7 +37,7 @@ _URGENT = {"priorityClassName": "urgent"}
 _WAVE_SECONDS = 100
 _MOST_PODS = 130
 _JOBS_KEPT_SECONDS = 60
-_MADE_HERE = ("pods", "podgroups", "commitments", "functions", "noderollouts")
+_MADE_HERE = ("pods", "podgroups", "commitments", "functions", "noderollouts", "resourceclaims")
 
 
 def custom(kind, name, spec, **meta):
@@ -49,7 +49,7 @@ def custom(kind, name, spec, **meta):
     }
 
 
-async def furnish(cluster):
+async def furnish(cluster, nodes=NODES):
     """Returns an API key for the functions."""
     for namespace in _NAMESPACES:
         await cluster.namespace(namespace)
@@ -60,7 +60,7 @@ async def furnish(cluster):
         "spec": {"minAvailable": 2, "selector": {"matchLabels": {ROLE: "borrower"}}},
     }
     await cluster.create(
-        *(node(name, 4, CARD_MIB, model, labels={"pool": name[:4]}) for name, model in NODES.items()),
+        *(node(name, 4, CARD_MIB, model, labels={"pool": name[:4]}) for name, model in nodes.items()),
         team("vision", "vision", "vision-dev", weight=2),
         team("speech", "speech"),
         team("research", "research", limit={"gpus": 6}),
@@ -259,10 +259,11 @@ class Churn:
 
     async def tidy(self, _):
         now = clock.now()
-        for kind in ("pods", "podgroups", "commitments"):
+        for kind in ("pods", "podgroups", "commitments", "resourceclaims"):
             for item in [item for item in self._world[kind].values() if LEAVES_AT in notes(item)]:
                 refused = kind == "commitments" and "acceptedSpec" not in item.get("status", {})
-                over = condition(item, "Ready") if refused else kind == "pods" and ended(item)
+                is_spent = kind == "pods" and ended(item) and KEPT not in notes(item)
+                over = condition(item, "Ready") if refused else is_spent
                 if over or float(notes(item)[LEAVES_AT]) < now:
                     await self._delete(item)
         # Stage Jobs are kept for an hour, in which they would look like a leak.
@@ -286,5 +287,5 @@ class Churn:
         """Delete what users made. What Moorage made for them is Moorage's to remove."""
         for kind in _MADE_HERE:
             for item in list(self._world[kind].values()):
-                if kind != "pods" or ROLE in labels(item):
+                if kind not in ("pods", "resourceclaims") or LEAVES_AT in notes(item):
                     await self._delete(item)

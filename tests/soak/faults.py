@@ -19,6 +19,7 @@ _PATIENCE_SECONDS = 180
 # Most of a leader's time is spent idle, where a fault finds nothing half done.
 _AMBUSHES = (
     "POST .*/binding",
+    "(POST|PATCH) .*/resourceclaims.*",
     "POST .*/commitmentchanges",
     "(POST|PUT|DELETE) .*/reservations(/[^/]*)?",
     "PUT .*/nodeclaims/.*",

@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 import aiohttp
 
+from tests.soak.hardware import Hardware
+
 STORE_AS_JSON = "--storage-media-type=application/json"
 _EVERY_KEY = {"key": "AA==", "range_end": "AA=="}
 _FOLLOWED = {"pods": "pods", "minions": "nodes", "jobs": "jobs", "leases": "leases", "events": "events"}
+_FOLLOWED |= {kind: kind for kind in ("resourceclaims", "resourceslices")}
 _FOLLOWED_GROUPS = ("moorage.dev", "scheduling.x-k8s.io")
 
 
@@ -39,6 +42,7 @@ class World:
 
     def __init__(self):
         self.revision, self._kinds = 1, defaultdict(dict)
+        self.hardware = Hardware(self)
 
     def __getitem__(self, kind):
         return self._kinds[kind]
@@ -53,6 +57,7 @@ class World:
             items[event.key] = event.item
         elif old:
             del items[event.key]
+        self.hardware.follow(event)
         return old
 
 

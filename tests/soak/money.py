@@ -2,7 +2,7 @@
 
 import math
 
-from tests.soak.stored import cards_of, node_of
+from tests.soak.stored import node_of
 from tests.support.rentals import misrented, peak_hourly_usd
 
 
@@ -24,7 +24,7 @@ class Money:
                 self._closed[name] = math.inf
             if item:
                 self._claims[event.key] = item["spec"]["podRef"]["uid"]
-        elif event.kind == "pods" and not node_of(old) and cards_of(self._world["nodes"].get(node_of(item))):
+        elif event.kind == "pods" and not node_of(old) and self._world.hardware.cards(node_of(item)):
             self._local[item["metadata"]["uid"]] = event.seen
 
     def overspent(self, rentals):

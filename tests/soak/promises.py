@@ -11,10 +11,8 @@ from collections import Counter, defaultdict
 from tests.soak.stored import (
     LEADER,
     ROLE,
-    cards_of,
     condition,
     ended,
-    grants,
     instant,
     labels,
     name_of,
@@ -88,7 +86,7 @@ class Promises:
             for slot in self._slots.values():
                 mine = (slot.get("commitment"), slot["team"]) == (name, spec["team"])
                 if mine and window(slot)[0] <= max(start, now) and window(slot)[1] >= end:
-                    cards = cards_of(self._world["nodes"].get(slot.get("targetHost")))
+                    cards = self._world.hardware.cards(slot.get("targetHost"))
                     model = spec["gpus"].get("model", "")
                     held += sum(card in cards and model in cards[card]["type"] for card in cards_in(slot))
             if held < spec["gpus"]["count"]:
@@ -96,7 +94,7 @@ class Promises:
 
     def _promised_away(self, node, now):
         """At the start of each slot, its cards must have room for it beside all that cannot be evicted."""
-        world, cards = self._world, cards_of(self._world["nodes"].get(node))
+        world, cards = self._world, self._world.hardware.cards(node)
         slots = {name: slot for name, slot in self._slots.items() if slot.get("targetHost") == node}
         pods = running_on(world, node) if slots else ()
         for name, slot in slots.items():
@@ -107,9 +105,10 @@ class Promises:
                     held[card["id"]][other_name] = card["memoryMiB"]
             for pod in (pod for pod in pods if _firm_until(pod) > at):
                 own = [other for other in live.values() if other["team"] == team_of(world, pod)]
-                for card, mib, _ in grants(pod):
-                    if not any(card in cards_in(other) for other in own):
-                        held[card][name_of(pod)] = mib
+                for holder, grants in world.hardware.holdings(pod).items():
+                    for card, mib, _ in grants:
+                        if not any(card in cards_in(other) for other in own):
+                            held[card][holder] = mib
             for card in cards_in(slot):
                 if sum(held[card].values()) > cards[card]["devmem"]:
                     yield name, f"its card {card} is also promised to others: {held[card]}"
@@ -118,7 +117,7 @@ class Promises:
         slot = self._slots.get(name)
         if slot is None or slot["team"] != team_of(self._world, pod):
             return False
-        return all(card in cards_in(slot) for card, _, _ in grants(pod))
+        return all(card in cards_in(slot) for card, _, _ in self._world.hardware.grants(pod))
 
     def _evicted(self, event, old):
         pod, key = event.item, event.key
@@ -136,7 +135,8 @@ class Promises:
             return
         node = node_of(template)
         slots = [name for name, slot in self._slots.items() if slot.get("targetHost") == node]
-        if users := slots + [name_of(pod) for pod in running_on(self._world, node) if grants(pod)]:
+        pods = [name_of(pod) for pod in running_on(self._world, node) if self._world.hardware.grants(pod)]
+        if users := slots + pods:
             yield node, f"it is rebooted under {', '.join(users)}"
 
     def _kept_waiting(self, before, lease):
@@ -161,10 +161,11 @@ class Promises:
         for slot in self._slots.values():
             if slot["team"] == team and window(slot)[0] <= now and cards_in(slot):
                 node = slot["targetHost"]
-                cards, pods = cards_of(world["nodes"][node]), running_on(world, node)
-                used = {
-                    g[0] for p in pods if team_of(world, p) == team and not preemptible(p) for g in grants(p)
-                }
+                if not world.hardware.is_published(node):
+                    continue
+                cards = world.hardware.cards(node)
+                own = (p for p in running_on(world, node) if team_of(world, p) == team and not preemptible(p))
+                used = {card for pod in own for card, _, _ in world.hardware.grants(pod)}
                 for card in slot["cards"]:
                     whole = card["memoryMiB"] == cards[card["id"]]["devmem"]
                     if whole and cards[card["id"]].get("health") and card["id"] not in used:

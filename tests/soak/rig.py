@@ -19,13 +19,15 @@ from moorage.sandbox.setup import account_kubeconfig, admission_is_on, until
 from tests.soak.history import STORE_AS_JSON
 from tests.soak.stored import LEADER
 from tests.support.cluster import APISERVER_FLAGS, Cluster, Controller, Server, installed_control_plane
+from tests.support.dra import GATE_FLAGS
 from tests.support.proxy import fault_proxy
 
 LEASE_SECONDS = 6
 _CLOUD_KEY = "soak"
 # An API server that is killed in the middle of deleting a pod leaves the rest to the pod garbage collector.
 _KUBE_CONTROLLERS = [
-    f"{name}-controller" for name in ("job", "garbage-collector", "pod-garbage-collector", "disruption")
+    f"{name}-controller"
+    for name in ("job", "garbage-collector", "pod-garbage-collector", "disruption", "resourceclaim")
 ]
 # Bookings last for seconds here, so every wait is short.
 SETTINGS = (
@@ -41,7 +43,7 @@ SETTINGS = (
 
 
 def control_plane(folder):
-    return installed_control_plane(folder / "plane", (*APISERVER_FLAGS, STORE_AS_JSON))
+    return installed_control_plane(folder / "plane", (*APISERVER_FLAGS, *GATE_FLAGS, STORE_AS_JSON))
 
 
 class Rig:
@@ -71,7 +73,7 @@ class Rig:
         cluster, logs, url = self.cluster, self.cluster.logs, self.proxy.url
         settings = [f"scheduling.webhook.url=https://127.0.0.1:{webhook_port}/webhook", *self._settings()]
         await cluster.apply(*install.manifests(Settings(overrides=settings)))
-        self.controller_manager = cluster.start_controller_manager(*_KUBE_CONTROLLERS)
+        self.controller_manager = cluster.start_controller_manager(*_KUBE_CONTROLLERS, flags=GATE_FLAGS)
         cluster.start_simulated_kubelet()
         kubeconfig = await account_kubeconfig(cluster.client, self.plane, install.CONTROLLER_ACCOUNT, url)
         for name in "ab":

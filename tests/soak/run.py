@@ -10,7 +10,9 @@ import aiohttp
 import psutil
 
 from tests.soak.checker import Checker
-from tests.soak.churn import Churn, furnish
+from tests.soak.churn import furnish
+from tests.soak.device_churn import DeviceChurn, furnish_devices
+from tests.soak.devices import held_by_nobody
 from tests.soak.faults import Faults
 from tests.soak.history import History
 from tests.soak.memory import Memory
@@ -24,7 +26,7 @@ SPARED = (0.25, 0.75)
 _LONG_SECONDS = 300
 _PATIENCE_SECONDS = 180
 _MUST_END = ("commitments", "commitmentchanges", "reservations", "nodeclaims", "noderollouts")
-_MUST_END += ("functions", "functionversions", "instancerequests")
+_MUST_END += ("functions", "functionversions", "instancerequests", "resourceclaims")
 
 
 class Soak:
@@ -80,6 +82,7 @@ class Soak:
             await self._until(lambda: not missing(), _PATIENCE_SECONDS)
         problems, elapsed = missing(), time.monotonic() - began
         cores = (_cpu_seconds() - cpu) / elapsed
+        await self._rest()
         await self._settle(churn)
         await self.catch_up()
         self.checker.read_bill(self.rig.rentals(), final=True)
@@ -98,7 +101,13 @@ class Soak:
 
     def _actors(self):
         common = (self.rig, self.world, self.tally, self._seed)
-        return Churn(*common, self.key), Faults(*common)
+        return DeviceChurn(*common, self.key), Faults(*common)
+
+    async def _rest(self):
+        """Users' pods are still there, so their deletion cannot hide a claim that was left held."""
+        await self.catch_up()
+        await self._until(lambda: not any(held_by_nobody(self.world)), _PATIENCE_SECONDS)
+        self.checker.judge_rest()
 
     async def _settle(self, churn):
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -168,4 +177,5 @@ async def open_soak(plane, folder, seed, say=print):
         with gzip.open(folder / "history.jsonl.gz", "wt", compresslevel=1) as copy:
             async with running(soak.follow(copy)):
                 soak.key = await furnish(rig.cluster)
+                await furnish_devices(rig.cluster)
                 yield soak

@@ -9,6 +9,8 @@ ALLOCATED = "hami.io/vgpu-devices-allocated"
 LEADER = "moorage-system/moorage-controller"
 ROLE = "soak/role"
 """The label that says what the churn made a pod for."""
+KEPT = "soak/kept"
+"""The annotation of a pod that is not deleted as soon as it has ended."""
 
 
 def notes(item):
@@ -61,8 +63,8 @@ def running_on(world, node):
     return [pod for pod in world["pods"].values() if node_of(pod) == node and not ended(pod)]
 
 
-def team_of(world, pod):
-    namespace = pod["metadata"]["namespace"]
+def team_of(world, item):
+    namespace = item["metadata"]["namespace"]
     teams = (name for name, team in world["teams"].items() if namespace in team["spec"]["namespaces"])
     return next(teams, namespace)
 

@@ -4,10 +4,12 @@ import json
 import time
 from collections import Counter
 
-from tests.soak.stored import LEADER, cards_of, condition, grants, labels, node_of, notes
+from tests.soak.stored import LEADER, condition, labels, node_of, notes
+from tests.support.dra_inventory import results_of
 
 SIGNS_OF_LIFE = {
     "share": "pods bound to cards",
+    "DRA": "pods bound with claims",
     "promise": "commitments accepted",
     "burst": "pods bound to the cloud",
     "maintain": "node turns done",
@@ -47,10 +49,14 @@ class Tally:
 
     def _pods(self, old, pod):
         if node_of(pod) and not node_of(old):
-            if grants(pod):
+            if self._world.hardware.grants(pod):
                 yield "pods bound to cards"
-            elif not cards_of(self._world["nodes"].get(node_of(pod))):
+            elif not self._world.hardware.cards(node_of(pod)):
                 yield "pods bound to the cloud"
+            if pod["spec"].get("resourceClaims"):
+                yield "pods bound with claims"
+            if "extendedResourceClaimStatus" in pod["status"]:
+                yield "pods whose limits a driver served"
             yield from self._gang_of(pod)
             if notes(pod).get("moorage.dev/slot"):
                 yield "pods bound in slots"
@@ -63,6 +69,17 @@ class Tally:
             members = (p for p in self._world["pods"].values() if labels(p).get(_GANG) == name)
             if sum(map(bool, map(node_of, members))) == group["spec"]["minMember"]:
                 yield "gangs started"
+
+    def _resourceclaims(self, old, claim):
+        if results_of(claim) and not results_of(old or {}):
+            yield "claims allocated"
+        before, after = ((one or {}).get("status", {}).get("reservedFor", ()) for one in (old, claim))
+        if 0 < len(before) < len(after):
+            yield "pods that joined a claim"
+
+    def _resourceslices(self, old, _):
+        if not old:
+            yield "slices published"
 
     def _events(self, old, event):
         if not old and event.get("reason") == "Preempted":

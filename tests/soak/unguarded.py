@@ -19,6 +19,21 @@ def cards():
     patch.object(LedgerFeed, "on_pod", on_pod).start()
 
 
+def devices():
+    """A stored allocation does not keep a device that several nodes reach."""
+    from msgspec.structs import replace
+
+    from moorage.runtime import device_charges
+
+    guarded = device_charges.stored_devices
+
+    def stored_devices(*arguments):
+        node, held = guarded(*arguments)
+        return node, replace(held, fleet_wide={})
+
+    patch.object(device_charges, "stored_devices", stored_devices).start()
+
+
 def promises():
     """A slot keeps nobody out until it begins."""
     from moorage.ledger.host_state import HostState
@@ -54,5 +69,5 @@ if __name__ == "__main__":
     from moorage.cli.main import main
 
     for check in sys.argv.pop(1).split(","):
-        {guard.__name__: guard for guard in (cards, promises, budget, leaks)}[check]()
+        {guard.__name__: guard for guard in (cards, devices, promises, budget, leaks)}[check]()
     main()

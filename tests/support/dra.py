@@ -11,7 +11,6 @@ API = "resource.k8s.io/v1"
 RULES_API = "resource.k8s.io/v1alpha3"
 FINALIZER = "resource.kubernetes.io/delete-protection"
 ADMIN_LABELS = {"resource.kubernetes.io/admin-access": "true"}
-IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 # Those that are off in 1.34.
 GATES = (

@@ -11,6 +11,7 @@ from tests.support.dra import FINALIZER, only_node
 from tests.support.dra_inventory import (
     Inventory,
     choices,
+    claim_names,
     covers,
     device_id,
     extended_requests,
@@ -43,17 +44,6 @@ def find_faults(objects, predicates, given=()):
             found = _pod_faults(inventory, pod, claims)
             faults += [Fault(kind, pod["metadata"]["name"], detail) for kind, detail in found]
     return faults
-
-
-def claim_names(pod):
-    """The claims that a pod uses, however they were made. None stands for one that is not made yet."""
-    status = pod.get("status", {})
-    made = {each["name"]: each.get("resourceClaimName") for each in status.get("resourceClaimStatuses", [])}
-    entries = pod["spec"].get("resourceClaims", [])
-    names = [each.get("resourceClaimName") or made.get(each["name"]) for each in entries]
-    if "extendedResourceClaimStatus" in status:
-        names.append(status["extendedResourceClaimStatus"]["resourceClaimName"])
-    return names
 
 
 def broken_constraints(inventory, claim, results):

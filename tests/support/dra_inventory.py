@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kubernetes.utils import parse_quantity
 
-from tests.support.dra import IMPLICIT_PREFIX
+IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
 
 
 @dataclass
@@ -175,6 +175,17 @@ def device_id(result):
 
 def results_of(claim):
     return claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", [])
+
+
+def claim_names(pod):
+    """The claims that a pod uses, however they were made. None stands for one that is not made yet."""
+    status = pod.get("status", {})
+    made = {each["name"]: each.get("resourceClaimName") for each in status.get("resourceClaimStatuses", [])}
+    entries = pod["spec"].get("resourceClaims", [])
+    names = [each.get("resourceClaimName") or made.get(each["name"]) for each in entries]
+    if "extendedResourceClaimStatus" in status:
+        names.append(status["extendedResourceClaimStatus"]["resourceClaimName"])
+    return names
 
 
 def choices(request):

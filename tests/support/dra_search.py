@@ -7,10 +7,11 @@ import uuid
 from itertools import combinations
 
 from tests.support import dra
-from tests.support.dra_checker import MOST_DEVICES, broken_constraints, claim_names, expected_config
+from tests.support.dra_checker import MOST_DEVICES, broken_constraints, expected_config
 from tests.support.dra_inventory import (
     Inventory,
     choices,
+    claim_names,
     device_id,
     extended_requests,
     of_kind,

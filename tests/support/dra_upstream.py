@@ -4,9 +4,7 @@ Each entry says in which worlds a departure can show, and how. There the exhaust
 Moorage is never excused.
 """
 
-from tests.support.dra import IMPLICIT_PREFIX
-from tests.support.dra_checker import claim_names
-from tests.support.dra_inventory import extended_requests
+from tests.support.dra_inventory import IMPLICIT_PREFIX, claim_names, extended_requests
 
 # It leaves a pod waiting that fits, or passes over an alternative that fits.
 REFUSES = "refuses"

@@ -10,8 +10,7 @@ from functools import cached_property
 
 from tests.support import dra
 from tests.support.builders import container, stock_node
-from tests.support.dra_checker import claim_names
-from tests.support.dra_inventory import choices, of_kind, results_of
+from tests.support.dra_inventory import IMPLICIT_PREFIX, choices, claim_names, of_kind, results_of
 from tests.support.dra_search import Search
 
 NAMESPACE = "worlds"
@@ -370,9 +369,7 @@ class World:
         containers = [container(cpu="100m", cards=1 if self._has("plugin cards") else None)]
         options = {"containers": containers}
         if self._has("extended") and "admin" not in self.features:
-            resource = chance.choice(
-                [self._resource(), self._resource(), dra.IMPLICIT_PREFIX + self.drivers[-1]]
-            )
+            resource = chance.choice([self._resource(), self._resource(), IMPLICIT_PREFIX + self.drivers[-1]])
             containers.append(container("second", cpu="100m", extra={resource: chance.choice([1, 1, 2, 3])}))
             if chance.random() < 0.3:
                 containers.append(container("third", extra={resource: 1}))

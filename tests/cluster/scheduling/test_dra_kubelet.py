@@ -11,8 +11,8 @@ import pytest
 from tests.support import dra, dra_driver
 from tests.support.builders import container
 from tests.support.cluster import eventually
-from tests.support.dra_checker import claim_names, find_faults
-from tests.support.dra_inventory import results_of
+from tests.support.dra_checker import find_faults
+from tests.support.dra_inventory import claim_names, results_of
 
 STAND_IN = bool(os.environ.get("MOORAGE_DRA_STAND_IN"))
 IS_OURS = f'device.driver == "{dra_driver.NAME}"'
