@@ -54,7 +54,7 @@ def with_driver(host):
         for card in host.cards
     ]
     published = dra.resource_slice(host.name, HAMI_DRIVER, devices, nodeName=host.name)
-    pool = device_pool([msgspec.convert(published, ResourceSlice)], lambda *_: ())
+    pool = device_pool([msgspec.convert(published, ResourceSlice)])
     made = node_host(Node(ObjectMeta(host.name)), (pool,))
     return replace(made, resources=made.resources | host.resources)
 

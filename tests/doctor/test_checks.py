@@ -8,7 +8,9 @@ import pytest
 from moorage.agent.component import NODE_LABEL
 from moorage.api import hami
 from moorage.api.k8s.admission import Configuration
+from moorage.api.k8s.devices import DeviceClass, ResourceSlice
 from moorage.api.k8s.nodes import Node
+from moorage.api.k8s.resource_claims import ResourceClaim
 from moorage.doctor.bundle import without_credentials
 from moorage.doctor.checks import diagnose
 from moorage.doctor.observe import keep_if_relevant
@@ -16,7 +18,7 @@ from moorage.doctor.observed import Observed
 from moorage.doctor.probe import judge
 from moorage.kube.lease import Lease
 from moorage.runtime.settings import Settings
-from tests.support import neighbours
+from tests.support import dra, neighbours
 from tests.support.builders import container, pod, real_node
 from tests.support.fleet import typed_pod
 from tests.support.neighbours import HAMI_DEFAULTS, daemon, hami_plugin, hami_scheduler, node_config
@@ -48,6 +50,13 @@ def report(manifests, settings=(), **facts):
     for manifest in manifests:
         if manifest["kind"] == "Node":
             observed.nodes.append(msgspec.convert(manifest, Node))
+        elif manifest["kind"] == "ResourceSlice":
+            observed.slices.append(msgspec.convert(manifest, ResourceSlice))
+        elif manifest["kind"] == "DeviceClass":
+            observed.device_classes.append(msgspec.convert(manifest, DeviceClass))
+        elif manifest["kind"] == "ResourceClaim":
+            claim = msgspec.json.decode(msgspec.json.encode(manifest), type=ResourceClaim)
+            observed.claims[claim.key] = claim
         else:
             keep_if_relevant(msgspec.json.encode(manifest), observed)
     return [
@@ -60,7 +69,29 @@ def hami_files(old="", new="", **entry):
     return {"hami_files": files}
 
 
+def gpus(node, **options):
+    return dra.resource_slice(
+        node, "gpu.nvidia.com", [dra.device("a"), dra.device("b")], nodeName=node, **options
+    )
+
+
+def holder(device, **options):
+    """A pod on the node dra, and its claim."""
+    results = [{"request": "main", "driver": "gpu.nvidia.com", "pool": "dra", "device": device}]
+    claim = dra.claim(device, namespace=options.get("namespace", "default"))
+    options = {"schedulerName": "default-scheduler", "on": "dra", **options}
+    return [
+        claim | {"status": {"allocation": {"devices": {"results": results}}}},
+        dra.pod_with_claims(device, device, **options),
+    ]
+
+
+DRA = [real_node("dra", 0), gpus("dra"), dra.device_class("gpus", extendedResourceName=hami.GPU)]
 SOUND = {
+    "claims whose next pods the webhook takes over": (
+        [*DRA, *holder("a"), *holder("b", schedulerName="moorage")],
+        {},
+    ),
     "an empty cluster": ([], {}),
     "a stock fleet": (
         [
@@ -97,6 +128,21 @@ SOUND = {
     "EKS with Calico for policy alone": ([daemon("aws-node", "a"), daemon("calico-node", "a")], EKS),
 }
 FAULTS = {
+    "blocker devices pool gpu.nvidia.com/dra: both Moorage and default-scheduler": (
+        [*DRA, *holder("a"), *holder("b", namespace="kube-system")],
+        {},
+    ),
+    "warning devices pool gpu.nvidia.com/dra: volcano allocates its GPUs": (
+        [*DRA, *holder("a", schedulerName="volcano")],
+        {},
+    ),
+    "warning devices pool gpu.nvidia.com/dra: default-scheduler allocates": (
+        [*DRA, *holder("a")],
+        {"settings": ["scheduling.webhook.takeOverClaims=false"]},
+    ),
+    "warning devices pool gpu.nvidia.com/gone: .* 1 of its 2": ([gpus("gone", slices=2)], {}),
+    "warning devices node stock: NVIDIA's device plugin and a DRA driver": ([STOCK, gpus("stock")], {}),
+    "warning devices node dra: only a DRA driver.*extendedResourceName": (DRA[:2], {}),
     "blocker versions Kubernetes v1.31.9.*needs 1.32": ([], {"server_version": "v1.31.9"}),
     "warning versions the install": ([], INSTALLED | {"is_other_version": True}),
     "warning versions node old: its agent is an old one": ([real_node("old", agent="Ready")], {}),

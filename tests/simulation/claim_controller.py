@@ -8,6 +8,7 @@ import contextlib
 from tests.simulation.store import CLAIMS, PODS, TEMPLATES, Refusal, key_of
 
 FINALIZER = "resource.kubernetes.io/delete-protection"
+EXTENDED = "resource.kubernetes.io/extended-resource-claim"
 
 
 class ClaimController:
@@ -69,4 +70,6 @@ class ClaimController:
         if pod is None or pod["metadata"]["uid"] != reference["uid"]:
             return True
         never_runs = "deletionTimestamp" in pod["metadata"] and not pod["spec"].get("nodeName")
-        return never_runs or pod["status"]["phase"] in ("Succeeded", "Failed")
+        # In 1.34 the end of a pod does not release the claim for its extended resources.
+        is_extended = EXTENDED in claim["metadata"].get("annotations", {})
+        return never_runs or (pod["status"]["phase"] in ("Succeeded", "Failed") and not is_extended)

@@ -353,3 +353,33 @@ async def test_devices_stay_held_while_the_write_for_a_pod_that_has_changed_may_
 
     held = [device for name in ("slow", "second", "third") for device in devices_of(stage, name)]
     assert sorted(held) == ["a/gpu-0", "a/gpu-1"]
+
+
+@pytest.mark.parametrize("while_down", [False, True])
+@staged
+async def test_the_card_of_a_pod_with_plain_limits_is_free_once_the_pod_has_ended(stage, while_down):
+    leader = await start_with(stage, dra_node("a", "nvidia=1"))
+    await stage.create(pod("job", cards=1))
+    await stage.bound("job")
+    await stage.create(pod("next", cards=1))
+    await stage.waiting("next")
+
+    if while_down:
+        leader.kill()
+    await stage.patch(stage.pod("job"), {"status": {"phase": "Succeeded"}}, "status")
+    if while_down:
+        await stage.start()
+
+    assert await stage.bound("next")
+    assert len(stage.world.store.items(CLAIMS)) == 1
+
+
+@staged
+async def test_any_drivers_devices_are_cards_once_a_class_offers_them_as_gpus(stage):
+    await start_with(stage, node("a", 0), nics("pool", "one", "two", nodeName="a"))
+    await stage.create(pod("plain", cards=2))
+    await stage.waiting("plain")
+
+    await stage.create(dra.device_class("gpus", f"device.driver == '{NIC}'", extendedResourceName=hami.GPU))
+
+    await stage.until(lambda: devices_of(stage, "plain") == ["pool/one", "pool/two"], seconds=5)

@@ -153,7 +153,7 @@ class Observed:
         by_pool: dict[str, list[ResourceSlice]] = {}
         for one in self.slices:
             by_pool.setdefault(one.pool_key, []).append(one)
-        return {key: device_pool(slices, lambda *_: ()) for key, slices in sorted(by_pool.items())}
+        return {key: device_pool(slices) for key, slices in sorted(by_pool.items())}
 
 
 def version_in(text: str) -> tuple[int, int] | None:

@@ -1,8 +1,9 @@
 """Keeps the lister's pools and classes in step with ResourceSlices, DeviceClasses and DeviceTaintRules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from moorage.api import hami
 from moorage.api.cel import SelectorError
 from moorage.api.k8s.devices import (
     DeviceClass,
@@ -17,7 +18,8 @@ from moorage.containment import Listeners
 from moorage.kube.cache import Cache, Unreadable
 from moorage.ledger.devices import DevicePool
 from moorage.placement.listers.devices import Devices, passes
-from moorage.placement.sources.device_pools import device_pool
+from moorage.placement.sources.device_pools import ClusterRules, device_pool
+from moorage.placement.sources.gpu_drivers import GPU_DRIVERS
 
 
 class DeviceFeed:
@@ -81,7 +83,9 @@ class DeviceFeed:
     def _rebuild(self, key: str) -> None:
         old = self._devices.pools.get(key)
         slices = self._slices.get(key)
-        new = device_pool(slices.values(), self._taints_by_rule) if slices else None
+        new = (
+            device_pool(slices.values(), ClusterRules(self._taints_by_rule, self._is_gpu)) if slices else None
+        )
         for claim, closed in self._closed_by.items():
             if new and key in closed:
                 new = replace(new, problem=f"is named by ResourceClaim {claim}, which cannot be read")
@@ -98,6 +102,9 @@ class DeviceFeed:
         device_class = new or old
         assert device_class is not None
         self._devices.set_class(device_class.key, new)
+        if any(one and one.spec.extended_resource_name == hami.GPU for one in (old, new)):
+            for key in [key for key in self._slices if key.partition("/")[0] not in GPU_DRIVERS]:
+                self._rebuild(key)
         for rule in self._all_rules():
             selector = rule.spec.device_selector
             if selector and selector.device_class_name == device_class.key:
@@ -142,11 +149,21 @@ class DeviceFeed:
             if device_class is None:
                 return False
             expressions += device_class.expressions
-        try:
-            return passes(expressions, driver, device)
-        except SelectorError:
-            # As in kube-scheduler, a rule does not taint a device that its selector fails on.
-            return False
+        return _surely_passes(expressions, driver, device)
+
+    def _is_gpu(self, driver: str, device: SliceDevice) -> bool:
+        classes = (
+            one for one in self._devices.classes.values() if one.spec.extended_resource_name == hami.GPU
+        )
+        return any(_surely_passes(one.expressions, driver, device) for one in classes)
+
+
+def _surely_passes(expressions: Iterable[str], driver: str, device: SliceDevice) -> bool:
+    """As in kube-scheduler, a rule does not apply to a device that its selector fails on."""
+    try:
+        return passes(expressions, driver, device)
+    except SelectorError:
+        return False
 
 
 def _covers_pool(selector: TaintedDevices, spec: ResourceSliceSpec) -> bool:

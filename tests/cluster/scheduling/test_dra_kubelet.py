@@ -107,6 +107,7 @@ async def test_a_kubelet_prepares_each_kind_of_claim_and_its_device_is_free_agai
         await eventually(lambda: is_gone(lab, made[0]))
         await eventually(lambda: is_released(lab, kept))
         await eventually(lambda: not driver.prepared)
-        # kube-controller-manager 1.34 does not release this claim when its pod ends. It goes with its owner.
-        await lab.delete(plain)
+        if STAND_IN:
+            # kube-controller-manager 1.34 does not release this claim when its pod ends. Moorage does.
+            await lab.delete(plain)
         await eventually(lambda: is_gone(lab, made[1]))

@@ -138,7 +138,9 @@ async def test_senseless_pods_wait_with_the_field_and_the_fix_and_stop_nothing(c
         "Write 16384."
     )
     assert (await cluster.waiting("policy", saying=hami.NODE_POLICY)).reason == "InvalidRequest"
-    assert (await cluster.waiting("dra", saying="spec.resourceClaims")).reason == "UnsupportedField"
+    assert (
+        await cluster.waiting("dra", saying="no ResourceClaim default/gpu")
+    ).reason == "ResourceClaimNotReady"
     await cluster.waiting("vast", saying="InsufficientCpu")
 
     await cluster.patch(pod("policy"), {"metadata": {"annotations": {hami.NODE_POLICY: "binpack"}}})

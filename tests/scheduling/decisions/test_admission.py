@@ -277,3 +277,32 @@ def test_an_authority_is_renewed_in_its_last_third_and_the_old_one_stays_trusted
 
     assert renewed(first, now + timedelta(days=59), 90) is None
     assert renewed(first, now + timedelta(days=61), 90)["previous-ca.crt"] == first["ca.crt"]
+
+
+@pytest.mark.parametrize(
+    ("options", "webhook", "has_dra", "scheduler"),
+    [
+        ({}, {}, True, "moorage"),
+        ({"cards": 1}, {"takeOverClaims": False}, True, "moorage"),
+        ({}, {"takeOverClaims": False}, True, "default-scheduler"),
+        ({}, {}, False, "default-scheduler"),
+        ({"on": "stock"}, {}, True, "default-scheduler"),
+        ({"volumes": [{"name": "data", "iscsi": {}}]}, {}, True, "default-scheduler"),
+    ],
+)
+def test_a_pod_with_a_claim_gets_the_schedulers_name_if_moorage_can_place_it(
+    fleet, options, webhook, has_dra, scheduler
+):
+    fleet.add(STOCK)
+    settings = msgspec.convert({"webhook": webhook}, SchedulingSettings)
+    options = options | {"resourceClaims": [{"name": "imex", "resourceClaimName": "imex"}]}
+
+    admission = admit(
+        pod("p", schedulerName="default-scheduler", **options),
+        settings,
+        fleet.engine,
+        fleet.ledger,
+        has_dra=has_dra,
+    )
+
+    assert admission.pod == pod("p", schedulerName=scheduler, **options)

@@ -35,13 +35,12 @@ def _owners(observed: Observed) -> Iterator[Diagnosis]:
     of_others: dict[str, set[str]] = {}
     for pod in observed.device_users:
         claims = filter(None, map(observed.claims.get, claim_keys(pod)))
-        for pool in {
-            result.pool_key for claim in claims for result in claim.results if not result.admin_access
-        }:
+        results = (result for claim in claims for result in claim.results if not result.admin_access)
+        for key in {result.pool_key for result in results}:
             if _goes_to_moorage(observed, pod):
-                ours.add(pool)
+                ours.add(key)
             else:
-                of_others.setdefault(pool, set()).add(pod.spec.scheduler_name)
+                of_others.setdefault(key, set()).add(pod.spec.scheduler_name)
     for key, schedulers in sorted(of_others.items()):
         others = " and ".join(sorted(schedulers))
         pool = observed.pools.get(key)

@@ -128,7 +128,7 @@ class Allocator:
             unusable = unusable or self._any_unusable_pool()
             is_enough = 0 < len(found) <= MOST_DEVICES and not refused and not unusable
         else:
-            is_enough = len(found) >= request.count or any(_can_repeat(one.grant) for one in found)
+            is_enough = len(found) >= request.count
         if not is_enough:
             self._why_short[request] = _why_short(request, len(found), refused, unusable)
 
@@ -208,25 +208,18 @@ class Allocator:
             count = request.count or len(candidates)
             if not candidates or len(self._chosen[claim.name]) + count > MOST_DEVICES:
                 continue
-            yield from self._ways_to_take(claim, candidates, count, may_repeat=False)
-            if request.count > 1 and any(_can_repeat(one.grant) for one in candidates):
-                yield from self._ways_to_take(claim, candidates, count, may_repeat=True)
+            yield from self._ways_to_take(claim, candidates, count)
 
-    def _ways_to_take(
-        self, claim: ClaimRequest, candidates: list[Candidate], count: int, *, may_repeat: bool
-    ) -> Iterator[bool]:
+    def _ways_to_take(self, claim: ClaimRequest, candidates: list[Candidate], count: int) -> Iterator[bool]:
+        """Each set of `count` different devices, once."""
         if not count:
             yield True
             return
-        last = len(candidates) if may_repeat else len(candidates) - count + 1
-        for index, candidate in enumerate(candidates[: max(last, 0)]):
-            if not self._can_take(claim, candidate):
-                continue
-            is_repeated = may_repeat and _can_repeat(candidate.grant)
-            rest = candidates[index:] if is_repeated else candidates[index + 1 :]
-            self._take(claim, candidate, 1)
-            yield from self._ways_to_take(claim, rest, count - 1, may_repeat=may_repeat)
-            self._take(claim, candidate, -1)
+        for index in range(len(candidates) - count + 1):
+            if self._can_take(claim, candidates[index]):
+                self._take(claim, candidates[index], 1)
+                yield from self._ways_to_take(claim, candidates[index + 1 :], count - 1)
+                self._take(claim, candidates[index], -1)
 
     def _can_take(self, claim: ClaimRequest, candidate: Candidate) -> bool:
         self.tries += 1
@@ -293,10 +286,6 @@ class Allocator:
         else:
             reason, problem = Reason.DEVICES_IN_USE, "too few devices are free for all the requests together"
         return Rejection(reason, problem, _FIXES.get(reason, f"ask for fewer, or {_WAIT}"))
-
-
-def _can_repeat(grant: DeviceGrant) -> bool:
-    return grant.device.type.is_shareable and not grant.request.needs_distinct_devices
 
 
 def _why_short(

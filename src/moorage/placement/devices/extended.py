@@ -50,7 +50,6 @@ def card_alternatives(devices: Devices, host: Host, card_request: CardRequest) -
                     selectors=selectors,
                     count=card_request.count,
                     capacity=capacity,
-                    needs_distinct_devices=True,
                     needs_shareable_devices=not card_request.whole,
                 )
                 found[request] = None

@@ -42,7 +42,7 @@ def card_summary(
             for request in alternatives:
                 offers = _offers(view, columns, devices, request.selectors)
                 models.update(card.model for _, card in offers if card)
-                bounds += _bounds(request, offers, _wants_distinct_devices(claim, request))
+                bounds += _bounds(request, offers)
             if not claim.is_shared and (least := _least(bounds)):
                 card_requests.append(least)
     return CardSummary(tuple(card_requests), tuple(sorted(models)))
@@ -74,10 +74,6 @@ def _shared(offers: Offers) -> Offers:
     return offers
 
 
-def _wants_distinct_devices(claim: ClaimRequest, request: DeviceRequest) -> bool:
-    return any(one.must_differ and request.is_named_by(one.requests) for one in claim.constraints)
-
-
 class _Bound(NamedTuple):
     cards: int
     memory_mib: int
@@ -86,7 +82,7 @@ class _Bound(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _bounds(request: DeviceRequest, offers: Offers, is_distinct: bool) -> tuple[_Bound | None, ...]:
+def _bounds(request: DeviceRequest, offers: Offers) -> tuple[_Bound | None, ...]:
     """One for each offer that could meet the request. It is None where that need not take a card."""
     bounds: list[_Bound | None] = []
     for device_type, card in offers:
@@ -99,9 +95,8 @@ def _bounds(request: DeviceRequest, offers: Offers, is_distinct: bool) -> tuple[
             bounds.append(None)
             continue
         memory_mib, cores, _ = share_of(card, device_type, consumed)
-        is_over_half = 2 * memory_mib > card.memory_mib or 2 * cores > card.cores
-        has_own_cards = is_over_half or (is_distinct and not device_type.partition)
-        cards = max(request.count, 1) if has_own_cards else 1
+        # Several MIG devices may be on one card.
+        cards = 1 if device_type.partition else max(request.count, 1)
         bounds.append(_Bound(cards, memory_mib, memory_mib == card.memory_mib, cores))
     return tuple(bounds)
 

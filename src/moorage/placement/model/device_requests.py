@@ -37,9 +37,8 @@ class DeviceRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """In thousandths."""
     tolerations: tuple[DeviceToleration, ...] = ()
     admin_access: bool = False
-    needs_distinct_devices: bool = False
-    """Kubernetes lets a count be met by shares of one device, but `nvidia.com/gpu: 2` means two cards."""
     needs_shareable_devices: bool = False
+    """For a container's share of a card, which must not be given a whole one."""
 
     def is_named_by(self, names: tuple[str, ...]) -> bool:
         """As a constraint or a configuration lists its requests."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from moorage.api import quantity
 from moorage.api.k8s.devices import (
@@ -16,15 +17,25 @@ from moorage.api.k8s.devices import (
 from moorage.api.k8s.nodes import Taint
 from moorage.api.k8s.selectors import NodeSelector
 from moorage.ledger.devices import Capacity, CounterName, Device, DevicePool, DeviceType, device_resource
-from moorage.placement.sources.gpu_drivers import card_part
-
-TaintsByRule = Callable[[ResourceSliceSpec, SliceDevice], Iterable[Taint]]
+from moorage.placement.sources.gpu_drivers import GPU_DRIVERS, CardPart, card_part
 
 _BLOCKING_EFFECTS = ("NoSchedule", "NoExecute")
 _NO_NODE = NodeSelector()
 
 
-def device_pool(slices: Collection[ResourceSlice], taints_by_rule: TaintsByRule) -> DevicePool:
+class ClusterRules(NamedTuple):
+    """What other objects say of a device."""
+
+    taints: Callable[[ResourceSliceSpec, SliceDevice], Iterable[Taint]] = lambda *_: ()
+    """Those of DeviceTaintRules."""
+    is_gpu: Callable[[str, SliceDevice], bool] = lambda *_: False
+    """For a driver that is not known: whether a class offers the device as `nvidia.com/gpu`."""
+
+
+_NO_RULES = ClusterRules()
+
+
+def device_pool(slices: Collection[ResourceSlice], rules: ClusterRules = _NO_RULES) -> DevicePool:
     """A pool that cannot be allocated from still has its devices, so that their holders are still charged."""
     newest = max(one.spec.pool.generation for one in slices)
     in_order = sorted(slices, key=lambda one: one.key)
@@ -38,7 +49,7 @@ def device_pool(slices: Collection[ResourceSlice], taints_by_rule: TaintsByRule)
     nodes = {spec.node_name for spec in specs}
     node = nodes.pop() if len(nodes) == 1 else ""
     devices = [
-        _device(spec, published, counters, taints_by_rule(spec, published), is_local=bool(node))
+        _device(spec, published, counters, rules, is_local=bool(node))
         for spec in specs
         for published in spec.devices
     ]
@@ -66,13 +77,15 @@ def _device(
     spec: ResourceSliceSpec,
     published: SliceDevice,
     counters: Mapping[CounterName, int],
-    more_taints: Iterable[Taint],
+    rules: ClusterRules,
     *,
     is_local: bool,
 ) -> Device:
     driver = spec.driver
-    card, partition = card_part(driver, spec.pool.name, published, counters) if is_local else ("", None)
-    taints = dict.fromkeys((*published.taints, *more_taints))
+    key = pool_key(driver, spec.pool.name)
+    is_card = is_local and (driver in GPU_DRIVERS or rules.is_gpu(driver, published))
+    card, partition = card_part(key, published, counters) if is_card else CardPart()
+    taints = dict.fromkeys((*published.taints, *rules.taints(spec, published)))
     device_type = DeviceType(
         driver,
         published.allow_multiple_allocations,
@@ -87,7 +100,7 @@ def _device(
         pool=spec.pool.name,
         published=published,
         type=_shared_type(device_type),
-        resource=device_resource(pool_key(driver, spec.pool.name), published.name),
+        resource=device_resource(key, published.name),
         counters={
             (use.counter_set, name): quantity.milli(counter.value)
             for use in published.consumes_counters

@@ -1,4 +1,4 @@
-"""Which DRA devices are GPUs: those of NVIDIA's driver and of HAMi's. Any other device is not a card."""
+"""The cards that DRA devices are, as NVIDIA's driver and HAMi's describe them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -29,19 +29,17 @@ class CardPart(NamedTuple):
     partition: Partition | None = None
 
 
-def card_part(driver: str, pool: str, device: SliceDevice, counters: Mapping[CounterName, int]) -> CardPart:
+def card_part(pool: str, device: SliceDevice, counters: Mapping[CounterName, int]) -> CardPart:
     """A MIG device that is made on demand is a part of its card. One that exists is a card of its own."""
-    if driver not in GPU_DRIVERS:
-        return CardPart()
     if not (_text(device, "type") == "mig" and device.consumes_counters):
-        return CardPart(_text(device, "uuid") or f"{pool}-{device.name}")
+        return CardPart(_text(device, "uuid") or f"{pool}/{device.name}")
     use = device.consumes_counters[0]
 
     def part_of(counter: str) -> float:
         whole = counters.get((use.counter_set, counter), 0)
         return quantity.milli(use.counters[counter].value) / whole if whole and counter in use.counters else 0
 
-    card = _text(device, "parentUUID") or f"{pool}-{use.counter_set}"
+    card = _text(device, "parentUUID") or f"{pool}/{use.counter_set}"
     return CardPart(card, Partition(part_of(MEMORY), part_of(_MULTIPROCESSORS)))
 
 
@@ -77,7 +75,7 @@ def share_of(card: Card, device_type: DeviceType, consumed: tuple[tuple[str, int
 def _card(card_id: str, index: int, devices: list[Device]) -> Card:
     described = max(devices, key=lambda device: (device.type.partition is None, _memory_mib(device)))
     published = described.published
-    model = _text(published, "productName") or "NVIDIA"
+    model = _text(published, "productName") or _text(published, "model") or "NVIDIA"
     if described.type.partition is None and _text(published, "type") == "mig":
         model += f"-MIG-{_text(published, 'profile')}"
     if any(device.type.is_shareable for device in devices):

@@ -1,7 +1,8 @@
 """Takes back what was written for a pod that was not bound after all, by this leader or an earlier one.
 
 It goes by what is stored: a claim that is reserved for a waiting pod of ours, which no attempt is binding.
-kube-controller-manager sees to the claims of pods that have ended or gone.
+kube-controller-manager sees to the claims of pods that have ended or gone, with one exception. In 1.34 it
+leaves the claim for a pod's extended resources alone until the pod is deleted, which a Job's may never be.
 """
 
 import asyncio
@@ -31,6 +32,7 @@ class ClaimReleaser:
 
     async def run(self) -> None:
         self._claim_work.follow(self._claims, self._if_left_over)
+        self._runtime.pods.subscribe(self._on_pod)
         await asyncio.gather(self._claim_work.run(), self._pod_work.run())
 
     def undo(self, attempt: BindAttempt) -> None:
@@ -49,6 +51,11 @@ class ClaimReleaser:
             if claim.status.allocation and not claim.status.reserved_for:
                 self._in_the_way[claim.key] = claim.metadata.resource_version
                 self._claim_work.queue.add(claim.key)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new and new.ended and not old.ended and new.status.extended_resource_claim_status:
+            for key in claim_keys(new):
+                self._claim_work.queue.add(key)
 
     def _if_left_over(self, claim: ResourceClaim) -> Iterable[str]:
         return (claim.key,) if self._left_over(claim) or self._is_abandoned(claim) else ()
@@ -84,12 +91,13 @@ class ClaimReleaser:
             )
 
     def _left_over(self, claim: ResourceClaim) -> set[str]:
-        """The UIDs of the waiting pods that it is reserved for."""
-        pods = (self._own_pod(claim, one.name, one.uid) for one in claim.status.reserved_for)
-        return {pod.metadata.uid for pod in pods if pod and self._waits(pod)}
+        """The UIDs of the pods that it should no longer be reserved for."""
+        pods = filter(None, (self._own_pod(claim, one.name, one.uid) for one in claim.status.reserved_for))
+        is_ours_to_end = claim.is_for_extended_resources
+        return {pod.metadata.uid for pod in pods if self._waits(pod) or (pod.ended and is_ours_to_end)}
 
     def _is_abandoned(self, claim: ResourceClaim) -> bool:
-        """Whether it was made for the extended resources of a pod of ours, in an attempt that has failed."""
+        """Whether it was made for the extended resources of a pod of ours, which no longer needs it."""
         if not claim.is_for_extended_resources or claim.status.reserved_for:
             return False
         for owner in claim.metadata.owner_references:
@@ -97,7 +105,7 @@ class ClaimReleaser:
                 attempt = self._attempt_of(owner.uid)
                 if attempt:
                     return all(use.key != claim.key for use in attempt.claims)
-                return not (pod.spec.node_name and claim.key in claim_keys(pod))
+                return pod.ended or not (pod.spec.node_name and claim.key in claim_keys(pod))
         return False
 
     def _is_being_bound(self, claim: ResourceClaim) -> bool:

@@ -119,8 +119,8 @@ def allocation_result(
         grants = tuple(_with_stored_name(pod, grant) for grant in grants)
     results = tuple(_result(grant, new_share_id) for grant in grants)
     devices = AllocatedDevices(results, tuple(_config(claim, grants, classes)))
-    waits = any(result.binding_conditions for result in results)
-    return AllocationResult(devices, allocation.held.node_selector, moment(now) if waits else None)
+    # kube-scheduler adds no pod to an allocation that lacks its time.
+    return AllocationResult(devices, allocation.held.node_selector, moment(now))
 
 
 def _with_stored_name(pod: Pod, grant: DeviceGrant) -> DeviceGrant:

@@ -104,7 +104,7 @@ def _audit_cards(by_node: dict[str, dict[str, _CardUse]], pods: list[Pod]) -> It
                 problem = f"it is allocated as {some(sorted(use.devices))}, by {some(sorted(use.holders))}"
                 yield Finding(f"card {card_id} of node {node}", f"over-booked: {problem}")
     for pod in pods:
-        cards = by_node.get(pod.spec.node_name)
+        cards = by_node.get(pod.spec.node_name, {})
         if not cards or hami.GPU in pod.resources_by_claim:
             continue
         named = _named_cards(pod)
