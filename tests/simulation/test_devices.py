@@ -383,3 +383,14 @@ async def test_any_drivers_devices_are_cards_once_a_class_offers_them_as_gpus(st
     await stage.create(dra.device_class("gpus", f"device.driver == '{NIC}'", extendedResourceName=hami.GPU))
 
     await stage.until(lambda: devices_of(stage, "plain") == ["pool/one", "pool/two"], seconds=5)
+
+
+@staged
+async def test_a_selector_that_is_cheap_enough_for_one_device_may_cost_too_much_for_the_fleet(stage):
+    selector = nested(3).replace("true", f"device.attributes['{GPU}'].uuid != ''")
+    nodes = [dra_node(name, "nvidia=8") for name in "abc"]
+    await start_with(stage, *nodes, template("costly", GPU, selector))
+
+    await stage.create(user("costly", "costly"))
+
+    assert "costs too much over all the devices" in (await stage.waiting("costly"))["message"]

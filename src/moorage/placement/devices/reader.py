@@ -99,12 +99,11 @@ class DeviceReader:
         for entry, name in claim_names(pod).items():
             if entry in from_template:
                 claim = self._generated_claim(pod, entry, name)
-                is_own = as_new or self._is_untouched(claim)
             else:
                 claim = self._named_claim(f"{pod.metadata.namespace}/{name}")
-                is_own = False
             if not as_new:
                 self._check_ready(pod, claim)
+            is_own = self._is_untouched(claim) or (as_new and entry in from_template)
             # Two entries may name one claim.
             found.setdefault(claim.key, self._wanted(claim, entry) if is_own else self._named(claim, entry))
         return tuple(found.values())

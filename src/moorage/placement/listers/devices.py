@@ -89,7 +89,8 @@ class Devices:
         if error:
             return Match(error=error)
         expressions = selectors.of_request or selectors.of_class
-        budget.left += _COST_OF_EACH_DEVICE * len(candidates)
+        if budget.left > 0:
+            budget.left += _COST_OF_EACH_DEVICE * len(candidates)
         passing = []
         for device in candidates:
             try:

@@ -1,7 +1,7 @@
 """What a pod asks of DRA drivers, and what it is given.
 
-A claim that is made from a template is known here by its place in the pod, and not by its own name. So
-replicas have equal requests, and wait together.
+A claim that has no devices and no other pod is known here by its place in the pod, and not by its own name.
+So replicas have equal requests, and wait together.
 """
 
 from typing import NamedTuple
