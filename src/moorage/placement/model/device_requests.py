@@ -1,7 +1,7 @@
 """What a pod asks of DRA drivers, and what it is given.
 
-A claim that is made from a template is known here by its place in the pod, and not by its own name. So
-replicas have equal requests, and wait together.
+A claim that has no devices and no other pod is known here by its place in the pod, and not by its own name.
+So replicas have equal requests, and wait together.
 """
 
 from typing import NamedTuple
@@ -37,9 +37,8 @@ class DeviceRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """In thousandths."""
     tolerations: tuple[DeviceToleration, ...] = ()
     admin_access: bool = False
-    needs_distinct_devices: bool = False
-    """Kubernetes lets a count be met by shares of one device, but `nvidia.com/gpu: 2` means two cards."""
     needs_shareable_devices: bool = False
+    """For a container's share of a card, which must not be given a whole one."""
 
     def is_named_by(self, names: tuple[str, ...]) -> bool:
         """As a constraint or a configuration lists its requests."""
