@@ -13,6 +13,7 @@ from moorage.kube.evictor import Cause, Evictor
 from tests.simulation.api_server import ApiServer
 from tests.simulation.users import URGENT
 from tests.simulation.world import fence_manifests
+from tests.support import dra
 from tests.support.builders import node, pod
 from tests.support.cluster import Cluster, eventually
 from tests.support.gangs import disruption_budget, team
@@ -192,6 +193,38 @@ async def test_a_list_follows_its_selectors(api):
     assert await names() == ["bound", "waits"]
     assert await names(labelSelector="x") == await names(fieldSelector="spec.nodeName!=") == ["bound"]
     assert await names(fieldSelector="metadata.name=waits") == ["waits"]
+
+
+async def test_a_claims_status_is_written_apart_and_its_finalizer_outlasts_its_deletion(api):
+    results = [{"request": "main", "driver": "example.com", "pool": "a", "device": "one"}]
+    consumers = [{"resource": "pods", "name": "p", "uid": "u"}]
+    held = {"status": {"allocation": {"devices": {"results": results}}, "reservedFor": consumers}}
+    made = await api.create(dra.claim("c", dra.request("main", "any")) | held)
+    protected = await api.patch(made, {"metadata": {"finalizers": [dra.FINALIZER]}} | held)
+
+    assert made["status"] == protected["status"] == {}
+    stale = {"metadata": {"resourceVersion": str(version(made))}}
+    assert await code_of(api.patch(made, stale | held, "status")) == 409
+    assert (await api.patch(made, held, "status"))["status"] == held["status"]
+    await api.delete(made)
+    released = await api.patch(made, {"status": {"allocation": None, "reservedFor": None}}, "status")
+    assert (released["status"], "deletionTimestamp" in released["metadata"]) == ({}, True)
+    await api.patch(made, {"metadata": {"finalizers": None}})
+    assert await api.get(made) is None
+
+
+async def test_slices_and_classes_have_no_namespace_and_slices_are_listed_by_node(api):
+    slices = [dra.resource_slice(name, "example.com", [dra.device("one")], nodeName=name) for name in "ab"]
+    template = dra.claim_template("t", dra.request("main", "any"))
+    await api.create(*slices, dra.device_class("any"), template)
+
+    async def paths(kind, **params):
+        found = await api.list(dra.API, kind, **params)
+        return [(await api.path(item)).removeprefix(f"/apis/{dra.API}/") for item in found]
+
+    assert await paths("ResourceSlice", fieldSelector="spec.nodeName=b") == ["resourceslices/b"]
+    assert await paths("DeviceClass") == ["deviceclasses/any"]
+    assert await paths("ResourceClaimTemplate") == ["namespaces/default/resourceclaimtemplates/t"]
 
 
 async def test_the_fence_admits_only_the_epoch_that_was_published(api):

@@ -43,12 +43,10 @@ _REQUESTS = {
     "channel": dra.request("main", "compute-domain-default-channel.nvidia.com"),
     "link": dra.request("main", _FABRIC),
 }
+_ALONE = ("gpu", "gpu", "two", "quarter", "most", "small-mig", "large-mig", "either")
 # What a pod asks for: its templates, and the cards in its limits.
 _WISHES = (
-    *(
-        ((name,), None)
-        for name in ("gpu", "gpu", "two", "quarter", "most", "small-mig", "large-mig", "either")
-    ),
+    *(((name,), None) for name in _ALONE),
     (("channel",), 1),
     (("channel", "gpu"), None),
     (("link",), None),

@@ -7,10 +7,12 @@ import yaml
 
 from moorage import install
 from moorage.api import hami
+from moorage.api.k8s.devices import TAINT_RULE_KINDS
 from moorage.api.k8s.pods import PREEMPTIBLE
 from moorage.api.operators.gangs import GROUP_KINDS, GROUP_LABEL, KUBERNETES_GROUPS
 from moorage.api.v1alpha1.routing import BURST
 from moorage.api.v1alpha1.topologies import OTHERS_TOPOLOGIES
+from tests.support import dra
 from tests.support.builders import node, pod, quota, stock_node
 from tests.support.burst import pool
 from tests.support.functions import function
@@ -19,7 +21,7 @@ from tests.support.promises import commitment, custom, hypervisor
 from tests.support.rollouts import package, policy, rollout
 
 NAMESPACE = "odd"
-UNSERVED = KUBERNETES_GROUPS
+UNSERVED = (*KUBERNETES_GROUPS, *TAINT_RULE_KINDS)
 """The tests' API server has none of these kinds, and serves no definition in a group of its own."""
 _GROUP_KINDS = [kind for kind in GROUP_KINDS if kind not in UNSERVED]
 _THEN = "2026-01-01T00:00:00Z"
@@ -174,6 +176,39 @@ def _storage():
     )
 
 
+def _devices():
+    driver = "gpu.nvidia.com"
+    selector = f"device.attributes['{driver}'].type == 'gpu'"
+    facts = {"type": "gpu", "uuid": "GPU-odd-2", "productName": "A10", "index": 1, "odd": True}
+    facts |= {"driverVersion": {"version": "1.2.3"}, "resource.kubernetes.io/numaNode": 0}
+    policy = {"default": "1Gi", "validRange": {"min": "1Mi", "max": "16Gi", "step": "1Mi"}}
+    shared = {"memory": {"value": "16Gi", "requestPolicy": policy}}
+    taints = [{"key": "odd", "effect": "NoSchedule", "timeAdded": _THEN}]
+    part = {"type": "mig", "parentUUID": "GPU-odd-4"}
+    devices = [
+        dra.device("whole", facts, {"memory": "16Gi"}, taints=taints),
+        dra.device("shared", facts | {"uuid": "GPU-odd-3"}, shared, allowMultipleAllocations=True),
+        dra.device("part", part, {"memory": "4Gi"}, consumes={"card": {"memory": "4Gi"}}),
+    ]
+    config = [dra.opaque(driver, odd="odd")]
+    yield dra.device_class("odd", selector, extendedResourceName="example.com/odd", config=config)
+    yield dra.resource_slice("odd", driver, devices, counters={"card": {"memory": "16Gi"}}, nodeName="odd")
+    request = dra.request("main", "odd", selector, count=1, capacity={"memory": "1Gi"})
+    result = {"request": "main", "driver": driver, "pool": "odd", "device": "shared"}
+    result |= {"shareID": "00000000-0000-4000-8000-000000000000", "consumedCapacity": {"memory": "1Gi"}}
+    allocation = {"devices": {"results": [result]}, "nodeSelector": dra.only_node("odd")}
+    status = {"allocation": allocation, "reservedFor": [{"resource": "pods", "name": "bound", "uid": "odd"}]}
+    yield dra.claim("held", request, namespace=NAMESPACE) | {"status": status}
+    tolerant = dra.alternative("all", "odd", allocationMode="All", tolerations=[{"operator": "Exists"}])
+    either = dra.first_available("other", tolerant, dra.alternative("one", "odd", count=1))
+    constraints = [{"matchAttribute": f"{driver}/type"}]
+    yield dra.claim("free", request, either, namespace=NAMESPACE, constraints=constraints, config=config)
+    made = {"resourceClaimStatuses": [{"name": "made", "resourceClaimName": "free"}]}
+    limits = {"extra": {"example.com/odd": "1"}}
+    claimant = dra.pod_with_claims("claimant", "held", templates=["made"], namespace=NAMESPACE, **limits)
+    yield claimant | {"status": made}
+
+
 def _own_kinds():
     slot = {"team": "odd", "targetHost": "odd", "gpus": {"count": 1}, "startTime": _THEN, "endTime": _LATER}
     slot |= {
@@ -255,6 +290,7 @@ def examples():
         *_other_projects_kinds(),
         hypervisor("odd", vms=["odd"]),
         *_storage(),
+        *_devices(),
         *(own | {"status": _filled(schemas[own["kind"]]["properties"]["status"])} for own in _own_kinds()),
         *_pods(),
         _built_in("batch/v1", "Job", spec=job) | {"metadata": maintained, "status": {"failed": 1}},

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.api.k8s.resource_claims import ResourceClaim
-from moorage.ledger.amounts import Amounts
-from moorage.ledger.claims import ALWAYS, RESOURCE_CLAIM, Claim, Owner, PodInfo, Preemptibility
+from moorage.api.k8s.resource_claims import DeviceResult, ResourceClaim
+from moorage.ledger.amounts import Amounts, Share
+from moorage.ledger.claims import ALWAYS, RESOURCE_CLAIM, Claim, HostBlock, Owner, PodInfo, Preemptibility
 from moorage.ledger.devices import HeldDevices
-from moorage.ledger.hosts import Host
+from moorage.ledger.hosts import Handover, Host
 from moorage.ledger.ledger import Ledger
 from moorage.placement.listers.devices import Devices
+from moorage.placement.sources.gpu_drivers import GPU_DRIVERS
 from moorage.placement.sources.held_devices import stored_devices
 
 _NO_NODE = f"{RESOURCE_CLAIM}/"
@@ -154,13 +155,35 @@ class DeviceCharges:
 
     def _read(self, key: str) -> None:
         claim = self._devices.claims.get(key)
+        unpublished = [result for result in claim.results if not self._is_published(result)] if claim else []
+        gpus = [result for result in unpublished if result.driver in GPU_DRIVERS and not result.admin_access]
         if claim and claim.status.allocation:
             found = _Allocated(*stored_devices(key, claim.status.allocation, self._devices.pools, self._host))
             # A driver's slices go whenever it restarts, and its pods run on.
-            has_all_pools = all(result.pool_key in self._devices.pools for result in claim.results)
-            if has_all_pools or key not in self._stored:
-                self._stored[key] = found
+            if not unpublished or key not in self._stored:
+                self._stored[key] = _with_unknown_cards(found, gpus)
+        self._guard_plugins_cards(key, gpus)
         self._charge(key)
+
+    def _is_published(self, result: DeviceResult) -> bool:
+        pool = self._devices.pools.get(result.pool_key)
+        return pool is not None and result.device in pool.devices
+
+    def _guard_plugins_cards(self, key: str, unpublished_gpus: list[DeviceResult]) -> None:
+        """Only a slice says which of a device plugin's cards is the GPU that a ResourceClaim holds."""
+        claim_id = f"unpublished/{key}"
+        node = self._stored[key].node if unpublished_gpus else ""
+        if not node or self._host(node).handover is Handover.DRA:
+            self._ledger.release(claim_id)
+            return
+        gpu = unpublished_gpus[0]
+        message = (
+            f"ResourceClaim {key} holds {gpu.device}, which the driver {gpu.driver} does not publish now"
+        )
+        namespace, _, name = key.partition("/")
+        owner = Owner(RESOURCE_CLAIM, namespace, name)
+        block = HostBlock(message, cards_only=True)
+        self._ledger.put(Claim(claim_id, owner, node, Amounts(), running=False, block=block))
 
     def _host(self, name: str) -> Host:
         host_state = self._ledger.host_state(name)
@@ -219,6 +242,17 @@ class DeviceCharges:
         owner = Owner(RESOURCE_CLAIM, namespace, name)
         host = allocated.node or _NO_NODE
         self._ledger.put(Claim(claim_id, owner, host, allocated.held.amounts, devices=(allocated.held,)))
+
+
+def _with_unknown_cards(found: _Allocated, unpublished_gpus: list[DeviceResult]) -> _Allocated:
+    """Each counts for its team as a whole card, like any other that its host does not list."""
+    selector = found.held.node_selector
+    node = found.node or (selector.only_node if selector else "")
+    if not (unpublished_gpus and node):
+        return found
+    cards = {f"{gpu.pool_key}/{gpu.device}": Share(seats=1) for gpu in unpublished_gpus}
+    amounts = Amounts.sum((found.held.amounts, Amounts({}, cards)))
+    return _Allocated(node, replace(found.held, amounts=amounts))
 
 
 def _staying_power(claim: Claim) -> tuple[bool, bool, bool, bool, int, float, str]:

@@ -19,6 +19,7 @@ from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
 from tests.support.builders import node, pod, quota
 from tests.support.cluster import APISERVER_FLAGS, Cluster, installed_control_plane
+from tests.support.dra import GATE_FLAGS
 from tests.support.odd_objects import EDGES, NAMESPACE, UNSERVED, definitions, examples, sort_of
 
 pytestmark = pytest.mark.lengthy
@@ -107,7 +108,7 @@ async def test_quantities_of_any_size_stop_nothing(cluster):
 @pytest.fixture
 async def odd_cluster(tmp_path):
     """An API server of its own, since some of these objects can never be deleted."""
-    flags = (f"{APISERVER_FLAGS[0]},ResourceQuota",)
+    flags = (f"{APISERVER_FLAGS[0]},ResourceQuota", *GATE_FLAGS)
     with contextlib.ExitStack() as stack:
         plane = await asyncio.to_thread(
             stack.enter_context, installed_control_plane(tmp_path / "plane", flags)

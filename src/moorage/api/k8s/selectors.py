@@ -85,3 +85,11 @@ class NodeSelector(FrozenWire, frozen=True):
 
     def admits(self, name: str, labels: Mapping[str, str]) -> bool:
         return any(term.admits(name, labels) for term in self.node_selector_terms)
+
+    @property
+    def only_node(self) -> str:
+        """Empty unless it selects one node by its name."""
+        match self.node_selector_terms:
+            case [NodeSelectorTerm(match_fields=[Requirement("metadata.name", "In", [name])])]:
+                return name
+        return ""
