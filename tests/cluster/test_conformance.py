@@ -6,7 +6,7 @@ import json
 import pytest
 
 from moorage.api.k8s.pods import EPOCH, PODS
-from moorage.kube.client import STRATEGIC, Client
+from moorage.kube.client import MERGE, STRATEGIC, Client
 from moorage.kube.errors import StatusError
 from moorage.kube.event_recorder import EventRecorder
 from moorage.kube.evictor import Cause, Evictor
@@ -241,3 +241,23 @@ async def test_the_fence_admits_only_the_epoch_that_was_published(api):
 
     await eventually(is_in_force)
     assert await code_of(bind(api, "none")) == 404
+
+
+async def test_the_fence_admits_a_claims_status_only_from_the_field_manager_that_was_published(api):
+    policy, _ = manifests = fence_manifests()
+    api.admission += manifests
+    await api.create(*manifests)
+    expression = "request.options.?fieldManager.orValue('') != 'moorage-leader-abc'"
+    condition = {"name": "not-from-the-leader", "expression": expression}
+    await api.patch(policy, {"spec": {"matchConditions": [condition]}}, content_type=STRATEGIC)
+    path = await api.path(await api.create(dra.claim("c", dra.request("main", "any"))), "status")
+
+    async def code_for(manager):
+        params = {"fieldManager": manager}
+        return await code_of(api.client.call("PATCH", path, {}, content_type=MERGE, params=params))
+
+    async def is_in_force():
+        return [await code_for(f"moorage-leader-{epoch}") for epoch in ("abc", "old")] == [200, 422]
+
+    await eventually(is_in_force)
+    assert await code_for("kube-scheduler") == 200

@@ -143,8 +143,9 @@ class ApiServer:
         body = msgspec.json.decode(msgspec.json.encode(request.body))
         if request.method == "PATCH" and request.content_type == APPLY and key not in store.items(resource):
             request = request._replace(method="POST")
-        if resource is CLAIMS and subresource == "status":
-            store.check_epoch(params.get("fieldManager"))
+        manager = params.get("fieldManager", "")
+        if resource is CLAIMS and subresource == "status" and manager.startswith("moorage-leader-"):
+            store.check_epoch(manager)
         match request.method, subresource:
             case "GET", _ if name:
                 return store.get(resource, key)

@@ -30,8 +30,8 @@ def held_by_nobody(world):
             yield key, f"it is reserved for {', '.join(idle)}, which waits, has ended or has gone"
         elif not consumers and results_of(claim):
             yield key, "it is allocated, and reserved for no pod"
-        elif not consumers and _EXTENDED in notes(claim) and not _is_of_an_ended_pod(world, claim):
-            yield key, "it was made for a pod's limits in an attempt that failed"
+        elif not consumers and _EXTENDED in notes(claim):
+            yield key, "it was made for a pod's limits, and no pod runs with it"
 
 
 def placeable(world):
@@ -57,12 +57,6 @@ def _consumers(world, claim):
         pod = world["pods"].get(f"{claim['metadata']['namespace']}/{entry['name']}")
         found[entry["name"]] = pod if pod and pod["metadata"]["uid"] == entry["uid"] else None
     return found
-
-
-def _is_of_an_ended_pod(world, claim):
-    meta = claim["metadata"]
-    pod = world["pods"].get(f"{meta['namespace']}/{meta['ownerReferences'][0]['name']}")
-    return bool(pod) and ended(pod) and meta["name"] in claim_names(pod)
 
 
 def _overallocated(world, claim):
