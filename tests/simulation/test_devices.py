@@ -387,8 +387,8 @@ async def test_any_drivers_devices_are_cards_once_a_class_offers_them_as_gpus(st
 
 @staged
 async def test_a_selector_that_is_cheap_enough_for_one_device_may_cost_too_much_for_the_fleet(stage):
-    selector = nested(3).replace("true", f"device.attributes['{GPU}'].uuid != ''")
-    nodes = [dra_node(name, "nvidia=8") for name in "abc"]
+    selector = nested(2).replace("true", f"device.attributes['{GPU}'].uuid != ''")
+    nodes = [dra_node(f"n{index}", "nvidia=16") for index in range(12)]
     await start_with(stage, *nodes, template("costly", GPU, selector))
 
     await stage.create(user("costly", "costly"))
