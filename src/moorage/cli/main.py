@@ -3,11 +3,12 @@
 import atexit
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import sys
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer.core import TyperGroup
@@ -58,6 +59,8 @@ def build_app() -> typer.Typer:
 def main() -> None:
     # Python's last collections would take half a second, to free memory that is about to go anyway.
     atexit.register(gc.freeze)
+    # Manifests and JSON are UTF-8, whatever the locale.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")
     try:
         build_app()(prog_name="moorage")
     except BrokenPipeError:
