@@ -76,6 +76,16 @@ async def test_a_bad_image_makes_no_sandbox_and_one_that_stays_queued_is_given_u
     assert (failure.value.fault, failure.value.unsettled, len(modal.boxes)) == (Fault.NO_CAPACITY, True, 1)
 
 
+async def test_a_create_that_hangs_while_its_sandbox_runs_is_no_shortage(on_modal):
+    async def no_task_yet(request):
+        return {}
+
+    on_modal.server.SandboxGetTaskId = no_task_yet
+    with pytest.raises(CloudError) as failure:
+        await on_modal.provider.create(dataclasses.replace(on_modal.order(), seconds=2))
+    assert failure.value.fault is Fault.UNKNOWN
+
+
 async def test_python_is_added_only_to_an_image_that_the_builder_refuses_without_it(on_modal):
     modal = on_modal.server
     await on_modal.create()

@@ -45,6 +45,7 @@ _OUT_OF_MEMORY = ("memory_limit", "memory_thrashing")
 _NOT_TO_REPEAT = ("timeout", "idle_timeout", "security_policy")
 """Endings that are no interruption, since another try would end alike."""
 _BACKLOG_SECONDS = 1
+_QUEUE_CHECK_SECONDS = 5
 _STATES = {"created": State.QUEUED, "ready": State.RUNNING}
 # ConflictError is an InvalidError, but is also what a sandbox that ends at once raises.
 _FAULTS = (
@@ -124,28 +125,48 @@ class Modal(Provider):
             PRICE_TAG: str(order.hourly_usd),
         }
         argv, env = command_of(order.workload)
+        # The SDK returns only once the sandbox has left Modal's queue, and ends it if it is cancelled.
+        creating = asyncio.ensure_future(
+            modal.Sandbox.create.aio(
+                *argv,
+                app=app,
+                image=image,
+                name=order.name,
+                tags=tags,
+                env=env,
+                volumes=volumes,
+                client=self._client,
+                **_options(order),
+            )
+        )
         try:
-            # The SDK returns only once the sandbox has left Modal's queue, and ends it if it is cancelled.
-            async with asyncio.timeout_at(deadline):
-                with _translated():
-                    sandbox = await modal.Sandbox.create.aio(
-                        *argv,
-                        app=app,
-                        image=image,
-                        name=order.name,
-                        tags=tags,
-                        env=env,
-                        volumes=volumes,
-                        client=self._client,
-                        **_options(order),
-                    )
-        except TimeoutError:
-            raise CloudError(
-                Fault.NO_CAPACITY, "it did not leave Modal's queue in time", unsettled=True
-            ) from None
+            with _translated():
+                sandbox = await self._once_scheduled(creating, order.name, deadline)
+        finally:
+            creating.cancel()
+            await asyncio.gather(creating, return_exceptions=True)
         instance = Instance(sandbox.object_id, order.name, State.PENDING, hourly_usd=order.hourly_usd)
         self._known[instance.id] = instance
         return instance
+
+    async def _once_scheduled(self, creating: asyncio.Future[Any], name: str, deadline: float) -> Any:
+        """The SDK's silence may also be a lost reply, so only Modal's own word makes it a shortage."""
+        left = deadline - asyncio.get_running_loop().time()
+        await asyncio.wait([creating], timeout=left - min(_QUEUE_CHECK_SECONDS, left / 4))
+        is_queued = not creating.done() and await self._is_queued(name)
+        if creating.done():
+            return creating.result()
+        if is_queued:
+            raise CloudError(Fault.NO_CAPACITY, "it did not leave Modal's queue in time", unsettled=True)
+        raise CloudError(Fault.UNKNOWN, "no answer in time")
+
+    async def _is_queued(self, name: str) -> bool:
+        query = {"app_id": self._app.app_id, "tags": {NAME_TAG: name}}
+        # A refusal of this call must not pass for a refusal of the sandbox.
+        with contextlib.suppress(CloudError), _translated():
+            async for sandbox in modal.Sandbox.list.aio(client=self._client, **query):
+                return (await self._describe(sandbox)).state is State.QUEUED
+        return False
 
     async def _import(self, workload: Workload) -> Any:
         """Modal's older builders need Python in the image. It is not added at once, since it would replace
