@@ -4,10 +4,14 @@
 
 It runs every combination of the simulated cloud's switches, or every Nth, on the virtual clock. The judge
 reads the cloud's own record. Exits 1 on a breach.
+
+A job's pod may fail with OutcomeUnknown only if its create did go unanswered, and Moorage ended no instance
+of it. If the cloud made none, the job is submitted again, and must then run once and give its exit code.
 """
 
 import argparse
 import asyncio
+import copy
 import itertools
 import random
 import sys
@@ -36,10 +40,13 @@ _BUDGET = {
         {"team": "namespace/thrifty", "maxMonthlyUSD": THRIFTY_MONTHLY_USD},
     ],
 }
+_RUN_UNSEEN = ("p7", "p8")
+"""Jobs whose first instance runs and goes without Moorage ever seeing it."""
 _ARRIVALS = 8
 """Pods in each 10 s."""
 _START_DEADLINE_SECONDS = 300
 _MOST_FAILED_STARTS = 5
+_TAKEN_AWAY = ("InstanceLost", "OutcomeUnknown")
 _LONGEST_SECONDS = 4 * 3600
 
 
@@ -54,25 +61,13 @@ class Run:
     def __init__(self, stage, seed):
         self._stage, self._cloud, self._dice = stage, stage.cloud, random.Random(seed)
         self._wishes, self._endings, self._interrupted = {}, {}, set()
-        self._interrupted_ids, self._recorded_ids = set(), set()
-        stage.world.store.listeners.append(self._on_write)
+        self._manifests, self._waiting, self._breaches = {}, [], []
+        self._cut_off = set()
+        """The names of the instances that a leader had still to record when it was killed."""
         self.happened = Counter()
         rates = {"lost_reply": 0.04, "error_before": 0.03, "error_after": 0.03, "throttle": 0.003}
         self._cloud.set_faults(Faults(seed, slow_listing=0.1, slow_seconds=8, hide_seconds=5, **rates))
         self._cloud.page_size, self._cloud.calls_per_minute = 40, 240
-
-    def _on_write(self, write):
-        if write.new and write.resource.plural == "nodeclaims":
-            self._recorded_ids.add(write.new.get("status", {}).get("instanceID"))
-
-    def _rentals(self, name):
-        """Less those that were taken away after a lost reply and before any listing showed them.
-
-        RunPod keeps no trace of such an instance, so it cannot be told from a request that never arrived.
-        """
-        unseen = self._interrupted_ids - self._recorded_ids
-        self.happened["taken away unseen"] = len(unseen)
-        return [rental for rental in self._cloud.named(name) if rental.id not in unseen]
 
     async def run(self):
         stage = self._stage
@@ -81,7 +76,8 @@ class Run:
         manifest = pool(failover={"startDeadline": f"{_START_DEADLINE_SECONDS}s"})
         manifest["spec"]["budget"] = _BUDGET
         await stage.create(manifest)
-        pods = [self._pod(number) for number in range(POD_COUNT)]
+        self._manifests = {f"p{number}": self._pod(number) for number in range(POD_COUNT)}
+        pods = self._waiting = list(self._manifests.values())
         await stage.start()
         async with running(self._mishaps()), asyncio.timeout(_LONGEST_SECONDS):
             while pods or stage.world.store.items(PODS) or stage.stored("nodeclaims"):
@@ -90,7 +86,7 @@ class Run:
                 del pods[:_ARRIVALS]
                 await self._tend()
                 await asyncio.sleep(10)
-        return [*self._leaks_and_doubles(), *self._wrong_endings(), *self._overspending()]
+        return [*self._breaches, *self._leaks_and_doubles(), *self._wrong_endings(), *self._overspending()]
 
     def _pod(self, number):
         dice, name = self._dice, f"p{number}"
@@ -107,6 +103,10 @@ class Run:
         elif number < 7:
             wish = wish._replace(kind="bad image")
             self._cloud.pull_seconds[name] = None
+        elif name in _RUN_UNSEEN:
+            wish = wish._replace(kind="job")
+            self._cloud.run_unseen(name)
+            self._interrupted.add(name)
         self._wishes[name] = wish
         if wish.kind == "server" or (wish.kind == "bad image" and number % 2):
             return burst_pod(name, gpu="l4", namespace=wish.namespace)
@@ -123,20 +123,21 @@ class Run:
             await asyncio.sleep(dice.uniform(20, 60))
             cloud.sold_out = {("NVIDIA A40", centre) for centre in CENTRES if turn % 8 == 1}
             if turn % 3 == 2 and turn < 15:
+                attempts = (c.get("status", {}).get("attempt") for c in self._stage.stored("nodeclaims"))
+                self._cut_off |= {a["instanceName"] for a in attempts if a and not a.get("instanceID")}
                 await self._stage.restart()
                 self.happened["kills"] += 1
             others = [r for r in cloud.live if self._wishes[r.body["image"]].namespace != "thrifty"]
             if others and cloud.interrupt((victim := dice.choice(others)).id):
                 self._interrupted.add(victim.body["image"])
-                self._interrupted_ids.add(victim.id)
 
     async def _tend(self):
         """Users delete what has ended, a server once it runs, and a bad image once it has been given up."""
         stage = self._stage
         claims = {c["spec"]["podRef"]["name"]: c.get("status", {}) for c in stage.stored("nodeclaims")}
         for pod in list(stage.world.store.items(PODS).values()):
-            name, phase = pod["metadata"]["name"], pod["status"].get("phase")
-            wish, claim = self._wishes[name], claims.get(name, {})
+            name, phase = pod["spec"]["containers"][0]["image"], pod["status"].get("phase")
+            wish, claim = self._wishes[name], claims.get(pod["metadata"]["name"], {})
             is_done = {
                 "server": phase == "Running",
                 "bad image": any(past["outcome"] == "NeverStarted" for past in claim.get("history", ())),
@@ -146,29 +147,43 @@ class Run:
                 and claim.get("reason") == "OverBudget"
                 and self.happened["OverBudget"]
             )
-            if name not in self._endings and (is_done or is_broke or phase in ("Succeeded", "Failed")):
-                self._endings[name] = pod
-                self.happened[(condition(pod, "DisruptionTarget") or {}).get("reason", phase)] += 1
+            if name in self._endings or pod["metadata"].get("deletionTimestamp"):
+                continue
+            if is_done or is_broke or phase in ("Succeeded", "Failed"):
+                self._note_ending(name, pod, claim)
                 await stage.delete(pod)
+
+    def _note_ending(self, name, pod, claim):
+        reason = (condition(pod, "DisruptionTarget") or {}).get("reason", pod["status"].get("phase"))
+        self.happened[reason] += 1
+        if reason == "OutcomeUnknown":
+            asked_for = claim["history"][-1]["instanceName"]
+            if asked_for not in self._cloud.unanswered | self._cut_off:
+                self._breaches.append(f"{name} failed, although the create of {asked_for} was answered")
+            if not self._cloud.named(name):
+                self.happened["submitted again"] += 1
+                again = copy.deepcopy(self._manifests[name])
+                again["metadata"]["name"] = f"{pod['metadata']['name']}-again"
+                self._waiting.append(again)
+                return
+        self._endings[name] = pod
 
     def _leaks_and_doubles(self):
         cloud, now = self._cloud, clock.now()
         yield from misrented([rental.recorded() for rental in cloud.account.rentals.values()], {})
         for name, wish in self._wishes.items():
-            runs = sum(rental.runs(now, cloud.readings) for rental in self._rentals(name))
+            runs = sum(rental.runs(now, cloud.readings) for rental in cloud.named(name))
             if "job" in wish.kind and runs > 1:
                 yield f"the command of {name} ran {runs} times"
-            elif "job" in wish.kind and sum(r.runs(now, cloud.readings) for r in cloud.named(name)) > 1:
-                self.happened["ran again after that"] += 1
 
     def _wrong_endings(self):
         for name, wish in self._wishes.items():
-            pod, rentals = self._endings[name], self._rentals(name)
+            pod, rentals = self._endings[name], self._cloud.named(name)
             status, disruption = pod["status"], (condition(pod, "DisruptionTarget") or {}).get("reason")
             if wish.namespace == "thrifty":
                 if rentals and disruption != "OverBudget":
                     yield f"{name} outlived its team's budget: {status}"
-            elif name in self._interrupted and (disruption == "InstanceLost" or wish.kind == "server"):
+            elif name in self._interrupted and (disruption in _TAKEN_AWAY or wish.kind == "server"):
                 continue
             elif wish.kind == "bad image":
                 if status["phase"] != "Pending" and len(rentals) < _MOST_FAILED_STARTS:

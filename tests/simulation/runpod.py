@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 from unittest import mock
 
 import aiohttp
@@ -10,7 +11,7 @@ from aiohttp import web
 
 from moorage.burst.provider import Setup
 from moorage.burst.providers.runpod.provider import RunPod
-from moorage.sandbox.cloud import SimulatedCloud
+from moorage.sandbox.cloud import SimulatedCloud, problem
 from moorage.sandbox.cloud_model import Readings
 from tests.simulation.api_server import resources
 from tests.simulation.loop import run_virtually
@@ -87,6 +88,30 @@ class PullingCloud(SimulatedCloud):
         self.account.readings = readings
         self.log_poll_seconds = 3
         self.pull_seconds, self.runs, self.answers = {}, {}, {}
+        self.unanswered = set()
+        """The names in the creates that got a 5xx, or no reply."""
+
+    @web.middleware
+    async def _gate(self, request, handler):
+        is_create = (request.method, request.path) == ("POST", "/v2/pods")
+        name = (await request.json())["name"] if is_create else None
+        response = await super()._gate(request, handler)
+        is_cut = request.transport is None or request.transport.is_closing()
+        if is_create and (is_cut or response.status >= 500):
+            self.unanswered.add(name.removesuffix("-once"))
+        return response
+
+    def run_unseen(self, image):
+        """Its next create gets a 502. The instance starts, and is taken away before any listing has it."""
+
+        async def answer(body):
+            del self.answers[image]
+            rental = self.rent(body)
+            rental.starts_at, rental.visible_at = rental.created_at + 1, math.inf
+            rental.deleted_at = rental.starts_at + 1
+            return problem(502, "bad gateway")
+
+        self.answers[image] = answer
 
     async def _create(self, request):
         body = await request.json()

@@ -38,6 +38,7 @@ def test_two_hundred_pods_under_faults_and_the_hardest_readings():
 
     assert breaches == []
     assert all(happened[what] for what in ("kills", "Succeeded", "Failed", "InstanceLost", "OverBudget"))
+    assert happened["OutcomeUnknown"] > happened["submitted again"] > 0
 
 
 def test_two_hundred_running_jobs_leave_room_in_runpods_quota_for_creates_and_deletes():

@@ -17,7 +17,7 @@ from moorage.burst.decisions.environment import redact
 from moorage.burst.decisions.offers import Market, Skip
 from moorage.burst.decisions.steps import ObservedCloud
 from moorage.burst.identity import Installation
-from moorage.burst.provider import CloudError, Fault, Listing, Provider, Setup, State
+from moorage.burst.provider import Capabilities, CloudError, Fault, Listing, Provider, Setup, State
 from moorage.burst.settings import BurstSettings
 from moorage.errors import InputError, MoorageError
 
@@ -150,15 +150,17 @@ class Cloud:
                 self._unreachable = f"{error.fault}: {error}"
             return False
         self._failures, self._unreachable = 0, ""
-        self.observed = self._observed(began, listing)
+        self.observed = self._observed(began, listing, provider.capabilities)
         self._deleted = {key: when for key, when in self._deleted.items() if when >= began}
         return True
 
-    def _observed(self, began: float, listing: Listing) -> ObservedCloud:
+    def _observed(self, began: float, listing: Listing, able: Capabilities) -> ObservedCloud:
         ours = [instance for instance in listing.instances if self._installation.claim_of(instance.name)]
         # Of two instances with one name, the one that is furthest on is kept.
         ours.sort(key=lambda instance: (instance.state is not State.GONE, instance.state is State.RUNNING))
-        return ObservedCloud(began, {i.id: i for i in ours}, {i.name: i for i in ours}, listing.unlisted)
+        by_id = {instance.id: instance for instance in ours}
+        by_name = {instance.name: instance for instance in ours}
+        return ObservedCloud(began, by_id, by_name, listing.unlisted, able.lists_gone_seconds)
 
     async def refresh_prices(self) -> bool:
         """Returns whether there is no need to try again soon."""

@@ -47,7 +47,10 @@ class Fault(StrEnum):
 
 
 class CloudError(MoorageError):
-    """With `unsettled`, the cause is known but an instance may exist all the same."""
+    """With `unsettled`, the cause is known but an instance may exist all the same.
+
+    An unsettled NO_CAPACITY promises that the instance was seen still waiting for a machine.
+    """
 
     def __init__(self, fault: Fault, message: str, *, retry_seconds: float = 0, unsettled: bool = False):
         super().__init__(message)
@@ -86,6 +89,10 @@ class Instance:
     may_have_started: bool = False
     """For one that is Pending only until its output has been read. No start deadline applies to it."""
 
+    @property
+    def is_over(self) -> bool:
+        return self.state in (State.FAILED, State.ENDED, State.GONE)
+
 
 class Listing(NamedTuple):
     instances: Sequence[Instance]
@@ -116,6 +123,8 @@ class Capabilities:
     volumes: bool = False
     mounts_whole_source: bool = False
     """Whether a pod reaches all of a claim's storage, whatever folder the pool maps the claim to."""
+    lists_gone_seconds: float = 0
+    """For how long `instances` goes on showing one that is gone, and so proves that none was made."""
 
 
 @dataclass(frozen=True)

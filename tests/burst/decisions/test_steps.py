@@ -17,6 +17,7 @@ from moorage.burst.decisions.steps import (
     Release,
     Verify,
     Wait,
+    WriteOff,
     next_step,
 )
 from moorage.burst.identity import Installation
@@ -55,7 +56,7 @@ def over(status):
         (ASKED, seen(20), 20, Wait),
         (ASKED, seen(119), 600, Wait),
         (ASKED, seen(121, unlisted=["here"]), 600, Wait),
-        (ASKED, seen(121), 121, Record),
+        (ASKED, seen(121), 121, WriteOff),
         (ASKED, seen(20, State.PENDING), 20, Observe),
         (over(ASKED), seen(20), 40, Wait),
         (over(ASKED), seen(20, State.RUNNING), 40, Observe),
@@ -130,10 +131,11 @@ def test_a_pod_moves_on_after_three_settled_doubts_and_fails_after_five_failed_s
         status = transitions.closed(replace(status, attempt=ASKED.attempt), 200, 30)
         blocked.append(bool(status.blocks))
     assert blocked == [False, False, True]
+    never_booted = Instance("id", "name", State.GONE, may_have_run=False)
     for _ in range(5):
         assert status.ending is None
         status = transitions.closed(
-            transitions.observed(replace(status, attempt=HELD.attempt), None, "Never", 200), 200, 30
+            transitions.observed(replace(status, attempt=HELD.attempt), never_booted, "Never", 200), 200, 30
         )
     assert status.ending.reason == "ProvisionFailed"
 

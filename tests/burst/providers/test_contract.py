@@ -30,7 +30,8 @@ async def test_an_instance_is_found_by_name_after_a_restart_by_its_installation_
     await restarted.delete(made.id, bench.region)
     left = await restarted.get(made.id, bench.region)
     assert left is None or left.state is State.GONE
-    assert all(instance.state is State.GONE for instance in (await bench.listed(restarted)).values())
+    still_listed = [(found.name, found.state) for found in (await bench.listed(restarted)).values()]
+    assert still_listed == ([(order.name, State.GONE)] if restarted.capabilities.lists_gone_seconds else [])
     await restarted.tidy()
     assert (await bench.listed(bench.load(other)))[foreign.id].state is State.RUNNING
 

@@ -14,6 +14,26 @@ from tests.support.cluster import eventually
 from tests.support.modal_server import modal_server
 
 
+async def run_unseen_on_aws(cluster, burst, ec2):
+    """The reply is lost, and the job ends before any listing. EC2 still has the machine and its console."""
+    usual, launches = ec2.intercept, len(ec2.called("CreateFleet"))
+
+    def no_listing_once_launched(form, request):
+        if form["Action"] == "DescribeInstances" and len(ec2.called("CreateFleet")) > launches:
+            return aws.refusal("RequestLimitExceeded")
+        return usual(form, request)
+
+    ec2.intercept, ec2.lose_fleet_replies = no_listing_once_launched, 1
+    await cluster.create(job_pod("unseen", "work", gpu="t4"))
+    await eventually(lambda: not ec2.lose_fleet_replies)
+    machine = ec2.machines()[-1]
+    ec2.consoles[machine.id] = "moorage-start\nmoorage-exit 0\n"
+    machine.terminate()
+    ec2.intercept = usual
+    await burst.pod("unseen", phase="Succeeded")
+    assert len(ec2.called("CreateFleet")) == launches + 1
+
+
 async def test_pods_fail_over_across_tiers_and_providers_and_kubectl_execs_where_it_can(
     cluster, burst, monkeypatch
 ):
@@ -67,6 +87,8 @@ async def test_pods_fail_over_across_tiers_and_providers_and_kubectl_execs_where
         ec2.power_off()
         await burst.pod("machine", phase="Succeeded")
         assert await burst.kubectl("logs", "machine") == (0, "working\ndone\n", "")
+
+        await run_unseen_on_aws(cluster, burst, ec2)
 
         claim = await burst.claim("boxed", lambda status: status.endpoint)
         assert [skip.reason for skip in claim.status.skipped] == ["egress_policy_unsupported"]

@@ -15,7 +15,10 @@ PUBLISH_PORTS = "moorage.dev/publish-ports"
 WITHOUT = "moorage.dev/burst-without"
 """Annotation: fields that the pod can do without in a cloud."""
 RESTARTABLE = "moorage.dev/restartable"
-"""Annotation: "true" lets a pool with `comeHome` evict the pod from its instance, and "false" forbids it."""
+"""Annotation: "true" lets a pool with `comeHome` evict the pod from its instance, and "false" forbids it.
+
+"true" also lets a pod that is never restarted be rented again when its command may have run unseen.
+"""
 MIN_CUDA = "moorage.dev/runpod-min-cuda-version"
 """Annotation: the CUDA version that the driver of a RunPod host must support, such as `12.8`."""
 PUBLIC_PORTS = "moorage.dev/public-ports"

@@ -5,12 +5,12 @@ import math
 from msgspec.structs import replace
 
 from moorage import clock
-from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, TERMINATE_INSTANCE, Attempt, ClaimStatus, NodeClaim
-from moorage.api.v1alpha1.pools import NodePool
+from moorage.api.v1alpha1.pools import Block, NodePool
 from moorage.burst.controllers import handoff, instance_secrets
 from moorage.burst.controllers.renting import MOST_CREATES, Renter
-from moorage.burst.decisions import budgets, transitions
+from moorage.burst.decisions import budgets, reruns, transitions
 from moorage.burst.decisions.blocks import instant
 from moorage.burst.decisions.steps import (
     Choose,
@@ -21,16 +21,19 @@ from moorage.burst.decisions.steps import (
     Release,
     Verify,
     Wait,
+    WriteOff,
     may_be_hidden,
     next_step,
 )
-from moorage.burst.decisions.transitions import Why
+from moorage.burst.decisions.transitions import Disruption, Why
 from moorage.burst.provider import CloudError, Fault, Instance, State
 from moorage.burst.state import BurstState
 from moorage.kube.reconciler import Reconciler, Requeue, set_finalizer
 
 _CONFIRM_AGAIN_SECONDS = 2
 _LONGEST_IDLE_HOLD_SECONDS = 5
+_UNANSWERED_BLOCK_SECONDS = 300
+"""Longer than a Job waits before it replaces its third, fourth or fifth failed pod."""
 
 
 class ClaimController:
@@ -85,6 +88,9 @@ class ClaimController:
         match next_step(claim, pod, observed, now, state.block_seconds(claim), state.why_stop(claim)):
             case Record(status):
                 await state.record(claim, status)
+            case WriteOff(status):
+                assert pod is not None
+                await self._write_off(claim, pod, status)
             case Observe(instance):
                 claim = await state.record(claim, await self._observe(claim, instance))
             case Verify():
@@ -109,19 +115,37 @@ class ClaimController:
             await self._publish(claim, pod)
         return None
 
+    async def _write_off(self, claim: NodeClaim, pod: Pod, status: ClaimStatus) -> None:
+        attempt = _attempt(claim)
+        await self._state.record(claim, status)
+        sequel = "It is not started again" if status.ending else "It will be started again"
+        message = f"the command may have run on {attempt.instance_name}, which was never listed. {sequel}."
+        self._runtime.recorder.event(PODS, pod, Disruption.OUTCOME_UNKNOWN, message, warning=True)
+        if status.ending:
+            # This pod cannot move on to the next offer, so its Job's later pods must.
+            until = instant(clock.now() + _UNANSWERED_BLOCK_SECONDS)
+            block = Block(attempt.offer, f"{Fault.UNKNOWN}: it leaves requests unanswered", until)
+            self._state.shortages.note_unexplained(block, claim.key, pod.metadata.namespace)
+
     async def _observe(self, claim: NodeClaim, instance: Instance | None) -> ClaimStatus:
         state, status, now, pod = self._state, claim.status, clock.now(), self._state.pod(claim)
         attempt = _attempt(claim)
         if instance and not attempt.instance_id:
             status = transitions.adopted(status, instance, now, state.settings.grace_seconds)
+            if instance.state is State.GONE:
+                # A listing may not say how it ended, so the next step asks.
+                return status
         if status.ending or attempt.outcome or pod is None:
             return status
         if instance and not attempt.started_at and (misfit := self._misfit(claim, instance)):
             await state.block(claim, attempt.offer, misfit[0])
             status = transitions.given_up(status, *misfit)
             assert status.attempt is not None
-            dearer = max(attempt.hourly_usd, instance.hourly_usd)
-            return replace(status, attempt=replace(status.attempt, hourly_usd=dearer))
+            attempt = replace(status.attempt, hourly_usd=max(attempt.hourly_usd, instance.hourly_usd))
+            status = replace(status, attempt=attempt)
+            if reruns.has_started_after_all(attempt, instance, pod):
+                return reruns.started_after_all(status, pod, now)
+            return status
         since = state.fleet_room_since.get(claim.key)
         status = replace(status, fleet_room_since=instant(since) if since else None, team=state.team(claim))
         return transitions.observed(status, instance, pod.spec.restart_policy, now)
@@ -130,7 +154,7 @@ class ClaimController:
         """A provider may take the region as a mere preference, and may charge more than its catalog said."""
         attempt, pool = _attempt(claim), self._state.pools.get(claim.spec.pool_ref)
         provider = self._state.cloud(attempt.offer.provider).provider
-        if pool is None or provider is None:
+        if pool is None or provider is None or instance.is_over:
             return None
         if attempt.offer.region and instance.region not in ("", attempt.offer.region):
             entries = (entry for entry in pool.spec.providers if entry.name == attempt.offer.provider)

@@ -34,6 +34,11 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
         return {"type": kind, "status": str(holds), "lastTransitionTime": changed, **words}
 
     conditions = [condition(CLOUD, ready, explained=True)]
+    if ending and ending.disruption:
+        # A Job's podFailurePolicy tells an interruption from a failure by this.
+        conditions.append(
+            condition("DisruptionTarget", True) | {"reason": ending.disruption, "message": ending.message}
+        )
     if not pod.spec.node_name and not (ending or is_the_clouds(pod)):
         return {"status": {"conditions": conditions, "reason": None, "message": None}}
     if not pod.spec.node_name:
@@ -49,11 +54,6 @@ def pod_patch(claim: NodeClaim, pod: Pod) -> Patch:
     started = bool(status.restarts or (attempt and attempt.started_at))
     if ending:
         reason, message = ending.reason, ending.message
-    if ending and ending.disruption:
-        # A Job's podFailurePolicy tells an interruption from a failure by this.
-        conditions.append(
-            condition("DisruptionTarget", True) | {"reason": ending.disruption, "message": message}
-        )
     main = pod.spec.containers[0]
     container = {"name": main.name, "image": main.image, "imageID": "", "restartCount": status.restarts}
     container |= {"ready": ready, "started": ready, "state": _state(status, ending)}

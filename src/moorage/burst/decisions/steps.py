@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from moorage.api.k8s.pods import Pod
 from moorage.api.v1alpha1.node_claims import Attempt, ClaimStatus, NodeClaim
 from moorage.api.v1alpha1.routing import wanted_pool
-from moorage.burst.decisions import transitions
+from moorage.burst.decisions import reruns, transitions
 from moorage.burst.decisions.transitions import Why
 from moorage.burst.identity import virtual_node_name
-from moorage.burst.provider import Instance, State
+from moorage.burst.provider import Fault, Instance, State
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,25 @@ class ObservedCloud:
     by_id: Mapping[str, Instance] = field(default_factory=dict)
     by_name: Mapping[str, Instance] = field(default_factory=dict)
     unlisted: frozenset[str] = frozenset()
+    lists_gone_seconds: float = 0
 
     def covers(self, attempt: Attempt, since: float) -> bool:
         return self.began > since and attempt.offer.region not in self.unlisted
 
+    def shows_all_since(self, since: float) -> bool:
+        """Whether it also has every instance that has come and gone since then."""
+        return self.began <= since + self.lists_gone_seconds
+
 
 @dataclass(frozen=True)
 class Record:
+    status: ClaimStatus
+
+
+@dataclass(frozen=True)
+class WriteOff:
+    """Record that a request's outcome will never be known, and tell the pod's owner."""
+
     status: ClaimStatus
 
 
@@ -68,7 +80,7 @@ class Wait:
     until: float = math.inf
 
 
-Step = Record | Observe | Verify | Release | Choose | ClearUp | Wait
+Step = Record | WriteOff | Observe | Verify | Release | Choose | ClearUp | Wait
 
 
 def next_step(
@@ -87,22 +99,36 @@ def next_step(
     if attempt is None:
         return ClearUp() if status.ending else Wait(retry_at) if now < retry_at else Choose()
     if not attempt.instance_id:
-        if instance := observed.by_name.get(attempt.instance_name):
-            return Observe(instance)
-        if observed.covers(attempt, attempt.settle_at.timestamp()):
-            return Record(transitions.closed(status, now, block_seconds))
-        return Wait()
+        return _settle(status, pod, observed, now, block_seconds)
+    instance = observed.by_id.get(attempt.instance_id)
+    if pod and instance and not status.ending and reruns.has_started_after_all(attempt, instance, pod):
+        return Record(reruns.started_after_all(status, pod, now))
     if status.ending or attempt.outcome:
         return Wait(retry_at) if now < retry_at else Release()
     if stop:
         return Record(transitions.out_of_money(status, stop, now))
-    instance = observed.by_id.get(attempt.instance_id)
     fresh = observed.covers(attempt, (attempt.created_at or attempt.requested_at).timestamp())
     if instance and fresh and transitions.is_overdue(attempt, instance, observed.began):
         return Record(transitions.never_started(status))
     if not fresh:
         return Wait()
     return Observe(instance) if instance and instance.state is not State.GONE else Verify()
+
+
+def _settle(
+    status: ClaimStatus, pod: Pod | None, observed: ObservedCloud, now: float, block_seconds: float
+) -> Step:
+    attempt = status.attempt
+    assert attempt is not None
+    if instance := observed.by_name.get(attempt.instance_name):
+        return Observe(instance)
+    if not observed.covers(attempt, attempt.settle_at.timestamp()):
+        return Wait()
+    was_still_queued = attempt.outcome == Fault.NO_CAPACITY
+    was_never_made = observed.shows_all_since(attempt.requested_at.timestamp())
+    if pod is None or status.ending or was_still_queued or was_never_made:
+        return Record(transitions.closed(status, now, block_seconds))
+    return WriteOff(reruns.never_seen(status, pod, now, block_seconds))
 
 
 def may_be_hidden(attempt: Attempt, now: float) -> bool:
@@ -120,7 +146,9 @@ def _why_over(claim: NodeClaim, pod: Pod | None, now: float) -> tuple[Why, str] 
         return Why.TERMINATED, "the pod has ended"
     unused = not (pod.spec.node_name or status.bound_at)
     if claim.metadata.deletion_timestamp:
-        return Why.WITHDRAWN if unused else Why.TERMINATED, "the NodeClaim was deleted"
+        # A pod that is withdrawn gets a new claim, or a node of the fleet.
+        may_run_twice = status.attempt is not None and reruns.runs_at_most_once(pod)
+        return Why.WITHDRAWN if unused and not may_run_twice else Why.TERMINATED, "the NodeClaim was deleted"
     if unused and not status.attempt and wanted_pool(pod) != claim.spec.pool_ref:
         return Why.WITHDRAWN, "the pod no longer names this pool"
     seconds = pod.spec.active_deadline_seconds

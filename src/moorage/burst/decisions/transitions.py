@@ -69,6 +69,7 @@ class Disruption(StrEnum):
 
     INSTANCE_LOST = "InstanceLost"
     OVER_BUDGET = "OverBudget"
+    OUTCOME_UNKNOWN = "OutcomeUnknown"
 
 
 def shared_scope(fault: str, offer: Scope) -> Scope | None:
@@ -201,7 +202,7 @@ def adopted(status: ClaimStatus, instance: Instance, now: float, grace_seconds: 
 def observed(status: ClaimStatus, instance: Instance | None, restart_policy: str, now: float) -> ClaimStatus:
     """None is an instance that is known not to exist."""
     attempt = _open(status)
-    if instance is None or instance.state in (State.FAILED, State.ENDED, State.GONE):
+    if instance is None or instance.is_over:
         return _over(status, instance, restart_policy, now)
     attempt = replace(attempt, region=instance.region or attempt.region)
     attempt = replace(attempt, hourly_usd=instance.hourly_usd or attempt.hourly_usd)
@@ -237,7 +238,7 @@ def _over(status: ClaimStatus, instance: Instance | None, restart_policy: str, n
     if instance and instance.state is State.FAILED:
         return ended(status, Why.FAILED, f"{subject} failed{detail}", now)
     # A job may start and end between two polls, and must not run again because nobody saw it.
-    may_have_run = instance.may_have_run if instance else bool(status.bound_at)
+    may_have_run = instance is None or instance.may_have_run
     if attempt.started_at or (may_have_run and restart_policy != "Always"):
         status = replace(status, bound_at=status.bound_at or instant(now))
         return disrupted(

@@ -84,11 +84,18 @@ _CONSOLE_SECONDS = 600
 """How long after a machine has terminated EC2 may take to publish its last console output."""
 _TERMINATED_SECONDS = 3600
 """How long EC2 goes on showing a machine that has gone."""
+_SURELY_LISTED_SECONDS = 600
+"""The part of that time which is relied on, since EC2 says only that it is usually less than an hour."""
 
 
 class Aws(Provider):
     capabilities = Capabilities(
-        tiers=(Tier.ON_DEMAND, Tier.SPOT), logs=True, poll_seconds=10, create_seconds=120, volumes=True
+        tiers=(Tier.ON_DEMAND, Tier.SPOT),
+        logs=True,
+        poll_seconds=10,
+        create_seconds=120,
+        volumes=True,
+        lists_gone_seconds=_SURELY_LISTED_SECONDS,
     )
 
     def __init__(self, setup: Setup) -> None:
