@@ -6,17 +6,32 @@ import importlib
 import os
 import pkgutil
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.main import get_group
 
-from moorage.cli import commands
+from moorage.cli import commands, garbage
 from moorage.cli.output import complain
 from moorage.errors import MoorageError
 
 _PANELS = ("Try it", "Look at the fleet", "Run the fleet", "Install and run")
+_MODULES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+_MODULE_OF = {
+    "status": "fleet",
+    "explain": "fleet",
+    "audit": "fleet",
+    "up": "sandbox",
+    "down": "sandbox",
+    "restore": "backup",
+    "undrain": "drain",
+    "clean-nodes": "agent",
+    "run-stage": "run_stage",
+}
+"""The commands whose module has another name. One that is missing here only starts more slowly."""
 
 
 class _ByPanel(TyperGroup):
@@ -41,7 +56,7 @@ def _root(
     """One control plane for a GPU fleet on Kubernetes."""
 
 
-def build_app() -> typer.Typer:
+def build_app(modules: Sequence[str] = _MODULES) -> typer.Typer:
     app = typer.Typer(
         cls=_ByPanel,
         callback=_root,
@@ -50,16 +65,28 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    for module in modules:
+        importlib.import_module(f"{commands.__name__}.{module}").register(app)
     return app
+
+
+def app_for(first_word: str) -> typer.Typer:
+    """With just that command's module loaded. Help, and the hint after a typing mistake, need them all."""
+    module = _MODULE_OF.get(first_word, first_word)
+    if module in _MODULES:
+        app = build_app([module])
+        if first_word in get_group(app).commands:
+            return app
+    return build_app()
 
 
 def main() -> None:
     # Python's last collections would take half a second, to free memory that is about to go anyway.
     atexit.register(gc.freeze)
+    garbage.collect_rarely()
+    first_word = sys.argv[1] if len(sys.argv) > 1 else ""
     try:
-        build_app()(prog_name="moorage")
+        app_for(first_word)(prog_name="moorage")
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

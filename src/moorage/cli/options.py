@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from moorage.cli import garbage
 from moorage.cli.output import configure_logs
 from moorage.errors import InputError, quoted
 
@@ -82,4 +83,5 @@ def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
+    garbage.collect_as_usual()
     uvloop.run(supervised())

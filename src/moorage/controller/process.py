@@ -26,6 +26,8 @@ _MOST_LIST_TRIES = 8
 async def run_controller(
     target: Target, settings: Settings, host: str, port: int, advertise: str = ""
 ) -> None:
+    # Nearly all that importing and loading make is kept, so the collector would only walk it over and over.
+    gc.disable()
     enabled_components(settings)
     async with connect(target) as client:
         replica = ControllerReplica(client, settings)
@@ -33,8 +35,6 @@ async def run_controller(
         async with serving(runtime, runtime.components, replica.loaded, host, port) as port:
             runtime.elector.identity += f"@{own_address(host, port, advertise)}"
             await asyncio.to_thread(warm_up)
-            # Nearly all that loading makes is kept, so the collector would only walk it over and over.
-            gc.disable()
             stalls = asyncio.create_task(watch_for_stalls(runtime.metrics))
             try:
                 await replica.run(after_loading=_resume_collecting)
