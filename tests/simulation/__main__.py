@@ -15,6 +15,7 @@ import sys
 from collections import Counter
 from functools import partial
 
+from moorage.cli import garbage
 from moorage.placement.engine.engine import warm_up
 from tests.simulation.api_server import resources
 from tests.simulation.run import simulate
@@ -31,6 +32,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="Print every write and log line.")
     options = parser.parse_args()
 
+    garbage.collect_rarely()
     warm_up()
     # Each worker is forked, and finds the imports and the schemas ready.
     resources()
