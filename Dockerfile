@@ -10,6 +10,7 @@ ARG EXTRAS="[aws,modal]"
 RUN python -m venv /opt/moorage
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY src /source/src
+RUN /opt/moorage/bin/pip install --no-cache-dir --constraint /source/constraints.txt pip
 RUN /opt/moorage/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS}"
 # Helm, from conda-forge, renders functions' charts.
 RUN /opt/moorage/bin/python -c "import shutil; from moorage.sandbox.binaries import conda_programs; \
