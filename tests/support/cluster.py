@@ -15,6 +15,7 @@ from moorage import install
 from moorage.api.k8s.admission import CONFIGURATIONS
 from moorage.api.k8s.pods import EPOCH, PODS
 from moorage.api.meta import find_condition
+from moorage.controller.components import all_components
 from moorage.kube.client import MERGE, connect
 from moorage.kube.credentials import Target
 from moorage.kube.discovery import Discovery
@@ -364,9 +365,8 @@ class Cluster:
     async def wipe(self):
         self.stop_processes()
         await self.remove_admission()
-        specs = [definition["spec"] for definition in install.definitions()]
-        custom = [(f"{spec['group']}/{spec['versions'][0]['name']}", spec["names"]["kind"]) for spec in specs]
-        for api_version, kind in custom + WIPED:
+        kinds = [custom.kind for component in all_components() for custom in component.kinds]
+        for api_version, kind in [(kind.api_version, kind.name) for kind in kinds] + WIPED:
             items = await self.list(api_version, kind)
             await in_parallel(
                 self._remove(item) for item in items if item["metadata"].get("namespace") != "kube-system"
