@@ -202,7 +202,8 @@ class Churn:
                     "splitFrom": booking["metadata"]["name"],
                     "gpus": spec["gpus"] | {"count": step},
                 }
-                leaves = {LEAVES_AT: notes(booking)[LEAVES_AT]}
+                # One that was deleted while a change to it was stored comes back with no annotations.
+                leaves = {LEAVES_AT: notes(booking).get(LEAVES_AT, str(instant(spec["end"])))}
                 await self._cluster.create(custom("Commitment", self._name("part"), part, annotations=leaves))
 
     async def use_booking(self, dice):

@@ -8,6 +8,7 @@ quotas, slots, gangs and preemption go by pods. So the devices are charged to th
 3. a claim of the ResourceClaim's own, which nobody can evict.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,7 +16,16 @@ from msgspec.structs import replace
 
 from moorage.api.k8s.resource_claims import DeviceResult, ResourceClaim
 from moorage.ledger.amounts import Amounts, Share
-from moorage.ledger.claims import ALWAYS, RESOURCE_CLAIM, Claim, HostBlock, Owner, PodInfo, Preemptibility
+from moorage.ledger.claims import (
+    ALWAYS,
+    RESOURCE_CLAIM,
+    Claim,
+    HostBlock,
+    Owner,
+    PodInfo,
+    Preemptibility,
+    Window,
+)
 from moorage.ledger.devices import HeldDevices
 from moorage.ledger.hosts import Handover, Host
 from moorage.ledger.ledger import Ledger
@@ -47,6 +57,8 @@ class DeviceCharges:
         """By ResourceClaim, the ids of the ledger's claims that could be charged for it."""
         self._used_by: dict[str, tuple[str, ...]] = {}
         self._charged_to: dict[str, str] = {}
+        self._own_windows: dict[str, Window] = {}
+        """Of the pods whose claims in the ledger last longer, for the other pods of a ResourceClaim."""
 
     # ResourceClaims.
 
@@ -100,7 +112,8 @@ class DeviceCharges:
         amounts = claim.amounts.copy()
         for held in claim.devices:
             amounts.add(held.amounts, -1)
-        return replace(claim, amounts=amounts, devices=())
+        window = self._own_windows.get(claim_id, claim.window)
+        return replace(claim, amounts=amounts, devices=(), window=window)
 
     def put_pod(self, bare: Claim, keys: tuple[str, ...]) -> None:
         """`keys` are those of the ResourceClaims that the pod uses."""
@@ -123,6 +136,7 @@ class DeviceCharges:
         """For a pod that was not bound after all."""
         keys = self._used_by.get(uid, ())
         self._set_keys(uid, ())
+        self._own_windows.pop(uid, None)
         self._ledger.release(uid)
         for key in keys:
             self._charge(key)
@@ -207,25 +221,44 @@ class DeviceCharges:
             self._put_own_claim(key, is_needed=not after)
         for uid in touched:
             if bare := changed if changed and changed.id == uid else self.bare(uid):
-                self._put_with_devices(bare)
+                self._put_with_devices(bare, changed)
 
     def _whom_to_charge(self, key: str, changed: Claim | None) -> str:
+        able = self._able_users(key, changed)
+        return max(able, key=_staying_power).id if able else ""
+
+    def _able_users(self, key: str, changed: Claim | None) -> list[Claim]:
         allocated = self._allocated(key)
         if allocated is None:
-            return ""
+            return []
         users = (
             changed if changed and changed.id == uid else self._ledger.claim(uid)
             for uid in self._users.get(key, ())
         )
-        able = [user for user in users if user and allocated.node in ("", user.host)]
-        return max(able, key=_staying_power).id if able else ""
+        return [user for user in users if user and allocated.node in ("", user.host)]
 
-    def _put_with_devices(self, bare: Claim) -> None:
+    def _window_with_sharers(self, bare: Claim, keys: list[str], changed: Claim | None) -> Window:
+        """The devices do not come free at one pod's deadline while another pod stays on them."""
+        end = bare.window.end
+        if end == math.inf:
+            return bare.window
+        for key in keys:
+            for user in self._able_users(key, changed):
+                is_other_pod = user.id != bare.id and user.owner.kind != RESOURCE_CLAIM
+                if is_other_pod and user.preemptibility is not Preemptibility.EVICTABLE:
+                    end = max(end, self._own_windows.get(user.id, user.window).end)
+        return Window(bare.window.start, end)
+
+    def _put_with_devices(self, bare: Claim, changed: Claim | None) -> None:
+        self._own_windows.pop(bare.id, None)
         keys = [key for key in self._used_by.get(bare.id, ()) if self._charged_to.get(key) == bare.id]
         devices = tuple(allocated.held for allocated in map(self._allocated, keys) if allocated)
         if devices:
             amounts = Amounts.sum((bare.amounts, *(held.amounts for held in devices)))
-            self._ledger.put(replace(bare, amounts=amounts, devices=devices))
+            window = self._window_with_sharers(bare, keys, changed)
+            if window != bare.window:
+                self._own_windows[bare.id] = bare.window
+            self._ledger.put(replace(bare, amounts=amounts, devices=devices, window=window))
         elif bare.owner.kind == RESOURCE_CLAIM:
             self._set_keys(bare.id, ())
             self._ledger.release(bare.id)
@@ -260,8 +293,9 @@ def _staying_power(claim: Claim) -> tuple[bool, bool, bool, bool, int, float, st
     assert pod_info is not None
     return (
         claim.owner.kind != RESOURCE_CLAIM,
-        not pod_info.terminating,
+        # A booking must not count on evicting a borrower while another pod is still stopping on the card.
         claim.preemptibility is not Preemptibility.EVICTABLE,
+        not pod_info.terminating,
         pod_info.guaranteed,
         claim.priority,
         # Starts are stored in whole seconds.
