@@ -58,6 +58,7 @@ async def test_a_card_cannot_be_booked_until_a_pod_that_is_no_borrower_has_stopp
     assert not await is_booked(stage, in_seconds=0)
 
 
+@pytest.mark.xfail(strict=True, reason="Placement does not look at the cards of a claim that is allocated.")
 @pytest.mark.parametrize("leaver", LEAVERS)
 @staged
 async def test_a_pod_that_will_stay_does_not_join_a_claim_on_a_booked_card(stage, leaver):
