@@ -48,6 +48,19 @@ def simulate(seed, *, bug=None, verbose=False):
         return run_virtually(lambda: Run(seed, verbose).run(), seed, verbose=verbose)
 
 
+async def starved_pods(world, make_room):
+    """The keys of the pods that still wait, once `make_room` has let none start for a long time."""
+    waiting = placeable(world)
+    quiet_seconds = 0
+    while waiting and quiet_seconds < _REST_SECONDS:
+        await make_room()
+        await asyncio.sleep(1)
+        still_waiting = placeable(world)
+        quiet_seconds = quiet_seconds + 1 if still_waiting == waiting else 0
+        waiting = still_waiting
+    return waiting
+
+
 class Run:
     def __init__(self, seed, verbose):
         self._seed = seed
@@ -95,15 +108,7 @@ class Run:
             if not any(held_by_nobody(world)):
                 break
         self._checker.judge_rest()
-        waiting = placeable(world)
-        quiet_seconds = 0
-        while waiting and quiet_seconds < _REST_SECONDS:
-            await users.make_room()
-            await asyncio.sleep(1)
-            still_waiting = placeable(world)
-            quiet_seconds = quiet_seconds + 1 if still_waiting == waiting else 0
-            waiting = still_waiting
-        for key in waiting:
+        for key in await starved_pods(world, users.make_room):
             why = condition(world["pods"][key], "PodScheduled").get("message")
             users.problems.add(f"{key} waits on an empty fleet: {why}")
 

@@ -31,6 +31,9 @@ def test_a_slice_of_seeds_ends_with_no_breach_and_every_part_at_work():
         "pods bound to the cloud",
         "node turns done",
         "function instances started",
+        "pods bound with claims",
+        "pods whose limits a driver served",
+        "pods that joined a claim",
     }
     assert signs | {"pods preempted", "gangs started", "changes of leader"} <= summary["happened"].keys()
 

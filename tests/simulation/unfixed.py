@@ -3,8 +3,12 @@
 import contextlib
 from unittest import mock
 
+from msgspec.structs import replace
+
+from moorage.ledger.devices import DeviceTotals
 from moorage.placement.cycle.backlog import Backlog
 from moorage.placement.cycle.cycle import Cycle
+from moorage.scheduling.controllers.claim_releaser import ClaimReleaser
 from moorage.scheduling.controllers.gangs import GangController
 from moorage.scheduling.controllers.scheduler import Scheduler
 from moorage.scheduling.decisions.gangs import count_members
@@ -52,4 +56,24 @@ def lost_nominations():
     return mock.patch.object(Cycle, "_next_to_restore", lambda self: None)
 
 
-BUGS = {"gang-memory": gang_memory, "stale-gang-news": stale_gang_news, "lost-nominations": lost_nominations}
+@contextlib.contextmanager
+def leaked_devices():
+    """Nothing that was written to a claim is taken back, and a device that all nodes reach is never freed."""
+    usual = DeviceTotals.count
+
+    def count(self, claim_id, held, sign, *, is_running):
+        usual(self, claim_id, held if sign > 0 else replace(held, fleet_wide={}), sign, is_running=is_running)
+
+    with (
+        mock.patch.object(ClaimReleaser, "_reconcile_claim", mock.AsyncMock(return_value=None)),
+        mock.patch.object(DeviceTotals, "count", count),
+    ):
+        yield
+
+
+BUGS = {
+    "gang-memory": gang_memory,
+    "stale-gang-news": stale_gang_news,
+    "lost-nominations": lost_nominations,
+    "leaked-devices": leaked_devices,
+}

@@ -152,7 +152,7 @@ class DeviceChurn(Churn):
         pool = dice.choice(stored)["spec"]["pool"]["name"]
         own = [one for one in stored if one["spec"]["pool"]["name"] == pool]
         for one in dice.choice((own, own[:1])):
-            await self._cluster.delete(one | {"apiVersion": dra.API})
+            await self._cluster.delete(one)
         await asyncio.sleep(dice.uniform(0.5, 10))
         await self.publish_again()
 
@@ -161,4 +161,4 @@ class DeviceChurn(Churn):
             if name_of(last) not in self._world["resourceslices"]:
                 meta = {key: last["metadata"].get(key) for key in ("name", "ownerReferences")}
                 with contextlib.suppress(KubeError):
-                    await self._cluster.create(last | {"apiVersion": dra.API, "metadata": meta})
+                    await self._cluster.create(last | {"metadata": meta})

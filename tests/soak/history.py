@@ -17,8 +17,9 @@ from tests.soak.hardware import Hardware
 
 STORE_AS_JSON = "--storage-media-type=application/json"
 _EVERY_KEY = {"key": "AA==", "range_end": "AA=="}
+_DRA_KINDS = ("resourceclaims", "resourceslices")
 _FOLLOWED = {"pods": "pods", "minions": "nodes", "jobs": "jobs", "leases": "leases", "events": "events"}
-_FOLLOWED |= {kind: kind for kind in ("resourceclaims", "resourceslices")}
+_FOLLOWED |= {kind: kind for kind in _DRA_KINDS}
 _FOLLOWED_GROUPS = ("moorage.dev", "scheduling.x-k8s.io")
 
 
@@ -98,4 +99,7 @@ def _event(change):
     item = json.loads(base64.b64decode(pair["value"])) if kind and change.get("type") != "DELETE" else None
     if item:
         item["metadata"].pop("managedFields", None)
+        if kind in _DRA_KINDS:
+            # They are stored in a beta version, which has the same fields and is not served.
+            item["apiVersion"] = "resource.k8s.io/v1"
     return Event(int(pair["mod_revision"]), time.time(), kind, key, item)

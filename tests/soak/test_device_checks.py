@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.simulation.loop import run_virtually
+from tests.simulation.run import starved_pods
 from tests.soak.devices import placeable
 from tests.soak.stored import name_of
 from tests.soak.test_checker import NOW, PROMISE, Story, named, running, slot
@@ -154,3 +156,14 @@ def test_a_waiting_pod_is_expected_to_start_unless_its_claim_has_been_deleted(st
     expected = [user("p", "there", on=None), pod("plain") | {"status": {}}]
     story.put("pods", *expected, user("q", "going", on=None), user("r", "gone", on=None), user("bound"))
     assert placeable(story.checker.world) == [name_of(one) for one in expected]
+
+
+def test_a_pod_is_starved_only_if_it_still_waits_after_all_others_have_had_their_turn(story):
+    turns = [f"p{index}" for index in range(100)]
+    story.put("pods", *(user(name, on=None) for name in (*turns, "stuck")))
+
+    async def make_room():
+        if turns:
+            story.put("pods", user(turns.pop()))
+
+    assert run_virtually(lambda: starved_pods(story.checker.world, make_room)) == ["default/stuck"]
