@@ -76,6 +76,8 @@ async def furnish(cluster, nodes=NODES):
 
 class Churn:
     relies_on_the_webhook = True
+    booking_leads = (0, 0, 6, 12, 25)
+    """The seconds from making a booking to its start."""
 
     def __init__(self, rig, world, tally, seed, key):
         self._rig, self._cluster, self._world, self._tally = rig, rig.cluster, world, tally
@@ -166,7 +168,7 @@ class Churn:
         await self._submit(manifest, "cloud", dice.uniform(1, 25))
 
     async def book(self, dice):
-        start = clock.now() + dice.choice((0, 0, 6, 12, 25))
+        start = clock.now() + dice.choice(self.booking_leads)
         end = start + dice.uniform(15, 60)
         gpus = dice.choices(
             ({"count": dice.randint(1, 3)}, {"count": 2, "perNode": 2}, {"count": 2, "memoryMiB": 20000}),

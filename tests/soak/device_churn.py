@@ -81,8 +81,9 @@ class DeviceChurn(Churn):
     """The pods of `Churn` land on the DRA nodes too, by their plain limits, and so do its bookings."""
 
     def paces(self):
+        """Fewer pods come by plain limits, so that the API server has little more to do."""
         own = {self.add_claimant: 1.5, self.share_claim: 10, self.add_claiming_gang: 20}
-        return super().paces() | own | {self.restart_driver: 20}
+        return super().paces() | own | {self.restart_driver: 20, self.add_pod: 0.9, self.add_gang: 20}
 
     def _claimant(self, dice, role, namespace, marks=None, *, templates=(), claims=(), **options):
         made = self._shaped(dice, role, namespace, marks, **options)

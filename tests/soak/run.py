@@ -95,6 +95,8 @@ class Soak:
         await self.rig.start_controllers(without=checks)
         began, (churn, faults) = time.monotonic(), self._actors()
         faults.trouble_cloud(lost_reply=0.3)
+        # Only a slot that has yet to begin shows that the guard of `promises` is missing.
+        churn.booking_leads = (25, 40)
         async with running(churn.run()):
             await self._until(lambda: all(self.checker.breaches[check] for check in checks), seconds)
         return self._report(time.monotonic() - began, (), [])
