@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from moorage.api import hami
 from moorage.controller.components import snapshot
 from moorage.controller.explain import explain_pod
@@ -22,6 +24,7 @@ from tests.simulation.staging import pod, staged
 from tests.simulation.store import SLICES
 from tests.soak.stored import node_of
 from tests.support import dra
+from tests.support.builders import quota
 from tests.support.gangs import pod_group, team
 from tests.support.promises import commitment
 
@@ -314,3 +317,63 @@ async def test_explain_names_the_claim_of_a_pod_that_runs_and_of_one_that_waits(
     assert any(note.endswith(f"has {GPU}/a/gpu-0.") for note in (await explained("runs")).notes)
     (obstacle,) = (await explained("waits")).refused[0].obstacles
     assert obstacle.problem == "claim two, request main: 1/2 DevicesInUse"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@staged
+async def test_the_stock_plugin_gets_no_pod_while_a_claims_driver_is_down(stage, restarts):
+    await start_with(stage, dra_node("a", "nvidia=2", allocatable={hami.GPU: "2"}), template("gpu"))
+    await stage.create(user("claim", "gpu"))
+    await stage.bound("claim")
+
+    await stage.delete(*stage.world.store.items(SLICES).values())
+    await (stage.restart() if restarts else asyncio.sleep(700))
+    await stage.create(pod("plain", cards=1))
+
+    assert await stage.waiting("plain")
+
+
+@staged
+async def test_a_booking_in_use_stays_while_its_driver_restarts_and_the_cards_go_if_it_never_returns(stage):
+    leader = await start_with(stage, dra_node("a", "nvidia=1"), template("gpu"), team("own", "default"))
+    ledger = leader.runtime.ledger
+    await stage.create(commitment("booked", 1, team="own", gpus={"model": "A100"}))
+    await stage.until(lambda: ledger.slot_groups)
+    await stage.create(user("owner", "gpu"))
+    await stage.bound("owner")
+    (published,) = stage.world.store.items(SLICES).values()
+    await stage.create(dra_node("b", "nvidia=1"))
+
+    await stage.delete(published)
+    await asyncio.sleep(60)
+    assert [claim.host for claim in ledger.claims.values() if claim.slot_group] == ["a"]
+    assert "its driver may be restarting" in ledger.host_state("a").host.card_fault
+
+    await asyncio.sleep(600)
+    assert ledger.host_state("a").host.cards == ()
+
+
+@staged
+async def test_tolerating_a_taint_does_not_lift_an_administrators_cordon(stage):
+    cordoned = dra_node("a", "nvidia=1")
+    cordoned["metadata"]["annotations"][hami.CARD_CORDON] = "GPU-a-0"
+    rule = dra.taint_rule("xid", {"key": "xid", "effect": "NoSchedule"}, driver=GPU)
+    await start_with(stage, cordoned, rule, template("tolerant", tolerations=[{"operator": "Exists"}]))
+
+    await stage.create(user("bold", "tolerant"))
+
+    assert "CardCordoned" in (await stage.waiting("bold"))["message"]
+
+
+@staged
+async def test_a_resource_quota_counts_a_claim_that_has_no_pod(stage):
+    await start_with(
+        stage, dra_node("a", "nvidia=1"), dra_node("b", "nvidia=1"), template("gpu"), quota(mib=40960)
+    )
+    idle = await dra.create_allocated(stage.world.cluster, allocated("idle", "a", "gpu-0"))
+
+    await stage.create(user("p", "gpu"))
+
+    assert (await stage.waiting("p"))["reason"] == "ResourceQuotaNotFit"
+    await stage.delete(idle)
+    await stage.until(lambda: node_of(stage.pod("p")), seconds=10)

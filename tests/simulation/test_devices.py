@@ -394,3 +394,59 @@ async def test_a_selector_that_is_cheap_enough_for_one_device_may_cost_too_much_
     await stage.create(user("costly", "costly"))
 
     assert "costs too much over all the devices" in (await stage.waiting("costly"))["message"]
+
+
+@staged
+async def test_an_init_container_uses_the_cards_of_the_container_after_it(stage):
+    await start_with(stage, dra_node("a", "nvidia=2"))
+
+    await stage.create(pod("p", cards=2, initContainers=[container("check", cards=1)]))
+
+    assert await stage.bound("p")
+    mappings = stage.pod("p")["status"]["extendedResourceClaimStatus"]["requestMappings"]
+    assert {one["containerName"]: one["requestName"] for one in mappings} == {
+        "check": "container-1-request-0",
+        "main": "container-1-request-0",
+    }
+
+
+@staged
+async def test_a_share_with_no_count_is_told_to_add_one(stage):
+    await start_with(stage, dra_node("a", "hami=1"))
+
+    await stage.create(pod("p", extra={hami.GPU_MEMORY: 1000}))
+
+    assert "HandoverMismatch" in (await stage.waiting("p"))["message"]
+
+
+@staged
+async def test_nobody_is_evicted_for_limits_until_something_shows_that_a_claim_can_serve_them(stage):
+    await start_with(stage, dra_node("a", "hami=1"), template("gpu", HAMI))
+    await stage.create(user("low", "gpu"))
+    await stage.bound("low")
+
+    await stage.create(pod("urgent", cards=1, urgent=True))
+    assert await stage.waiting("urgent")
+    assert stage.evicted == set()
+    await stage.create(dra.device_class("named", "false", extendedResourceName="example.com/other"))
+
+    assert await stage.bound("urgent")
+
+
+@staged
+async def test_an_allocation_is_not_written_into_a_new_claim_of_the_same_name(stage):
+    claims = [dra.claim(name, dra.request("main", GPU)) for name in ("one", "two")]
+    await start_with(stage, dra_node("a", "nvidia=4"), *claims)
+
+    async def replace_the_second_claim(_, request):
+        if request.path.endswith("/resourceclaims/one/status"):
+            stage.world.traps.clear()
+            await stage.delete(claims[1])
+            await stage.create(dra.claim("two", dra.request("main", GPU, count=3)))
+            await asyncio.sleep(0.5)
+
+    stage.world.traps.append(replace_the_second_claim)
+    await stage.create(user("p", claims=["one", "two"]))
+
+    await stage.bound("p")
+    assert len(devices_of(stage, "p")) == 4

@@ -144,6 +144,8 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
     """From then on, a pod that is being deleted is no longer counted on to go. It still holds its room."""
     devices: tuple[HeldDevices, ...] = ()
     """The ResourceClaims whose devices are charged to it."""
+    sharers: tuple[str, ...] = ()
+    """The other pods on those devices, by id. The devices are free only once all of them have gone too."""
 
     @property
     def instants(self) -> tuple[float, float, float]:

@@ -112,6 +112,10 @@ class DevicePool:
     problem: str = ""
     """Why nothing can be allocated from it, if so."""
 
+    @property
+    def has_cards(self) -> bool:
+        return any(device.card for device in self.devices.values())
+
     def offered(self) -> dict[str, int]:
         offered = {}
         for device in self.devices.values():
@@ -141,6 +145,8 @@ class DeviceTotals:
         self.fleet_wide: Counter[str] = Counter()
         self.changes = 0
         """Counts the changes to `fleet_wide`."""
+        self.nominations: Counter[str] = Counter()
+        """By ResourceClaim, how many nominations keep devices for it."""
         self._by_key: dict[str, dict[str, HeldDevices]] = {}
 
     def held_by(self, key: str) -> HeldDevices | None:
@@ -153,8 +159,12 @@ class DeviceTotals:
             self.fleet_wide[name] += sign * amount
             if not self.fleet_wide[name]:
                 del self.fleet_wide[name]
-        # A nomination keeps devices for a ResourceClaim, but allocates nothing that another pod could share.
-        if not (held.key and is_running):
+        if not held.key:
+            return
+        if not is_running:
+            self.nominations[held.key] += sign
+            if not self.nominations[held.key]:
+                del self.nominations[held.key]
             return
         listed_by = self._by_key.setdefault(held.key, {})
         if sign > 0:

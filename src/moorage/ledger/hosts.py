@@ -51,6 +51,8 @@ class Card(msgspec.Struct, frozen=True, gc=False):
     vendor: str = NVIDIA.word
     profiles: tuple[Profile, ...] | None = None
     """Set for a card in dynamic MIG mode, which is handed out only by these."""
+    is_only_tainted: bool = False
+    """It is cordoned for its DRA device's taints alone, which a claim may tolerate."""
     by_claim_only: bool = False
     """A DRA driver publishes it, on a node whose device plugin does not."""
 

@@ -63,6 +63,7 @@ class LedgerView(Protocol):
     def guaranteed_to(self, team: str) -> Mapping[str, int]: ...
     def fleet_wide_use(self, resource: str) -> int: ...
     def devices_of(self, resource_claim: str) -> HeldDevices | None: ...
+    def is_nominated(self, resource_claim: str) -> bool: ...
     def transaction(self) -> "Transaction": ...
     def put(self, claim: Claim) -> None: ...
     def release(self, claim_id: str) -> None: ...
@@ -163,6 +164,10 @@ class Ledger:
 
     def devices_of(self, resource_claim: str) -> HeldDevices | None:
         return self.devices.held_by(resource_claim)
+
+    def is_nominated(self, resource_claim: str) -> bool:
+        """Whether room is being cleared for its devices."""
+        return resource_claim in self.devices.nominations
 
     def put_host(self, host: Host) -> None:
         host_state = self._open(host.name)
@@ -426,6 +431,10 @@ class Transaction:
 
     def devices_of(self, resource_claim: str) -> HeldDevices | None:
         return self._devices.held_by(resource_claim) or self._ledger.devices_of(resource_claim)
+
+    def is_nominated(self, resource_claim: str) -> bool:
+        is_released_here = self._devices.nominations[resource_claim] < 0
+        return self._ledger.is_nominated(resource_claim) and not is_released_here
 
     def transaction(self) -> "Transaction":
         return Transaction(self)

@@ -83,12 +83,14 @@ class PodTotals:
         self.priorities_without_cards: dict[int, int] = {}
         self.terminating_pods: set[str] = set()
         self.gangs: dict[str, set[str]] = {}
+        self.unused_resource_claims: dict[str, dict[str, int]] = {}
+        """By namespace, the ids of the ledger's claims for ResourceClaims that no pod is charged for."""
 
     def count(self, host: Host, claim: Claim, sign: int) -> None:
         pod_info = claim.pod_info
         if pod_info is None:
             if claim.devices:
-                self._count_unused_resource_claim(claim.owner.namespace, by_model(host, claim.amounts), sign)
+                self._count_unused_resource_claim(host, claim, sign)
             return
         _add(self.priorities, claim.priority, sign)
         if pod_info.terminating:
@@ -112,8 +114,11 @@ class PodTotals:
         elif pod_info.guaranteed and not claim.parent:
             self.guaranteed.add(namespace, gpus, sign)
 
-    def _count_unused_resource_claim(self, namespace: str, gpus: Mapping[str, int], sign: int) -> None:
+    def _count_unused_resource_claim(self, host: Host, claim: Claim, sign: int) -> None:
         """Nobody else can have its cards, so they count for its team although no pod runs on them."""
+        namespace = claim.owner.namespace
+        gpus = by_model(host, claim.amounts)
+        _add_all(self.unused_resource_claims, namespace, {claim.id: 1}, sign)
         self.held.add(namespace, gpus, sign)
         _add(self.running, namespace, sign * sum(gpus.values()))
 

@@ -113,7 +113,7 @@ class DeviceCharges:
         for held in claim.devices:
             amounts.add(held.amounts, -1)
         window = self._own_windows.get(claim_id, claim.window)
-        return replace(claim, amounts=amounts, devices=(), window=window)
+        return replace(claim, amounts=amounts, devices=(), sharers=(), window=window)
 
     def put_pod(self, bare: Claim, keys: tuple[str, ...]) -> None:
         """`keys` are those of the ResourceClaims that the pod uses."""
@@ -149,6 +149,7 @@ class DeviceCharges:
             owner=Owner(RESOURCE_CLAIM, namespace, name),
             amounts=Amounts(),
             devices=(),
+            sharers=(),
             window=ALWAYS,
             block=None,
             pod_info=PodInfo(namespace, terminating=True),
@@ -249,6 +250,13 @@ class DeviceCharges:
                     end = max(end, self._own_windows.get(user.id, user.window).end)
         return Window(bare.window.start, end)
 
+    def _sharers(self, bare: Claim, devices: Iterable[HeldDevices], changed: Claim | None) -> tuple[str, ...]:
+        """Only on the host's own devices, since no other is preempted for."""
+        users = (
+            user for held in devices if held.amounts.resources for user in self._able_users(held.key, changed)
+        )
+        return tuple(sorted({user.id for user in users} - {bare.id}))
+
     def _put_with_devices(self, bare: Claim, changed: Claim | None) -> None:
         self._own_windows.pop(bare.id, None)
         keys = [key for key in self._used_by.get(bare.id, ()) if self._charged_to.get(key) == bare.id]
@@ -258,7 +266,8 @@ class DeviceCharges:
             window = self._window_with_sharers(bare, keys, changed)
             if window != bare.window:
                 self._own_windows[bare.id] = bare.window
-            self._ledger.put(replace(bare, amounts=amounts, devices=devices, window=window))
+            sharers = self._sharers(bare, devices, changed)
+            self._ledger.put(replace(bare, amounts=amounts, devices=devices, sharers=sharers, window=window))
         elif bare.owner.kind == RESOURCE_CLAIM:
             self._set_keys(bare.id, ())
             self._ledger.release(bare.id)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from moorage import clock
 from moorage.api import hami
 from moorage.api.cel import SelectorError
 from moorage.api.k8s.devices import (
@@ -20,6 +21,8 @@ from moorage.ledger.devices import DevicePool
 from moorage.placement.listers.devices import Devices, passes
 from moorage.placement.sources.device_pools import ClusterRules, device_pool
 from moorage.placement.sources.gpu_drivers import GPU_DRIVERS
+
+_RESTART_SECONDS = 600
 
 
 class DeviceFeed:
@@ -41,6 +44,8 @@ class DeviceFeed:
         self._on_node: dict[str, dict[str, DevicePool]] = {}
         self._closed_by: dict[str, set[str]] = {}
         """By ResourceClaim that cannot be read, the pools that it may hold devices of."""
+        self._withdrawn: dict[str, float] = {}
+        """Until when each pool is kept that has lost all its slices."""
         slices.subscribe(self._on_slice, self._on_unreadable_slice)
         classes.subscribe(self._on_class, self._on_unreadable_class)
         for cache in rules:
@@ -49,6 +54,12 @@ class DeviceFeed:
     def pools_on(self, node: str) -> tuple[DevicePool, ...]:
         pools = self._on_node.get(node)
         return tuple(pools[key] for key in sorted(pools)) if pools else ()
+
+    def advance(self, now: float) -> None:
+        """Forget the pools whose drivers have not come back."""
+        for key in [key for key, until in self._withdrawn.items() if until <= now]:
+            del self._withdrawn[key]
+            self._set_pool(key, self._devices.pools[key], None)
 
     def close_pools(self, claim: str, pools: set[str]) -> None:
         """In place of any that were closed for this claim before."""
@@ -89,6 +100,15 @@ class DeviceFeed:
         for claim, closed in self._closed_by.items():
             if new and key in closed:
                 new = replace(new, problem=f"is named by ResourceClaim {claim}, which cannot be read")
+        if new:
+            self._withdrawn.pop(key, None)
+        elif old and old.has_cards:
+            # Its cards would otherwise look lost, and their bookings would move.
+            self._withdrawn.setdefault(key, clock.now() + _RESTART_SECONDS)
+            new = replace(old, problem="has no ResourceSlice just now: its driver may be restarting")
+        self._set_pool(key, old, new)
+
+    def _set_pool(self, key: str, old: DevicePool | None, new: DevicePool | None) -> None:
         self._devices.set_pool(key, new)
         if old and old.node:
             del self._on_node[old.node][key]

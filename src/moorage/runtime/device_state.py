@@ -15,7 +15,7 @@ from moorage.kube.informer import Informer
 from moorage.ledger.ledger import Ledger
 from moorage.placement.devices.reader import DeviceReader
 from moorage.placement.framework.cycle_state import Listers
-from moorage.placement.listers.devices import Devices
+from moorage.placement.listers.devices import Devices, Gate
 from moorage.runtime.device_charges import DeviceCharges
 from moorage.runtime.device_feed import DeviceFeed
 
@@ -61,10 +61,9 @@ class DeviceState:
         claims.subscribe(self.charges.on_claim, self._on_unreadable_claim)
         pods.subscribe(self._on_pod)
 
-    def stop_serving_extended_resources(self) -> None:
-        """Until a class changes. Only a write can show whether the API server has that gate on."""
-        if self.lister.serves_extended_resources:
-            self.lister.serves_extended_resources = False
+    def note_extended_resources(self, gate: Gate) -> None:
+        if self.lister.extended_resources is not gate:
+            self.lister.extended_resources = gate
             self.feed.class_listeners.notify()
 
     def _on_unreadable_claim(self, key: str, unreadable: Unreadable | None) -> None:
@@ -77,6 +76,12 @@ class DeviceState:
         after = claim_keys(new) if new and not new.ended else ()
         if before == after:
             return
+        if (
+            new
+            and new.status.extended_resource_claim_status
+            and self.lister.extended_resources is Gate.UNKNOWN
+        ):
+            self.note_extended_resources(Gate.ON)
         pod = new or old
         assert pod is not None
         users = self.lister.users

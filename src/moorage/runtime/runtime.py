@@ -141,6 +141,7 @@ class Runtime:
     async def keep_time(self) -> None:
         while True:
             self.advance_ledger()
+            self.devices.feed.advance(self.ledger.now)
             await asyncio.sleep(_TICK_SECONDS)
 
     async def wait_for_lease(self) -> None:

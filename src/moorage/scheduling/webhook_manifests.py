@@ -94,12 +94,12 @@ def _pod_hook(name: str, *conditions: Manifest, with_claims: bool = False) -> Ma
         f"[object.metadata.?labels.orValue({{}}), object.metadata.?annotations.orValue({{}})]"
         f".exists(notes, notes.exists(k, k in {gang_keys}))"
     )
-    wanted = Text(f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang})", "scheduling.gangsFromOwners")
+    expression = f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang})"
+    settings = ["scheduling.gangsFromOwners"]
     if with_claims:
-        wanted = Text(
-            f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang}) || (%s && has(object.spec.resourceClaims))",
-            *("scheduling.gangsFromOwners", "scheduling.webhook.takeOverClaims"),
-        )
+        expression += " || (%s && has(object.spec.resourceClaims))"
+        settings.append("scheduling.webhook.takeOverClaims")
+    wanted = Text(expression, *settings)
     ours = Text(
         "object.spec.schedulerName in %s + %s + [%s]",
         *("scheduling.schedulerNames", "scheduling.webhook.takeOver", "scheduling.webhook.schedulerName"),

@@ -111,3 +111,11 @@ async def test_a_kubelet_prepares_each_kind_of_claim_and_its_device_is_free_agai
             # kube-controller-manager 1.34 does not release this claim when its pod ends. Moorage does.
             await lab.delete(plain)
         await eventually(lambda: is_gone(lab, made[1]))
+
+        if not STAND_IN:
+            # Two cards are all there is, so the init container can only have had the same ones.
+            reusing = reporting("reusing", cards=2)
+            check = ["sh", "-c", 'test -n "$DEVICE_0" -a -n "$DEVICE_1"']
+            reusing["spec"]["initContainers"] = [container("check", cards=2, command=check)]
+            await lab.create(reusing)
+            await lab.running("reusing", seconds=60)

@@ -17,7 +17,7 @@ from moorage.burst.decisions.transitions import Disruption, Why
 from moorage.burst.provider import Instance, State
 
 
-def is_job(pod: Pod) -> bool:
+def runs_to_completion(pod: Pod) -> bool:
     """A Sandbox's pod only sleeps, and nobody can have worked in an instance that was never ready."""
     owners = {(owner.api_version, owner.kind) for owner in pod.metadata.owner_references}
     return pod.spec.restart_policy != "Always" and (SANDBOXES.api_version, SANDBOXES.name) not in owners
@@ -26,7 +26,7 @@ def is_job(pod: Pod) -> bool:
 def runs_at_most_once(pod: Pod) -> bool:
     if pod.metadata.annotations.get(RESTARTABLE) == "true":
         return False
-    return is_job(pod) and pod.spec.restart_policy == "Never"
+    return runs_to_completion(pod) and pod.spec.restart_policy == "Never"
 
 
 def never_seen(status: ClaimStatus, pod: Pod, now: float, block_seconds: float) -> ClaimStatus:
@@ -44,7 +44,7 @@ def never_seen(status: ClaimStatus, pod: Pod, now: float, block_seconds: float) 
 
 def has_started_after_all(attempt: Attempt, instance: Instance, pod: Pod) -> bool:
     """Whether a job's instance, which is being deleted to make way for another, has begun its command."""
-    if not is_job(pod) or attempt.started_at or attempt.outcome in ("", Why.RESTARTING):
+    if not runs_to_completion(pod) or attempt.started_at or attempt.outcome in ("", Why.RESTARTING):
         return False
     return instance.may_have_started or instance.state in (State.RUNNING, State.ENDED, State.FAILED)
 
@@ -63,7 +63,7 @@ def _failed_or_restarted(
 ) -> ClaimStatus:
     if runs_at_most_once(pod):
         return transitions.disrupted(status, cause, message, now)
-    if is_job(pod):
+    if runs_to_completion(pod):
         # A kubelet counts a container that it has lost track of in the same way.
         return replace(status, restarts=status.restarts + 1, last_exit=Ending(cause, instant(now), message))
     return status

@@ -238,7 +238,7 @@ def _over(status: ClaimStatus, instance: Instance | None, restart_policy: str, n
     if instance and instance.state is State.FAILED:
         return ended(status, Why.FAILED, f"{subject} failed{detail}", now)
     # A job may start and end between two polls, and must not run again because nobody saw it.
-    may_have_run = instance is None or instance.may_have_run
+    may_have_run = instance.may_have_run if instance else bool(status.bound_at) or restart_policy == "Never"
     if attempt.started_at or (may_have_run and restart_policy != "Always"):
         status = replace(status, bound_at=status.bound_at or instant(now))
         return disrupted(

@@ -47,7 +47,7 @@ def _owners(observed: Observed) -> Iterator[Diagnosis]:
         if key in ours:
             problem = f"both Moorage and {others} allocate from it, and could give out one device twice"
             yield blocker(Check.DEVICES, f"pool {key}", problem, _ONE_OWNER)
-        elif pool and any(device.card for device in pool.devices.values()):
+        elif pool and pool.has_cards:
             problem = f"{others} allocates its GPUs, and so will Moorage for any pod that may use the node"
             yield warning(Check.DEVICES, f"pool {key}", problem, _ONE_OWNER)
 
@@ -69,7 +69,7 @@ def _nodes(observed: Observed) -> Iterator[Diagnosis]:
         for one in observed.device_classes
     )
     for name, host in observed.hosts.items():
-        has_dra_cards = any(device.card for pool in host.pools for device in pool.devices.values())
+        has_dra_cards = any(pool.has_cards for pool in host.pools)
         if host.counted and has_dra_cards:
             problem = "NVIDIA's device plugin and a DRA driver both hand out its cards, each unaware of it"
             yield warning(Check.DEVICES, f"node {name}", problem, "run only one of them on a node")

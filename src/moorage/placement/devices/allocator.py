@@ -18,7 +18,7 @@ from moorage.placement.devices.capacity import consumed_on, is_tolerated
 from moorage.placement.devices.usage import DeviceUsage
 from moorage.placement.listers.devices import Devices
 from moorage.placement.model.device_requests import (
-    ALL,
+    EXTENDED_RESOURCES,
     Allocation,
     Alternatives,
     ClaimRequest,
@@ -113,17 +113,17 @@ class Allocator:
         refused = Counter[Reason]()
         unusable = ""
         for pool in self._pools:
-            for candidate in self._matching(request, pool):
+            for device in self._matching(request, pool):
                 if pool.problem:
                     unusable = f"pool {pool.key} {pool.problem}"
-                elif isinstance(candidate, Reason):
-                    refused[candidate] += 1
-                elif not request.admin_access and (reason := self._usage.refusal(*candidate)):
-                    refused[reason] += 1
+                    continue
+                outcome = self._grant(request, pool, device)
+                if isinstance(outcome, Reason):
+                    refused[outcome] += 1
                 else:
-                    found.append(candidate)
+                    found.append(Candidate(pool, outcome))
         self._candidates[request] = sorted(found, key=self._order)
-        if request.count == ALL:
+        if request.wants_all:
             # A pool with slices missing may have more devices that match.
             unusable = unusable or self._any_unusable_pool()
             is_enough = 0 < len(found) <= MOST_DEVICES and not refused and not unusable
@@ -132,26 +132,29 @@ class Allocator:
         if not is_enough:
             self._why_short[request] = _why_short(request, len(found), refused, unusable)
 
-    def _matching(self, request: DeviceRequest, pool: DevicePool) -> Iterator[Candidate | Reason]:
-        """For each device that the selectors pass: what the request would take of it, or why it cannot."""
+    def _matching(self, request: DeviceRequest, pool: DevicePool) -> Iterator[Device]:
         host = self._host
         devices, error = self._devices.match(request.selectors, pool)
         if error and self._reaches(pool):
             raise _Stop(Reason.DEVICE_SELECTOR, error)
         for device in devices:
-            if not (pool.node or device.is_reached_from(host.name, host.labels)):
-                continue
-            consumed = consumed_on(device.type, request)
-            if consumed is None:
-                # A request for all devices means all those that are large enough.
-                if request.count != ALL:
-                    yield Reason.DEVICE_CAPACITY
-            elif device.type.taints and not is_tolerated(device.type, request):
-                yield Reason.DEVICE_TAINTED
-            else:
-                card = self._usage.cards.get(device.card)
-                share = share_of(card, device.type, consumed) if card else None
-                yield Candidate(pool, DeviceGrant(request, device, consumed, share))
+            # A request for all devices means all those that are large enough.
+            is_too_small = request.wants_all and consumed_on(device.type, request) is None
+            if not is_too_small and (pool.node or device.is_reached_from(host.name, host.labels)):
+                yield device
+
+    def _grant(self, request: DeviceRequest, pool: DevicePool, device: Device) -> DeviceGrant | Reason:
+        """What the request would take of the device, or why it cannot have it."""
+        consumed = consumed_on(device.type, request)
+        if consumed is None:
+            return Reason.DEVICE_CAPACITY
+        if device.type.taints and not is_tolerated(device.type, request):
+            return Reason.DEVICE_TAINTED
+        card = self._usage.cards.get(device.card)
+        grant = DeviceGrant(
+            request, device, consumed, share_of(card, device.type, consumed) if card else None
+        )
+        return grant if request.admin_access else self._usage.refusal(pool, grant) or grant
 
     def _reaches(self, pool: DevicePool) -> bool:
         host = self._host
@@ -183,7 +186,7 @@ class Allocator:
         for _, alternatives in wanted:
             grants = [one.grant for request in alternatives for one in self._candidates_of(request)]
             if not any(grant.request.admin_access or grant.device.type.is_shareable for grant in grants):
-                needed += min(request.count for request in alternatives)
+                needed += min(request.least_count for request in alternatives)
                 devices.update(grant.device for grant in grants)
         return needed <= len(devices)
 
@@ -205,7 +208,7 @@ class Allocator:
         claim = wanted.claim
         for request in wanted.alternatives:
             candidates = self._candidates_of(request)
-            count = request.count or len(candidates)
+            count = len(candidates) if request.wants_all else request.count
             if not candidates or len(self._chosen[claim.name]) + count > MOST_DEVICES:
                 continue
             yield from self._ways_to_take(claim, candidates, count)
@@ -217,9 +220,9 @@ class Allocator:
             return
         for index in range(len(candidates) - count + 1):
             if self._can_take(claim, candidates[index]):
-                self._take(claim, candidates[index], 1)
+                self._take(claim, candidates[index])
                 yield from self._ways_to_take(claim, candidates[index + 1 :], count - 1)
-                self._take(claim, candidates[index], -1)
+                self._give_back(claim)
 
     def _can_take(self, claim: ClaimRequest, candidate: Candidate) -> bool:
         self.tries += 1
@@ -250,13 +253,15 @@ class Allocator:
                     return False
         return True
 
-    def _take(self, claim: ClaimRequest, candidate: Candidate, sign: int) -> None:
-        if sign > 0:
-            self._chosen[claim.name].append(candidate)
-        else:
-            self._chosen[claim.name].pop()
+    def _take(self, claim: ClaimRequest, candidate: Candidate) -> None:
+        self._chosen[claim.name].append(candidate)
         if not candidate.grant.request.admin_access:
-            self._usage.count(*candidate, sign)
+            self._usage.take(*candidate)
+
+    def _give_back(self, claim: ClaimRequest) -> None:
+        candidate = self._chosen[claim.name].pop()
+        if not candidate.grant.request.admin_access:
+            self._usage.give_back(*candidate)
 
     # The answer.
 
@@ -277,7 +282,7 @@ class Allocator:
         reason, problem = min(reasons, key=lambda why: why[0] is Reason.NO_MATCHING_DEVICE)
         request = wanted.alternatives[0]
         name = f"claim {wanted.claim.name}, request {request.name.partition('/')[0]}"
-        where = name if wanted.claim.name else f"class {request.class_name}"
+        where = f"class {request.class_name}" if wanted.claim.name == EXTENDED_RESOURCES else name
         return Rejection(reason, f"{where}: {problem}", _FIXES.get(reason, _WAIT))
 
     def _conflict(self) -> Rejection:
@@ -294,10 +299,10 @@ def _why_short(
     if unusable:
         return Reason.DEVICE_POOL_UNUSABLE, unusable
     matching = free + refused.total()
-    if request.count == ALL and free > MOST_DEVICES:
+    if request.wants_all and free > MOST_DEVICES:
         return Reason.NO_MATCHING_DEVICE, f"{free} devices match, and a claim can have {MOST_DEVICES}"
-    if not refused or matching < request.count:
-        asked = request.count or "all"
+    if not refused or matching < request.least_count:
+        asked = "all" if request.wants_all else request.count
         return Reason.NO_MATCHING_DEVICE, f"devices that match: {matching}; asked for: {asked}"
     problem = ", ".join(sorted(f"{count}/{matching} {reason}" for reason, count in refused.items()))
     return refused.most_common(1)[0][0], problem

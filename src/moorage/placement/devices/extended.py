@@ -1,12 +1,14 @@
 """Makes requests for devices of the limits with which containers ask for cards, on a node with no plugin."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from moorage.api import hami
 from moorage.api.k8s.devices import DeviceClass
 from moorage.ledger.devices import DeviceType
 from moorage.ledger.hosts import Card, Host
-from moorage.placement.listers.devices import Devices
+from moorage.placement.listers.devices import Devices, Gate
 from moorage.placement.model.device_requests import (
     Alternatives,
     DeviceRequest,
@@ -14,8 +16,13 @@ from moorage.placement.model.device_requests import (
     extended_request_name,
 )
 from moorage.placement.model.reasons import Reason, Rejection
-from moorage.placement.model.requests import CardRequest
-from moorage.placement.sources.gpu_drivers import CORES, HAMI_DRIVER, MEMORY, MIB
+from moorage.placement.model.requests import CardRequest, Role
+from moorage.placement.sources.gpu_drivers import (
+    CORES_CAPACITY,
+    HAMI_DRIVER,
+    MEMORY_CAPACITY,
+    MILLIBYTES_PER_MIB,
+)
 
 _NO_CLASS = Rejection(
     Reason.HANDOVER,
@@ -28,6 +35,18 @@ _NO_CORES = Rejection(
     "its DRA driver cannot limit a container's cores",
     f"leave out {hami.GPU_CORES}, or use a node with HAMi's driver",
 )
+
+
+def giver_of(card_request: CardRequest, of_the_pod: Sequence[CardRequest]) -> CardRequest:
+    """Whose devices a container gets. As with a plugin, an init container uses those of a later container."""
+    if card_request.role is Role.INIT:
+        for other in of_the_pod:
+            is_same_share = (
+                replace(card_request, count=other.count, position=other.position, role=other.role) == other
+            )
+            if other.role is Role.APP and is_same_share and other.count >= card_request.count:
+                return other
+    return card_request
 
 
 def card_alternatives(devices: Devices, host: Host, card_request: CardRequest) -> Alternatives | Rejection:
@@ -60,7 +79,7 @@ def _card_classes(devices: Devices) -> Iterator[DeviceClass]:
     """Kubernetes would use only the first. But a fleet may have NVIDIA's driver on some nodes only."""
     yield from devices.classes_for(hami.GPU)
     # HAMi's class names no resource, since HAMi has a webhook of its own for these limits.
-    if devices.serves_extended_resources and HAMI_DRIVER in devices.classes:
+    if devices.extended_resources is not Gate.OFF and HAMI_DRIVER in devices.classes:
         yield devices.classes[HAMI_DRIVER]
 
 
@@ -72,8 +91,8 @@ def _capacity(
         return () if card_request.whole else None
     sizes = {capacity.name: capacity.value for capacity in device_type.capacities}
     if card_request.whole:
-        return tuple((name, sizes[name]) for name in (CORES, MEMORY) if name in sizes)
-    if MEMORY not in sizes or (card_request.cores and CORES not in sizes):
+        return tuple((name, sizes[name]) for name in (CORES_CAPACITY, MEMORY_CAPACITY) if name in sizes)
+    if MEMORY_CAPACITY not in sizes or (card_request.cores and CORES_CAPACITY not in sizes):
         return None
-    memory = (MEMORY, card_request.memory_on(card) * MIB)
-    return ((CORES, card_request.cores * 1000), memory) if CORES in sizes else (memory,)
+    memory = (MEMORY_CAPACITY, card_request.memory_on(card) * MILLIBYTES_PER_MIB)
+    return ((CORES_CAPACITY, card_request.cores * 1000), memory) if CORES_CAPACITY in sizes else (memory,)

@@ -103,9 +103,13 @@ class DeviceReader:
                 claim = self._named_claim(f"{pod.metadata.namespace}/{name}")
             if not as_new:
                 self._check_ready(pod, claim)
-            is_own = self._is_untouched(claim) or (as_new and entry in from_template)
-            # Two entries may name one claim.
-            found.setdefault(claim.key, self._wanted(claim, entry) if is_own else self._named(claim, entry))
+            if claim.key in found:
+                # Two entries may name one claim.
+                continue
+            if self._is_untouched(claim) or (as_new and entry in from_template):
+                found[claim.key] = self._anonymous_request(claim, entry)
+            else:
+                found[claim.key] = self._keyed_request(claim, entry)
         return tuple(found.values())
 
     def _generated_claim(self, pod: Pod, entry: str, name: str | None) -> ResourceClaim:
@@ -150,12 +154,12 @@ class DeviceReader:
                 ):
                     raise ClaimNotReadyError(f"{name} has the device {result.device}, with the taint {taint}")
 
-    def _named(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
+    def _keyed_request(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
         if claim.status.allocation:
             return ClaimRequest(entry, key=claim.key)
-        return replace(self._wanted(claim, entry), key=claim.key, is_shared=self._is_shared(claim))
+        return replace(self._anonymous_request(claim, entry), key=claim.key, is_shared=self._is_shared(claim))
 
-    def _wanted(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
+    def _anonymous_request(self, claim: ResourceClaim, entry: str) -> ClaimRequest:
         spec = (bytes(claim.spec), entry)
         if known := self._specs.get(spec):
             return known
@@ -169,7 +173,7 @@ class DeviceReader:
             raise UnsupportedError(f"ResourceClaim {claim.key}: {error}") from error
         except SelectorError as error:
             raise InputError(f"ResourceClaim {claim.key}: {error}") from error
-        least = sum(min(request.count for request in alternatives) for alternatives in requests)
+        least = sum(min(request.least_count for request in alternatives) for alternatives in requests)
         if least > MOST_DEVICES:
             raise InputError(
                 f"ResourceClaim {claim.key} asks for {least} devices. The most is {MOST_DEVICES}."

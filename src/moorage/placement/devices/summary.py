@@ -53,7 +53,7 @@ def _offers(view: LedgerView, columns: Columns, devices: Devices, selectors: Sel
         host = host_state.host
         cards = {card.id: card for card in host.cards}
         matching = (device for pool in host.pools for device in devices.match(selectors, pool).devices)
-        return _shared(frozenset((device.type, _anonymous(cards.get(device.card))) for device in matching))
+        return _interned(frozenset((device.type, _anonymous(cards.get(device.card))) for device in matching))
 
     by_host = columns.get(view, view.host_generations, ("device offers", selectors), on_host, object)
     fleet_wide = (
@@ -65,11 +65,11 @@ def _offers(view: LedgerView, columns: Columns, devices: Devices, selectors: Sel
 
 
 def _anonymous(card: Card | None) -> Card | None:
-    return card and replace(card, id="", index=0, numa=0, healthy=True, cordoned=False)
+    return card and replace(card, id="", index=0, numa=0, healthy=True, cordoned=False, is_only_tainted=False)
 
 
 @lru_cache(maxsize=1024)
-def _shared(offers: Offers) -> Offers:
+def _interned(offers: Offers) -> Offers:
     """Equal hosts then have one object, which is quick to tell from others."""
     return offers
 
@@ -96,7 +96,7 @@ def _bounds(request: DeviceRequest, offers: Offers) -> tuple[_Bound | None, ...]
             continue
         memory_mib, cores, _ = share_of(card, device_type, consumed)
         # Several MIG devices may be on one card.
-        cards = 1 if device_type.partition else max(request.count, 1)
+        cards = 1 if device_type.partition else request.least_count
         bounds.append(_Bound(cards, memory_mib, memory_mib == card.memory_mib, cores))
     return tuple(bounds)
 
@@ -110,5 +110,5 @@ def _least(possible: list[_Bound | None]) -> CardRequest | None:
         count=min(bound.cards for bound in bounds),
         memory_mib=0 if is_all_memory else min(bound.memory_mib for bound in bounds),
         cores=min(bound.cores for bound in bounds),
-        by_claim=True,
+        is_summary=True,
     )

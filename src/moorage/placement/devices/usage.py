@@ -45,8 +45,13 @@ class DeviceUsage:
             return self._check_card(self.cards[device.card], self.on_card(device.card), grant)
         return None
 
-    def count(self, pool: DevicePool, grant: DeviceGrant, sign: int) -> None:
-        """Take the grant, or with a sign of -1 give it back."""
+    def take(self, pool: DevicePool, grant: DeviceGrant) -> None:
+        self._count(pool, grant, 1)
+
+    def give_back(self, pool: DevicePool, grant: DeviceGrant) -> None:
+        self._count(pool, grant, -1)
+
+    def _count(self, pool: DevicePool, grant: DeviceGrant, sign: int) -> None:
         device = grant.device
         was_held = bool(self._in_use(pool, device.resource))
         counters = self._counters_in_use(pool) if device.counters else None

@@ -21,7 +21,7 @@ from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import NOTHING_RESERVED, ReservedRoom
 from moorage.placement.packing import bounds
 from moorage.placement.packing.table import AbovePriority, CapacityView
-from moorage.placement.plugins import devices, resource_quotas, team_limits, whole_cards
+from moorage.placement.plugins import device_bounds, resource_quotas, team_limits, whole_cards
 from moorage.placement.plugins.default_pipeline import DEFAULT
 from moorage.placement.plugins.host_fit import fit, fit_masks, not_reserved
 from moorage.placement.plugins.node_affinity import selected, tolerated
@@ -75,9 +75,9 @@ class Engine:
 
 
 def barred_everywhere(cycle_state: CycleState) -> Rejection | None:
-    """Why the pod's team, its quota or a selector of its claims keeps it off every host, if one does."""
+    """Why the pod's team, its quota or one of its claims keeps it off every host, if one does."""
     barred = team_limits.everywhere(cycle_state) or resource_quotas.everywhere(cycle_state)
-    return barred or (devices.everywhere(cycle_state) if cycle_state.request.devices else None)
+    return barred or (device_bounds.everywhere(cycle_state) if cycle_state.request.devices else None)
 
 
 def most_copies(cycle_state: CycleState, capacity_view: CapacityView | AbovePriority | None) -> Counts:
@@ -88,7 +88,11 @@ def most_copies(cycle_state: CycleState, capacity_view: CapacityView | AbovePrio
         allowed &= not_reserved(cycle_state)
         capacity_view = CapacityView.of(request, view.now)
     copies = cycle_state.listers.packer.copies(view, request, capacity_view) * allowed
-    return np.minimum(copies, devices.most_copies(cycle_state, capacity_view)) if request.devices else copies
+    return (
+        np.minimum(copies, device_bounds.most_copies(cycle_state, capacity_view))
+        if request.devices
+        else copies
+    )
 
 
 def _best_host(run: PipelineRun) -> Placement | Refusal:

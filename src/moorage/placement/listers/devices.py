@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,12 +12,20 @@ from moorage.api.k8s.devices import CLASS_RESOURCE_PREFIX, Attribute, DeviceClas
 from moorage.api.k8s.resource_claims import ResourceClaim
 from moorage.ledger.devices import Device, DevicePool
 from moorage.placement.model.columns import Recent
-from moorage.placement.model.device_requests import Selectors
+from moorage.placement.model.device_requests import DeviceNeeds, Selectors
 
 _MOST_SELECTORS = 256
 # One evaluation has a limit of its own. These keep a selector from costing that much on every device.
 _COST_OF_THE_FLEET = 100_000
 _COST_OF_EACH_DEVICE = 100
+
+
+class Gate(Enum):
+    """A feature gate of the API server. Only what it stores, or drops, shows whether one is on."""
+
+    UNKNOWN = auto()
+    ON = auto()
+    OFF = auto()
 
 
 class Match(NamedTuple):
@@ -42,8 +51,8 @@ class Devices:
         self.unusable_pools: dict[str, DevicePool] = {}
         self.users: dict[str, set[str]] = {}
         """By claim, the keys of the pods that name it and have not ended."""
-        self.serves_extended_resources = True
-        """False once the API server has shown that its gate DRAExtendedResource is off."""
+        self.extended_resources = Gate.UNKNOWN
+        """The gate DRAExtendedResource."""
         self._by_resource: dict[str, list[DeviceClass]] = {}
         self._matches: Recent[_Matches] = Recent(_MOST_SELECTORS)
 
@@ -62,7 +71,8 @@ class Devices:
         self.classes.pop(name, None)
         if device_class:
             self.classes[name] = device_class
-        self.serves_extended_resources = True
+        if device_class and device_class.spec.extended_resource_name:
+            self.extended_resources = Gate.ON
         self._by_resource = {}
         for one in sorted(self.classes.values(), key=_newest_first):
             self._by_resource[CLASS_RESOURCE_PREFIX + one.key] = [one]
@@ -71,7 +81,15 @@ class Devices:
 
     def classes_for(self, resource: str) -> list[DeviceClass]:
         """Those that serve an extended resource, with the one that Kubernetes would choose first."""
-        return self._by_resource.get(resource, []) if self.serves_extended_resources else []
+        return [] if self.extended_resources is Gate.OFF else self._by_resource.get(resource, [])
+
+    def unusable_pool_for(self, needs: DeviceNeeds) -> str:
+        """Names one that has devices for the pod and can give none out, if there is one."""
+        selectors = {one.selectors for claim in needs.claims for request in claim.requests for one in request}
+        for pool in self.unusable_pools.values():
+            if any(self.match(one, pool).devices for one in selectors):
+                return f"pool {pool.key} {pool.problem}"
+        return ""
 
     def match(self, selectors: Selectors, pool: DevicePool) -> Match:
         matches = self._matches.get(selectors) or self._matches.put(selectors, _Matches())
@@ -89,6 +107,7 @@ class Devices:
         if error:
             return Match(error=error)
         expressions = selectors.of_request or selectors.of_class
+        # Selectors that have spent all they had get no more, or they would cost that much again on each pool.
         if budget.left > 0:
             budget.left += _COST_OF_EACH_DEVICE * len(candidates)
         passing = []

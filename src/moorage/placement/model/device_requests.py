@@ -40,6 +40,14 @@ class DeviceRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     needs_shareable_devices: bool = False
     """For a container's share of a card, which must not be given a whole one."""
 
+    @property
+    def wants_all(self) -> bool:
+        return self.count == ALL
+
+    @property
+    def least_count(self) -> int:
+        return 1 if self.wants_all else self.count
+
     def is_named_by(self, names: tuple[str, ...]) -> bool:
         """As a constraint or a configuration lists its requests."""
         return not names or self.name in names or self.name.partition("/")[0] in names
@@ -107,3 +115,7 @@ class Allocation(NamedTuple):
     name: str
     grants: tuple[DeviceGrant, ...]
     held: HeldDevices
+
+    @property
+    def is_for_extended_resources(self) -> bool:
+        return self.name == EXTENDED_RESOURCES

@@ -74,6 +74,8 @@ class Reason(StrEnum):
     DEVICE_SELECTOR = "DeviceSelectorFailed"
     DEVICE_SEARCH_LIMIT = "DeviceSearchLimitReached"
     CLAIM_ELSEWHERE = "ClaimAllocatedElsewhere"
+    CLAIM_PROMISED = "ClaimDevicesPromised"
+    CLAIM_NOMINATED = "ClaimAwaitsPreemption"
 
 
 ABOUT_OTHER_PODS = frozenset(
@@ -88,7 +90,7 @@ ABOUT_OTHER_PODS = frozenset(
 ABOUT_THE_TEAM = frozenset(
     {Reason.TEAM_LIMIT, Reason.TEAM_QUOTA, Reason.TEAM_BUDGET, Reason.TEAM_AMBIGUOUS, Reason.TEAM_UNREADABLE}
 )
-NOT_ABOUT_ROOM = ABOUT_THE_TEAM | {Reason.QUOTA, Reason.DEVICE_SELECTOR}
+NOT_ABOUT_ROOM = ABOUT_THE_TEAM | {Reason.QUOTA, Reason.DEVICE_SELECTOR, Reason.CLAIM_NOMINATED}
 """Neither another node nor more room would help."""
 
 

@@ -50,7 +50,7 @@ class CardRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     position: int = 0
     """The container's place in the pod, init containers first."""
     role: Role = Role.APP
-    by_claim: bool = False
+    is_summary: bool = False
     """It only sums up a ResourceClaim's request: the least that it could take. The allocator chooses."""
 
     @property
@@ -59,7 +59,7 @@ class CardRequest(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
 
     def suits_mode_of(self, card: Card, *, counted: bool) -> bool:
         """False for a share of a card that its node gives only whole, or only as claims cut it up."""
-        return self.whole or self.by_claim or not (counted or card.mode in (WHOLE_ONLY, PARTITIONED))
+        return self.whole or self.is_summary or not (counted or card.mode in (WHOLE_ONLY, PARTITIONED))
 
     def memory_on(self, card: Card) -> int:
         # A container reads a limit of 0 MiB as no limit.
@@ -171,8 +171,8 @@ class Request(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
 
     @property
     def container_card_requests(self) -> tuple[CardRequest, ...]:
-        """Those that containers make by their limits."""
-        return () if self.card_requests and self.card_requests[0].by_claim else self.card_requests
+        """Those that containers make by their limits. A pod that has any gets no summary of its claims."""
+        return () if self.card_requests and self.card_requests[0].is_summary else self.card_requests
 
     def window(self, now: float) -> Window:
         start = max(self.start, now)

@@ -51,7 +51,7 @@ def card_refusal(
         return Reason.CARD_CORDONED
     if not rules.models.accepts(card):
         return Reason.CARD_TYPE_MISMATCH
-    if card.by_claim_only and not card_request.by_claim:
+    if card.by_claim_only and not card_request.is_summary:
         return Reason.CARD_BY_CLAIM_ONLY
     if not card_request.suits_mode_of(card, counted=counted):
         return Reason.WHOLE_CARDS_ONLY

@@ -21,7 +21,7 @@ from moorage.placement.model.requests import CardPolicy, CardRules, NodePolicy
 from moorage.placement.model.reserved_room import NOTHING_RESERVED
 from moorage.placement.packing import kernel
 from moorage.placement.packing.table import CapacityView
-from moorage.placement.plugins import devices, resource_quotas, slot_groups, team_limits
+from moorage.placement.plugins import device_bounds, device_fit, resource_quotas, slot_groups, team_limits
 from moorage.placement.plugins.card_choice import SHARE_REASONS, Misfit, choose_cards, misfit_rejection
 from moorage.placement.sources.effective_requests import granted, peak
 from moorage.placement.sources.node_kinds import handover_rejection
@@ -66,7 +66,7 @@ def fit_masks(cycle_state: CycleState) -> Iterator[FilterMask]:
         yield FilterMask(roomy, Reason.OUTSIDE_PARENT, lambda _: None)
 
     if request.devices:
-        yield from devices.device_masks(cycle_state)
+        yield from device_bounds.device_masks(cycle_state)
 
     def reasons(refused: Mask) -> dict[Reason, int]:
         # A node whose registration cannot be read has no cards for the kernel to find fault with.
@@ -156,7 +156,7 @@ def _fitted(
         return found
     found.amounts.resources.update(cycle_state.request.resources)
     if cycle_state.request.devices:
-        found.amounts.resources.update(devices.from_plugins(cycle_state, host_state))
+        found.amounts.resources.update(device_fit.from_plugins(cycle_state, host_state))
     return team_limits.on(cycle_state, host_state.host, found.amounts) or found
 
 
@@ -197,7 +197,7 @@ def shortages(
         window or cycle_state.window, cycle_state.view.now, wants_cards=bool(request.card_requests)
     ):
         yield Rejection(Reason.NODE_CLOSED, block.message, "resolve that, or wait until it ends")
-    from_plugins = devices.from_plugins(cycle_state, host_state) if request.devices else ()
+    from_plugins = device_fit.from_plugins(cycle_state, host_state) if request.devices else ()
     for name, wanted in (*request.resources, *from_plugins):
         free = max(host.resources.get(name, 0) - used.resources.get(name, 0), 0)
         if wanted > free:
@@ -218,10 +218,10 @@ def cards_and_devices(
     if isinstance(grants, Rejection):
         return grants
     # A hold needs no claim: it only keeps the cards for pods that will have one.
-    by_claim = bool(grants) and host.handover is Handover.DRA and request.running
-    found = Fit(grants, Amounts() if by_claim else _charge(cycle_state, host, grants))
-    if request.devices or by_claim:
-        chosen = {grant.card for cards in grants for grant in cards} if by_claim else set()
+    needs_a_claim = bool(grants) and host.handover is Handover.DRA and request.running
+    found = Fit(grants, Amounts() if needs_a_claim else _charge(cycle_state, host, grants))
+    if request.devices or needs_a_claim:
+        chosen = {grant.card for cards in grants for grant in cards} if needs_a_claim else set()
         preferred = chosen or {host.cards[index].id for index in preferred_cards}
         allocated = _with_devices(cycle_state, host_state, used, found, preferred)
         if isinstance(allocated, Rejection):
@@ -244,7 +244,7 @@ def _cards_for(
         return Rejection(Reason.CARDS_UNAVAILABLE, host.card_fault, "repair the node")
     if rejection := handover_rejection(host, request.rules.injection_mode):
         return rejection
-    if host.pools and host.counted and any(c.id in used.cards and not c.by_claim_only for c in host.cards):
+    if host.counted and used.cards and device_fit.claims_hold_plugins_cards(host_state):
         return _PUBLISHED_TWICE
     use, rules = host_state.card_use(used), _rules(cycle_state)
     grants = choose_cards(host, use, card_requests, rules, preferred_cards, used.resources)
@@ -256,14 +256,14 @@ def _with_devices(
 ) -> Fit | Rejection:
     if found.amounts.card_count:
         used = Amounts.sum((used, found.amounts))
-    allocations = devices.allocate(cycle_state, host_state, used, preferred_cards)
+    allocations = device_fit.allocate(cycle_state, host_state, used, preferred_cards)
     if isinstance(allocations, Rejection):
         return allocations
     for allocation in allocations:
         found.amounts.add(allocation.held.amounts)
     grants = found.grants
     if grants and host_state.host.handover is Handover.DRA:
-        grants = devices.container_grants(cycle_state.request, allocations)
+        grants = device_fit.container_grants(cycle_state.request, allocations)
     return Fit(grants, found.amounts, allocations=allocations)
 
 
@@ -290,7 +290,7 @@ def _packing(cycle_state: CycleState, _: Mask) -> Scores:
     if _mig_hosts(cycle_state) is not None:
         scores = np.maximum(scores, 0)
     # An earlier alternative of a claim outweighs any difference in packing.
-    steps = devices.preference(cycle_state) if cycle_state.request.devices else None
+    steps = device_bounds.preference(cycle_state) if cycle_state.request.devices else None
     return scores if steps is None else (steps + scores.clip(0, 0.999)) / (steps.max() + 1)
 
 

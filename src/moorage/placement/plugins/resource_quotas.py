@@ -17,11 +17,13 @@ def everywhere(cycle_state: CycleState) -> Rejection | None:
     """The rejection, if there is one whichever cards are chosen."""
     quotas = cycle_state.listers.quotas
     pod_info = cycle_state.request.pod_info
-    if pod_info is None or not cycle_state.request.card_requests:
+    if pod_info is None or not cycle_state.request.may_take_cards:
         return None
     for key, why in quotas.unreadable.items():
         if key.startswith(f"{pod_info.namespace}/"):
             return Rejection(Reason.QUOTA, f"quota {key}: {why}", "repair or delete the quota")
+    if not cycle_state.request.card_requests:
+        return None
     for limit in _limits(cycle_state):
         cards = [
             card for card in card_types_of(cycle_state) if cycle_state.request.rules.models.accepts(card)
@@ -76,7 +78,7 @@ def used_of(cycle_state: CycleState, limit: Limit) -> int:
     meta = limit.quota.metadata
 
     def held(host: Host, claim: Claim) -> int:
-        if claim.owner.namespace != meta.namespace or not claim.running:
+        if claim.owner.namespace != meta.namespace or not (claim.running and claim.pod_info):
             return 0
         in_scope = cycle_state.listers.quotas.counts(limit.quota, claim.pod_key)
         return limit.charge(host, claim.amounts) if in_scope else 0
@@ -84,7 +86,17 @@ def used_of(cycle_state: CycleState, limit: Limit) -> int:
     # A quota's scopes cannot be changed, so its UID stands for them.
     key = ("quota", meta.namespace, meta.uid if limit.quota.scoped else "", limit.resource)
     pods = cycle_state.view.base.pods.in_namespace(meta.namespace)
-    return int(cycle_state.sum_over_pods(key, held, pods).sum())
+    return int(cycle_state.sum_over_pods(key, held, pods).sum()) + _held_with_no_pod(cycle_state, limit)
+
+
+def _held_with_no_pod(cycle_state: CycleState, limit: Limit) -> int:
+    ledger = cycle_state.view.base
+    total = 0
+    for claim_id in ledger.tally.unused_resource_claims.get(limit.quota.metadata.namespace, ()):
+        claim = ledger.claims[claim_id]
+        if host_state := ledger.host_state(claim.host):
+            total += limit.charge(host_state.host, claim.amounts)
+    return total
 
 
 def _least_charge(cycle_state: CycleState, limit: Limit, cards: list[Card]) -> int:

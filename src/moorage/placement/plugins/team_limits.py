@@ -155,6 +155,15 @@ def on(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | Non
     return over(cycle_state, team, by_model(host, amounts)) if team and amounts.card_count else None
 
 
+def on_taking_over(cycle_state: CycleState, host: Host, amounts: Amounts) -> Rejection | None:
+    """For a pod that joins a ResourceClaim. Its team holds the cards already, but may have borrowed them."""
+    view = cycle_state.view
+    team = restricted_team(cycle_state)
+    if not (team and amounts.card_count and must_stay_in_quota(view.teams, cycle_state.request)):
+        return None
+    return _over_quota(view, team, by_model(host, amounts))
+
+
 def within_limit(teams: Teams, team: str, wanted: int) -> bool:
     """Whether the team could take that much if nobody held anything."""
     return all(limit.words or wanted <= limit.micro for limit in limits_of(teams, team))

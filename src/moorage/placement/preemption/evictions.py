@@ -1,7 +1,7 @@
 """What every rule that evicts has in common. `priority` and `reclaim` say who may go, and at what cost.
 
 A pod that is going anyway costs nothing. A gang gives up the members above its minimum before their equals
-lose anything; after that it goes whole, or not at all.
+lose anything; after that it goes whole, or not at all. So do the pods that share a ResourceClaim's devices.
 No plan asks for an eviction that a disruption budget would refuse.
 """
 
@@ -26,6 +26,7 @@ TIED_TO_NODE = 0.5
 """Added to the level of a pod that could run nowhere else, so that its equals go first."""
 _SPARE = 0.25
 """Taken off the level of members that their gang can do without, so that they go before their equals."""
+_SHARERS_OF = "sharers of "
 
 GangSpares = Callable[[str, Iterable[str]], Mapping[str, list[str]] | None]
 """As `Gang.spares`, by the gang's key."""
@@ -181,6 +182,14 @@ class EvictionRule(ABC):
 
     def _unit_of(self, view: LedgerView, claim: Claim, lost: int = 1) -> tuple[str, list[Claim]]:
         """All that goes if the claim does, and a name for that. `lost` counts its gang's members that go."""
+        if not claim.sharers:
+            return self._with_its_gang(view, claim, lost)
+        sharers = [one for one in map(view.claim, claim.sharers) if one and not self._is_leaving(one)]
+        pods = (claim, *sharers)
+        units = (self._with_its_gang(view, pod, lost + len(sharers))[1] for pod in pods)
+        return _SHARERS_OF + claim.id, list({one.id: one for unit in units for one in unit}.values())
+
+    def _with_its_gang(self, view: LedgerView, claim: Claim, lost: int) -> tuple[str, list[Claim]]:
         gang = gang_of(claim)
         members = self._staying(view, gang) if gang else []
         if not members:
@@ -197,6 +206,8 @@ class EvictionRule(ABC):
         return f"{gang} from {spares[claim.id][0]}", list(filter(None, map(view.claim, spares[claim.id])))
 
     def _cost_of(self, name: str, unit: list[Claim]) -> tuple[float, int]:
+        if name.startswith(_SHARERS_OF):
+            return self.cost(unit)
         gang = gang_of(unit[0])
         if not gang:
             return self._level(unit[0]), self._price(unit[0])
@@ -219,12 +230,11 @@ class EvictionRule(ABC):
         # A less urgent pod's nomination gives way at no cost: that pod has not started.
         return claim.id in self._context.doomed or claim.owner.kind == NOMINATION
 
+    def _is_leaving(self, claim: Claim) -> bool:
+        return claim.pod_info is None or claim.pod_info.terminating or self._going(claim)
+
     def _staying(self, view: LedgerView, gang: str) -> list[Claim]:
         if gang not in self._members:
             claims = filter(None, map(view.claim, sorted(self._ledger.tally.gangs.get(gang, ()))))
-            self._members[gang] = [
-                claim
-                for claim in claims
-                if claim.pod_info and not (claim.pod_info.terminating or self._going(claim))
-            ]
+            self._members[gang] = [claim for claim in claims if not self._is_leaving(claim)]
         return self._members[gang]

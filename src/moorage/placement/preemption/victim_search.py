@@ -22,7 +22,7 @@ from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import ABOUT_OTHER_PODS, Refusal
 from moorage.placement.model.requests import Request
 from moorage.placement.model.reserved_room import ReservedRoom
-from moorage.placement.plugins.devices import could_ever_fit
+from moorage.placement.plugins.device_bounds import could_ever_fit
 from moorage.placement.plugins.node_affinity import selected, tolerated
 from moorage.placement.plugins.slot_groups import slot_group_for
 from moorage.placement.plugins.team_limits import restricted_team

@@ -20,7 +20,7 @@ from moorage.ledger.devices import Capacity, CounterName, Device, DevicePool, De
 from moorage.placement.sources.gpu_drivers import GPU_DRIVERS, CardPart, card_part
 
 _BLOCKING_EFFECTS = ("NoSchedule", "NoExecute")
-_NO_NODE = NodeSelector()
+_SELECTS_NO_NODE = NodeSelector()
 
 
 class ClusterRules(NamedTuple):
@@ -99,7 +99,7 @@ def _device(
         driver=driver,
         pool=spec.pool.name,
         published=published,
-        type=_shared_type(device_type),
+        type=_interned(device_type),
         resource=device_resource(key, published.name),
         counters={
             (use.counter_set, name): quantity.milli(counter.value)
@@ -107,13 +107,13 @@ def _device(
             for name, counter in use.counters.items()
         },
         node_name=where.node_name,
-        node_selector=where.node_selector if says_where else _NO_NODE,
+        node_selector=where.node_selector if says_where else _SELECTS_NO_NODE,
         card=card,
     )
 
 
 @lru_cache(maxsize=1024)
-def _shared_type(device_type: DeviceType) -> DeviceType:
+def _interned(device_type: DeviceType) -> DeviceType:
     return device_type
 
 

@@ -12,11 +12,10 @@ from moorage.ledger.hosts import PARTITIONED, WHOLE_ONLY, Card
 NVIDIA_DRIVER = "gpu.nvidia.com"
 HAMI_DRIVER = "hami-core-gpu.project-hami.io"
 GPU_DRIVERS = (NVIDIA_DRIVER, HAMI_DRIVER)
-MEMORY = "memory"
-CORES = "cores"
+MEMORY_CAPACITY = "memory"
+CORES_CAPACITY = "cores"
 """HAMi's capacity, in percent of a card."""
-MIB = 2**20 * 1000
-"""In the unit of capacities."""
+MILLIBYTES_PER_MIB = 2**20 * 1000
 
 _MULTIPROCESSORS = "multiprocessors"
 _NUMA_NODE = "resource.kubernetes.io/numaNode"
@@ -40,7 +39,7 @@ def card_part(pool: str, device: SliceDevice, counters: Mapping[CounterName, int
         return quantity.milli(use.counters[counter].value) / whole if whole and counter in use.counters else 0
 
     card = _text(device, "parentUUID") or f"{pool}/{use.counter_set}"
-    return CardPart(card, Partition(part_of(MEMORY), part_of(_MULTIPROCESSORS)))
+    return CardPart(card, Partition(part_of(MEMORY_CAPACITY), part_of(_MULTIPROCESSORS)))
 
 
 def pool_cards(pools: tuple[DevicePool, ...]) -> list[Card]:
@@ -68,8 +67,8 @@ def share_of(card: Card, device_type: DeviceType, consumed: tuple[tuple[str, int
     all_cores = min(card.cores, 100)
     if not taken:
         return Share(card.memory_mib, all_cores, 1)
-    memory_mib = max(part_of(MEMORY, card.memory_mib, card.memory_mib), 1)
-    return Share(memory_mib, part_of(CORES, all_cores, 0), 1)
+    memory_mib = max(part_of(MEMORY_CAPACITY, card.memory_mib, card.memory_mib), 1)
+    return Share(memory_mib, part_of(CORES_CAPACITY, all_cores, 0), 1)
 
 
 def _card(card_id: str, index: int, devices: list[Device]) -> Card:
@@ -84,6 +83,7 @@ def _card(card_id: str, index: int, devices: list[Device]) -> Card:
         mode = PARTITIONED
     else:
         mode = WHOLE_ONLY
+    is_tainted = all(device.type.taints for device in devices)
     numa = described.attribute(_NUMA_NODE)
     return Card(
         id=card_id,
@@ -93,15 +93,16 @@ def _card(card_id: str, index: int, devices: list[Device]) -> Card:
         seats=1 if mode == WHOLE_ONLY else _SEATS,
         numa=(numa.integer or 0) if numa else 0,
         mode=mode,
-        cordoned=all(device.type.taints for device in devices),
+        cordoned=is_tainted,
+        is_only_tainted=is_tainted,
     )
 
 
 def _memory_mib(device: Device) -> int:
     """Of its whole card. One of unknown size is only given whole, so any size will do."""
-    own = next((capacity.value for capacity in device.type.capacities if capacity.name == MEMORY), 0)
+    own = next((capacity.value for capacity in device.type.capacities if capacity.name == MEMORY_CAPACITY), 0)
     part = device.type.partition.memory if device.type.partition else 1
-    return min(max(round(own / MIB / (part or 1)), 1), 2**24)
+    return min(max(round(own / MILLIBYTES_PER_MIB / (part or 1)), 1), 2**24)
 
 
 def _text(device: SliceDevice, name: str) -> str:

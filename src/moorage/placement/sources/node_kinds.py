@@ -21,6 +21,11 @@ from moorage.placement.model.requests import InjectionMode
 
 USE_THE_PLUGIN = f"create the pod with the annotation {handover.CHOICE}: {handover.HandoverChoice.PLUGIN}"
 _USE_THE_ENV = f"create the pod with the annotation {handover.CHOICE}: {handover.HandoverChoice.ENV}"
+NO_COUNT = Rejection(
+    Reason.HANDOVER,
+    "a container asks for a share with no count, so the kubelet would give it no card",
+    f"add {hami.GPU}, or let the webhook see the pod",
+)
 
 # GPU Feature Discovery's come first; then GKE's, Karpenter's, EKS Auto Mode's and Cluster Autoscaler's.
 _MODEL_LABELS = (
@@ -305,8 +310,7 @@ def handover_rejection(host: Host, injection_mode: InjectionMode) -> Rejection |
     if injection_mode is InjectionMode.ANY or host.labels.get(SIMULATED) == "true":
         return None
     if injection_mode is InjectionMode.NONE and host.cards:
-        problem = "a container asks for a share with no count, so the kubelet would give it no card"
-        return Rejection(Reason.HANDOVER, problem, f"add {hami.GPU}, or let the webhook see the pod")
+        return NO_COUNT
     return kind_of(host).rejection(injection_mode)
 
 

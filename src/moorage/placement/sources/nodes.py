@@ -48,8 +48,18 @@ def _with_devices(host: Host, node: Node, pools: tuple[DevicePool, ...]) -> Host
     if _has_device_plugin(node):
         return replace(host, cards=_counted_once(host, published))
     cordoned = hami.comma_list(node.metadata.annotations.get(hami.CARD_CORDON, ""))
-    cards = tuple(replace(card, cordoned=card.cordoned or card.id in cordoned) for card in published)
-    return replace(host, cards=cards, handover=Handover.DRA, card_fault="")
+    cards = tuple(
+        replace(card, cordoned=True, is_only_tainted=False) if card.id in cordoned else card
+        for card in published
+    )
+    return replace(host, cards=cards, handover=Handover.DRA, card_fault=_drivers_fault(pools))
+
+
+def _drivers_fault(pools: tuple[DevicePool, ...]) -> str:
+    with_cards = [pool for pool in pools if pool.has_cards]
+    return (
+        f"pool {with_cards[0].key} {with_cards[0].problem}" if all(one.problem for one in with_cards) else ""
+    )
 
 
 def _has_device_plugin(node: Node) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from moorage import clock
 from moorage.api.fields import seconds
-from moorage.api.k8s.pods import PODS
+from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.k8s.resource_claims import (
     FINALIZER,
     RESOURCE_CLAIMS,
@@ -26,18 +26,22 @@ from moorage.backoff import Backoff
 from moorage.errors import MoorageError
 from moorage.kube.errors import ConflictError, KubeError, NotFoundError, RefusedError
 from moorage.kube.retries import retry
+from moorage.placement.listers.devices import Gate
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.attempt import BindAttempt
 from moorage.scheduling.decisions.resource_claims import (
+    ClaimStep,
     ClaimUse,
     allocation_result,
     extended_claim,
     extended_status,
+    next_step,
     reserved_for,
     unmet_binding_condition,
 )
 
 _LOOK_SECONDS = 0.1
+_LONGEST_LOOK_SECONDS = 1
 _BACKOFF = Backoff(0.1, 5)
 
 
@@ -80,7 +84,8 @@ class ClaimBinder:
 
     async def _name_claim_in_pod(self, attempt: BindAttempt, use: ClaimUse) -> None:
         runtime = self._runtime
-        patch = {"status": {"extendedResourceClaimStatus": extended_status(attempt.pod, use)}}
+        status = extended_status(attempt.pod, use, attempt.placement.request.container_card_requests)
+        patch = {"status": {"extendedResourceClaimStatus": status}}
         try:
             with self._sending():
                 pod = await runtime.client.patch(
@@ -91,7 +96,7 @@ class ClaimBinder:
             await asyncio.sleep(_LOOK_SECONDS)
             return
         if pod.status.extended_resource_claim_status is None:
-            self._devices.stop_serving_extended_resources()
+            self._devices.note_extended_resources(Gate.OFF)
             raise MoorageError(
                 "a DRA driver cannot serve its limits, since the gate DRAExtendedResource is off. "
                 "Switch that on, or ask by a ResourceClaim."
@@ -99,31 +104,33 @@ class ClaimBinder:
         runtime.pods.record(pod)
 
     async def _reserve(self, attempt: BindAttempt, use: ClaimUse) -> None:
-        uid = ""
-        written = None
+        sent = None
         while not attempt.settled.is_set():
+            pod = attempt.pod
             claim = self._devices.claims.get(use.key)
-            if claim is None or claim.metadata.deletion_timestamp or uid not in ("", claim.metadata.uid):
+            if claim is None:
                 raise MoorageError(f"ResourceClaim {use.key} was deleted")
-            uid = claim.metadata.uid
-            if claim.status.allocation:
-                _check_allocation(attempt, use, claim, written)
-                if claim.is_reserved_for(attempt.pod):
+            match next_step(claim, use, pod, attempt.placement.host, sent):
+                case ClaimStep.ADD_FINALIZER:
+                    await self._patch(
+                        claim, {"metadata": {"finalizers": [*claim.metadata.finalizers, FINALIZER]}}
+                    )
+                case ClaimStep.ALLOCATE:
+                    sent = sent or self._allocation(pod, claim, use)
+                    await self._patch(
+                        claim, {"status": {"allocation": sent, "reservedFor": reserved_for(claim, pod)}}
+                    )
+                case ClaimStep.RESERVE:
+                    await self._patch(claim, {"status": {"reservedFor": reserved_for(claim, pod)}})
+                case ClaimStep.AWAIT_ALLOCATION:
+                    await self._wait_for_allocation(use)
+                case ClaimStep.NOTHING:
                     return
-                await self._patch(claim, {"status": {"reservedFor": reserved_for(claim, attempt.pod)}})
-            elif use.allocation is None:
-                await self._wait_for_allocation(use)
-            elif FINALIZER not in claim.metadata.finalizers:
-                await self._patch(
-                    claim, {"metadata": {"finalizers": [*claim.metadata.finalizers, FINALIZER]}}
-                )
-            else:
-                classes = self._devices.lister.classes
-                written = written or allocation_result(
-                    attempt.pod, claim, use.allocation, classes, clock.now(), lambda: str(uuid.uuid4())
-                )
-                status = {"allocation": written, "reservedFor": reserved_for(claim, attempt.pod)}
-                await self._patch(claim, {"status": status})
+
+    def _allocation(self, pod: Pod, claim: ResourceClaim, use: ClaimUse) -> AllocationResult:
+        assert use.allocation is not None
+        classes = self._devices.lister.classes
+        return allocation_result(pod, claim, use.allocation, classes, clock.now(), lambda: str(uuid.uuid4()))
 
     async def _wait_for_allocation(self, use: ClaimUse) -> None:
         if not self._devices.charges.is_assumed(use.key):
@@ -140,12 +147,10 @@ class ClaimBinder:
                 unmet = unmet_binding_condition(claim)
                 if not unmet:
                     break
-                if (
-                    clock.now()
-                    > seconds(claim.status.allocation.allocation_timestamp, began) + self._timeout_seconds
-                ):
+                waited = clock.now() - seconds(claim.status.allocation.allocation_timestamp, began)
+                if waited > self._timeout_seconds:
                     raise MoorageError(f"after {self._timeout_seconds:g} s, {unmet}")
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(min(_LOOK_SECONDS + waited / 10, _LONGEST_LOOK_SECONDS))
 
     async def _patch(self, claim: ResourceClaim, patch: dict[str, Any]) -> None:
         await self._write(claim.key, lambda: patch_claim(self._runtime, claim, patch))
@@ -192,20 +197,3 @@ async def patch_claim(runtime: Runtime, claim: ResourceClaim, patch: dict[str, A
         params=field_manager(runtime.epoch),
         lean=True,
     )
-
-
-def _check_allocation(
-    attempt: BindAttempt, use: ClaimUse, claim: ResourceClaim, written: AllocationResult | None
-) -> None:
-    allocation = claim.status.allocation
-    assert allocation is not None
-    host = attempt.placement.host
-    is_as_chosen = written is not None and _devices_in(written) == _devices_in(allocation)
-    if use.allocation and not is_as_chosen:
-        raise MoorageError(f"ResourceClaim {use.key} was allocated by somebody else meanwhile")
-    if allocation.node_selector and not allocation.node_selector.admits(host.name, host.labels):
-        raise MoorageError(f"ResourceClaim {use.key} has devices that node {host.name} cannot reach")
-
-
-def _devices_in(allocation: AllocationResult) -> list[tuple[str, str, str]]:
-    return [(result.pool_key, result.device, result.share_id) for result in allocation.devices.results]

@@ -39,13 +39,14 @@ class ClaimReleaser:
         """For one that has ended without a Binding."""
         for use in attempt.claims:
             self._claim_work.queue.add(use.key)
-        self.tidy(attempt.pod)
+        self.clear_stale_status(attempt.pod)
 
-    def tidy(self, pod: Pod) -> None:
+    def clear_stale_status(self, pod: Pod) -> None:
+        """For a waiting pod whose status may name the claim that a failed attempt made for it."""
         if pod.status.extended_resource_claim_status:
             self._pod_work.queue.add(pod.key)
 
-    def free_claims_of(self, pod: Pod) -> None:
+    def drop_unused_allocations(self, pod: Pod) -> None:
         """For a pod that fits nowhere. An allocation that nobody uses is dropped, to be chosen anew."""
         for claim in filter(None, map(self._claims.get, claim_keys(pod))):
             if claim.status.allocation and not claim.status.reserved_for:

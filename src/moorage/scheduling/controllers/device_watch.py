@@ -21,12 +21,12 @@ class DeviceWatch:
         self._runtime = runtime
         self._read_again = read_again
         self._notify = notify
-        self._alike: dict[Hashable, dict[str, None]] = {}
+        self._groups: dict[Hashable, dict[str, None]] = {}
         """The keys of the waiting pods that have claims, by what those came to."""
-        self._likeness: dict[str, Hashable] = {}
+        self._group_of: dict[str, Hashable] = {}
         self._devices_changed = False
         self._classes_changed = False
-        self._fleet_wide_eased = False
+        self._eased_everywhere = False
 
     def subscribe(self) -> None:
         devices = self._runtime.devices
@@ -40,17 +40,17 @@ class DeviceWatch:
         """The request is None if the pod's claims keep it out of the queue."""
         if not pod.spec.resource_claims:
             return
-        self.untrack(pod)
-        likeness = (request.devices, request.card_requests, request.rules) if request else _NOT_READY
-        self._likeness[pod.key] = likeness
-        self._alike.setdefault(likeness, {})[pod.key] = None
+        self.untrack(pod.key)
+        group = (request.devices, request.card_requests, request.rules) if request else _NOT_READY
+        self._group_of[pod.key] = group
+        self._groups.setdefault(group, {})[pod.key] = None
 
-    def untrack(self, pod: Pod) -> None:
-        likeness = self._likeness.pop(pod.key, None) if self._likeness else None
-        if likeness is not None:
-            del self._alike[likeness][pod.key]
-            if not self._alike[likeness]:
-                del self._alike[likeness]
+    def untrack(self, key: str) -> None:
+        group = self._group_of.pop(key, None)
+        if group is not None:
+            del self._groups[group][key]
+            if not self._groups[group]:
+                del self._groups[group]
 
     def catch_up(self) -> None:
         runtime = self._runtime
@@ -61,17 +61,17 @@ class DeviceWatch:
             runtime.cycle.retry(lambda request: request.may_take_cards)
         if self._devices_changed:
             self._devices_changed = False
-            for likeness in list(self._alike):
-                self._read_alike_again(likeness)
-        if self._fleet_wide_eased:
-            self._fleet_wide_eased = False
+            for group in list(self._groups):
+                self._read_group_again(group)
+        if self._eased_everywhere:
+            self._eased_everywhere = False
             runtime.cycle.retry(lambda request: request.devices is not None)
 
-    def _read_alike_again(self, likeness: Hashable) -> None:
+    def _read_group_again(self, group: Hashable) -> None:
         """If one comes to the same as before, all do. Claims that are not ready each have their own cause."""
-        for key in list(self._alike.get(likeness, ())):
+        for key in list(self._groups.get(group, ())):
             self._read_again(key)
-            if likeness != _NOT_READY and self._likeness.get(key) == likeness:
+            if group != _NOT_READY and self._group_of.get(key) == group:
                 return
 
     def _on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
@@ -86,12 +86,12 @@ class DeviceWatch:
 
     def _read_users_again(self, claim_key: str) -> None:
         for key in sorted(self._runtime.devices.lister.users.get(claim_key, ())):
-            if key in self._likeness:
+            if key in self._group_of:
                 self._read_again(key)
 
     def _on_pool(self, old: DevicePool | None, new: DevicePool | None) -> None:
         self._devices_changed = True
-        self._fleet_wide_eased |= any(pool and not pool.node for pool in (old, new))
+        self._eased_everywhere |= any(pool and not pool.node for pool in (old, new))
         self._notify()
 
     def _on_class(self) -> None:
@@ -100,12 +100,12 @@ class DeviceWatch:
 
     def _on_change(self, change: Change) -> None:
         host, old, new = change
-        if old and old.devices and (new is None or new.devices != old.devices):
-            still_held = [held.fleet_wide for held in new.devices] if new else []
-            self._fleet_wide_eased |= any(
-                h.fleet_wide and h.fleet_wide not in still_held for h in old.devices
-            )
-        elif self._alike and old is None and new is None:
+        if old and old.devices:
+            gone = (held for held in old.devices if new is None or held not in new.devices)
+            # The ledger's own wake-ups go by host. These two can help a pod on any.
+            self._eased_everywhere |= any(held.fleet_wide or (held.key and not old.running) for held in gone)
+        elif self._groups and old is None and new is None:
+            # A node's cards have changed, or have come after their slices.
             host_state = self._runtime.ledger.host_state(host)
             self._devices_changed |= bool(host_state and host_state.host.pools)
 

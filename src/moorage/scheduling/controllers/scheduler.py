@@ -1,7 +1,7 @@
 """Feeds waiting pods to the scheduling cycle, and its placements to the binder.
 
 A pod of ours is in one place at a time: the cycle's queue, an attempt, a pause after a failed attempt, or
-set aside as invalid. Choosing and holding are one step, with no `await` between them.
+set aside as invalid or for its claims. Choosing and holding are one step, with no `await` between them.
 """
 
 import asyncio
@@ -25,7 +25,6 @@ from moorage.placement.devices.reader import ClaimNotReadyError, ClaimOnItsWayEr
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
 from moorage.placement.model.requests import Request
-from moorage.placement.plugins.devices import unusable_pool
 from moorage.placement.queue.outcomes import Placed, Refused, Started
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.sources.pods import UnsupportedError
@@ -54,6 +53,7 @@ _SET_ASIDE_FOR = {
 }
 _NOT_FOR_LACK_OF_NODES: dict[str, WaitReason] = {reason: reason for reason in WaitReason}
 _NOT_FOR_LACK_OF_NODES[Reason.PIPELINE_FAILED] = WaitReason.ERROR
+_NOT_FOR_LACK_OF_NODES[Reason.CLAIM_NOMINATED] = WaitReason.CLAIM_NOT_READY
 
 
 class Scheduler:
@@ -68,6 +68,7 @@ class Scheduler:
         """By UID, the pods that have yet to be told of a refusal. One may be about thousands."""
         self._paused: set[str] = set()
         self._invalid: set[str] = set()
+        self._lacking_claims: set[str] = set()
         self._failures: dict[str, int] = {}
         self._notified = asyncio.Event()
         self._releaser = ClaimReleaser(runtime, self._attempts.get)
@@ -77,6 +78,7 @@ class Scheduler:
         self._binds = asyncio.TaskGroup()
         states: dict[str, Sized] = {"queued": self._cycle, "binding": self._attempts}
         states |= {"paused": self._paused, "invalid": self._invalid, "locking": self._binder.locks}
+        states |= {"claims": self._lacking_claims}
         for state, pods in states.items():
             self._metrics.pods.labels(state).set_function(pods.__len__)
 
@@ -161,7 +163,7 @@ class Scheduler:
                 continue
             try:
                 nominated = refused.nominated.get(uid, "")
-                self._report(self._pod(waiting), waiting.request, refused.refusal, nominated)
+                self._on_refusal(self._pod(waiting), waiting.request, refused.refusal, nominated)
             except Exception as error:
                 report(Source.DECISION, Subject(waiting.owner.kind, str(waiting.owner)), error)
 
@@ -185,8 +187,10 @@ class Scheduler:
         placement = attempt.placement
         if not (placement.allocations or placement.request.devices):
             return
-        self._device_watch.untrack(attempt.pod)
-        attempt.claims = claim_uses(attempt.pod, placement, secrets.token_hex(3))
+        self._device_watch.untrack(attempt.pod.key)
+        attempt.claims = claim_uses(
+            attempt.pod, placement, self._runtime.devices.claims.items, secrets.token_hex(3)
+        )
         self._runtime.devices.charges.assume(
             attempt.pod.metadata.uid,
             tuple(use.key for use in attempt.claims),
@@ -236,8 +240,9 @@ class Scheduler:
                 self._cycle.withdraw(uid)
                 self._notified.set()
             self._pod_status.forget(pod)
-            self._device_watch.untrack(pod)
+            self._device_watch.untrack(pod.key)
             self._invalid.discard(uid)
+            self._lacking_claims.discard(uid)
             self._failures.pop(uid, None)
 
     def _on_unreadable_pod(self, key: str, unreadable: Unreadable | None) -> None:
@@ -247,6 +252,7 @@ class Scheduler:
         if attempt := self._attempts.get(uid):
             self._settle(attempt, bound=bool(unreadable.part(PodWhereabouts).spec.node_name))
         self._cycle.withdraw(uid)
+        self._device_watch.untrack(key)
         self._notified.set()
         pod = self._runtime.pods.get(key)
         if pod and key not in self._runtime.pods.unreadable and is_ours(pod, self._settings):
@@ -260,8 +266,9 @@ class Scheduler:
             self._set_aside(pod, error)
             return
         self._device_watch.track(pod, waiting.request)
-        if meta.uid in self._invalid:
+        if meta.uid in self._invalid or meta.uid in self._lacking_claims:
             self._invalid.discard(meta.uid)
+            self._lacking_claims.discard(meta.uid)
             self._pod_status.forget(pod)
             arrival = True
         queued = self._cycle.waiting(meta.uid)
@@ -269,22 +276,29 @@ class Scheduler:
             return
         self._untold.pop(meta.uid, None)
         if refusal := self._cycle.submit(waiting, arrival=arrival):
-            self._report(pod, waiting.request, refusal)
+            self._on_refusal(pod, waiting.request, refusal)
         self._notified.set()
 
     def _set_aside(self, pod: Pod, error: InputError) -> None:
         uid = pod.metadata.uid
         self._cycle.withdraw(uid)
         self._device_watch.track(pod, None)
-        self._releaser.tidy(pod)
-        self._invalid.add(uid)
+        self._releaser.clear_stale_status(pod)
+        self._invalid.discard(uid)
+        self._lacking_claims.discard(uid)
+        (self._lacking_claims if isinstance(error, ClaimNotReadyError) else self._invalid).add(uid)
         reason = next(reason for kind, reason in _SET_ASIDE_FOR.items() if isinstance(error, kind))
         if isinstance(error, ClaimOnItsWayError):
             self._pod_status.waiting_soon(pod, reason, str(error))
         else:
             self._pod_status.waiting(pod, reason, str(error))
 
-    def _report(self, pod: Pod, request: Request, refusal: Refusal, nominated: str = "") -> None:
+    def _on_refusal(self, pod: Pod, request: Request, refusal: Refusal, nominated: str = "") -> None:
+        if request.devices and refusal.reason not in _NOT_FOR_LACK_OF_NODES:
+            self._releaser.drop_unused_allocations(pod)
+        self._report(pod, request, refusal, nominated)
+
+    def _report(self, pod: Pod, request: Request, refusal: Refusal, nominated: str) -> None:
         # A quota that refuses the only nodes with room would refuse a new node too.
         cause = Reason.QUOTA if Reason.QUOTA in refusal.reasons else refusal.reason
         if reason := _NOT_FOR_LACK_OF_NODES.get(cause):
@@ -292,8 +306,7 @@ class Scheduler:
             return
         problem = self._storage.needs(request).problem if _uses_volumes(request) else ""
         if request.devices:
-            self._releaser.free_claims_of(pod)
-            problem = problem or unusable_pool(self._runtime.devices.lister, request.devices)
+            problem = problem or self._runtime.devices.lister.unusable_pool_for(request.devices)
         self._pod_status.waiting(
             pod, WaitReason.UNSCHEDULABLE, f"{refusal} ({problem})" if problem else str(refusal)
         )

@@ -1,11 +1,12 @@
 """What the scheduler writes to a pod's ResourceClaims before its Binding, and what it takes back."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.api import quantity
+from moorage.api import hami, quantity
 from moorage.api.k8s.devices import DeviceClass, DeviceConfig
 from moorage.api.k8s.pods import ExtendedResourceClaimStatus, Pod, RequestMapping
 from moorage.api.k8s.resource_claims import (
@@ -24,13 +25,17 @@ from moorage.api.k8s.resource_claims import (
 )
 from moorage.api.meta import moment
 from moorage.errors import MoorageError
+from moorage.ledger.hosts import Host
+from moorage.placement.devices.extended import giver_of
 from moorage.placement.model.device_requests import (
     EXTENDED_RESOURCES,
     Allocation,
     DeviceGrant,
+    extended_request_name,
     split_extended_request_name,
 )
 from moorage.placement.model.placement import Placement
+from moorage.placement.model.requests import CardRequest
 
 _LONGEST_POD_NAME = 38
 """Leaves a claim's name within 63 characters."""
@@ -40,15 +45,19 @@ class ClaimUse(NamedTuple):
     """One ResourceClaim that a pod needs."""
 
     key: str
+    uid: str
+    """As it was when the pod was placed. Empty for one that has yet to be made."""
     allocation: Allocation | None
     """None if it is allocated already, or if another pod's attempt is allocating it."""
 
     @property
     def is_for_extended_resources(self) -> bool:
-        return self.allocation is not None and self.allocation.name == EXTENDED_RESOURCES
+        return self.allocation is not None and self.allocation.is_for_extended_resources
 
 
-def claim_uses(pod: Pod, placement: Placement, suffix: str) -> list[ClaimUse]:
+def claim_uses(
+    pod: Pod, placement: Placement, claims: Mapping[str, ResourceClaim], suffix: str
+) -> list[ClaimUse]:
     """`suffix` makes the name unique of a claim that has to be made for the pod's extended resources."""
     names = claim_names(pod)
     names[EXTENDED_RESOURCES] = (
@@ -60,7 +69,9 @@ def claim_uses(pod: Pod, placement: Placement, suffix: str) -> list[ClaimUse]:
     uses = []
     for entry, allocation in allocations.items():
         key = f"{pod.metadata.namespace}/{names[entry]}"
-        uses.append(ClaimUse(key, allocation and allocation._replace(held=replace(allocation.held, key=key))))
+        uid = claims[key].metadata.uid if key in claims else ""
+        keyed = allocation and allocation._replace(held=replace(allocation.held, key=key))
+        uses.append(ClaimUse(key, uid, keyed))
     return uses
 
 
@@ -87,13 +98,20 @@ def extended_claim(pod: Pod, use: ClaimUse) -> dict[str, Any]:
     return {"metadata": metadata, "spec": {"devices": DeviceClaim(tuple(requests))}}
 
 
-def extended_status(pod: Pod, use: ClaimUse) -> ExtendedResourceClaimStatus:
+def extended_status(
+    pod: Pod, use: ClaimUse, card_requests: Sequence[CardRequest]
+) -> ExtendedResourceClaimStatus:
     """Tells the kubelet which container gets the devices of which request."""
     assert use.allocation is not None
     names = dict.fromkeys(grant.request.name for grant in use.allocation.grants)
-    return ExtendedResourceClaimStatus(
-        use.key.partition("/")[2], tuple(_mapping(pod, name) for name in names)
-    )
+    mappings = [_mapping(pod, name) for name in names]
+    for card_request in card_requests:
+        giver = giver_of(card_request, card_requests)
+        name = extended_request_name(giver.position, hami.GPU)
+        if giver is not card_request and name in names:
+            container = pod.all_containers[card_request.position]
+            mappings.append(replace(_mapping(pod, name), container_name=container.name))
+    return ExtendedResourceClaimStatus(use.key.partition("/")[2], tuple(mappings))
 
 
 def _mapping(pod: Pod, request_name: str) -> RequestMapping:
@@ -115,7 +133,7 @@ def allocation_result(
     new_share_id: Callable[[], str],
 ) -> AllocationResult:
     grants = allocation.grants
-    if allocation.name == EXTENDED_RESOURCES:
+    if allocation.is_for_extended_resources:
         grants = tuple(_with_stored_name(pod, grant) for grant in grants)
     results = tuple(_result(grant, new_share_id) for grant in grants)
     devices = AllocatedDevices(results, tuple(_config(claim, grants, classes)))
@@ -157,6 +175,39 @@ def _config(
     for config in claim.wanted.config:
         if not config.requests or any(request.is_named_by(config.requests) for request in requests):
             yield DeviceConfig(config.opaque, config.requests, "FromClaim")
+
+
+class ClaimStep(Enum):
+    """What has to happen next to a claim, before its pod can be bound."""
+
+    ADD_FINALIZER = auto()
+    ALLOCATE = auto()
+    RESERVE = auto()
+    AWAIT_ALLOCATION = auto()
+    """Another pod's attempt is writing it."""
+    NOTHING = auto()
+
+
+def next_step(
+    claim: ResourceClaim, use: ClaimUse, pod: Pod, host: Host, sent: AllocationResult | None
+) -> ClaimStep:
+    """`sent` is the allocation that this attempt has tried to write. Raises MoorageError to give up."""
+    if claim.metadata.deletion_timestamp or use.uid not in ("", claim.metadata.uid):
+        raise MoorageError(f"ResourceClaim {use.key} was deleted")
+    stored = claim.status.allocation
+    if stored is None and use.allocation is None:
+        return ClaimStep.AWAIT_ALLOCATION
+    if stored is None:
+        return ClaimStep.ALLOCATE if FINALIZER in claim.metadata.finalizers else ClaimStep.ADD_FINALIZER
+    if use.allocation and (sent is None or _devices_in(sent) != _devices_in(stored)):
+        raise MoorageError(f"ResourceClaim {use.key} was allocated by somebody else meanwhile")
+    if stored.node_selector and not stored.node_selector.admits(host.name, host.labels):
+        raise MoorageError(f"ResourceClaim {use.key} has devices that node {host.name} cannot reach")
+    return ClaimStep.NOTHING if claim.is_reserved_for(pod) else ClaimStep.RESERVE
+
+
+def _devices_in(allocation: AllocationResult) -> list[tuple[str, str, str]]:
+    return [(result.pool_key, result.device, result.share_id) for result in allocation.devices.results]
 
 
 def reserved_for(claim: ResourceClaim, pod: Pod) -> tuple[Consumer, ...]:

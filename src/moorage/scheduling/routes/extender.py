@@ -170,9 +170,9 @@ def _among(names: Collection[str]) -> Pipeline:
 
     def offered(cycle_state: CycleState) -> Iterator[FilterMask]:
         allowed = cycle_state.everywhere(False)
-        allowed[[one.row for one in map(cycle_state.view.host_state, names) if one and _has_plugin(one)]] = (
-            True
-        )
+        allowed[
+            [one.row for one in map(cycle_state.view.host_state, names) if one and not _is_dra_only(one)]
+        ] = True
         yield filter_mask(
             allowed, Reason.NODE_AFFINITY, "kube-scheduler did not offer it", "see the pod's events"
         )
@@ -180,8 +180,8 @@ def _among(names: Collection[str]) -> Pipeline:
     return Pipeline("extender", (Filter("offered", offered),), DEFAULT.weighers)
 
 
-def _has_plugin(host_state: HostState) -> bool:
-    return host_state.host.handover is not Handover.DRA
+def _is_dra_only(host_state: HostState) -> bool:
+    return host_state.host.handover is Handover.DRA
 
 
 def _failures(engine: Engine, ledger: Ledger, request: Request, names: Collection[str]) -> dict[str, str]:
@@ -191,7 +191,7 @@ def _failures(engine: Engine, ledger: Ledger, request: Request, names: Collectio
         host_state = ledger.host_state(name)
         if not (host_state and host_state.known and (host_state.host.cards or host_state.host.card_fault)):
             return "node unregistered"
-        if not _has_plugin(host_state):
+        if _is_dra_only(host_state):
             return "only a DRA driver has its cards, and an extender cannot allocate those"
         found = barred_everywhere(cycle_state) or fit(cycle_state, host_state)
         if not isinstance(found, Rejection):

@@ -56,7 +56,7 @@ class RunPodPod(Wire):
         return self.name.removesuffix(JOB_SUFFIX)
 
     @property
-    def is_job(self) -> bool:
+    def runs_to_completion(self) -> bool:
         return self.name.endswith(JOB_SUFFIX)
 
     @property

@@ -133,7 +133,7 @@ class RunPod(Provider):
             self._endpoint(pod, ports),
             exit_code=watch.exit_code,
             public_ports=ports,
-            may_have_run=pod.is_job,
+            may_have_run=pod.runs_to_completion,
         )
         if instance.state is State.GONE:
             return instance
@@ -141,15 +141,15 @@ class RunPod(Provider):
             return dataclasses.replace(instance, state=State.FAILED, exit_code=None, message=watch.broken)
         if watch.exit_code is not None:
             return dataclasses.replace(instance, state=State.ENDED)
-        if pod.is_job and watch.awaits_last_logs:
+        if pod.runs_to_completion and watch.awaits_last_logs:
             # A job has not ended until its logs have been asked how.
             return dataclasses.replace(
                 instance, state=State.PENDING, may_have_started=True, message=watch.problem
             )
         if pod.status == "RUNNING" and not watch.started:
-            looked_at = min(watch.runtime_at, watch.logs_at) if pod.is_job else watch.runtime_at
+            looked_at = min(watch.runtime_at, watch.logs_at) if pod.runs_to_completion else watch.runtime_at
             instance = dataclasses.replace(instance, state=State.PENDING, pending_at=looked_at)
-        return dataclasses.replace(instance, message=watch.problem if pod.is_job else "")
+        return dataclasses.replace(instance, message=watch.problem if pod.runs_to_completion else "")
 
     def _endpoint(self, pod: RunPodPod, public_ports: dict[int, str]) -> str:
         number, _, protocol = (pod.ports or ("",))[0].partition("/")

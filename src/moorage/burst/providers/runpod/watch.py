@@ -101,11 +101,11 @@ class Watch:
         before = self.runtime.uptime if self.runtime else None
         uptime = pod.runtime.uptime if pod.runtime else None
         has_restarted = before and uptime and uptime < before
-        if has_restarted and pod.is_job and not self.started and self.restarted_at is None:
+        if has_restarted and pod.runs_to_completion and not self.started and self.restarted_at is None:
             self.restarted_at = now
         self.runtime, self.runtime_at = pod.runtime, now
         # A job's shell says when it starts, so a short uptime without that is more likely a restart loop.
-        self.started |= (uptime or 0) > (_SURELY_UP_SECONDS if pod.is_job else 0)
+        self.started |= (uptime or 0) > (_SURELY_UP_SECONDS if pod.runs_to_completion else 0)
 
     def see_line(self, line: str) -> None:
         name = self.pod.instance_name
@@ -117,7 +117,7 @@ class Watch:
         data = b"" if shown is None else shown.encode(errors="replace")[-_KEPT_BYTES:] + b"\n"
         # A container that cannot start may print the same error each time that it is tried.
         varied = bool(self.lines) and data != self.lines[-1]
-        self.started |= bool(self.start_ids) or varied or not self.pod.is_job
+        self.started |= bool(self.start_ids) or varied or not self.pod.runs_to_completion
         if data:
             self.lines.append(data)
             self.kept_bytes += len(data)
@@ -143,7 +143,7 @@ class Watch:
             return not (self.runtime and self.runtime.public_ports) or waited > _PORTS_SECONDS
         if self.started:
             return False
-        return not self.pod.is_job or (self.streams > 0 and waited > _AGAIN_SECONDS)
+        return not self.pod.runs_to_completion or (self.streams > 0 and waited > _AGAIN_SECONDS)
 
 
 class Watches:
@@ -181,7 +181,7 @@ class Watches:
                 due.append((False, watch.asked_at, watch, True))
             if watch.wants_logs(now):
                 # A server's log is followed only so that its last lines outlive a lost instance.
-                due.append((not watch.pod.is_job, watch.opened_at, watch, False))
+                due.append((not watch.pod.runs_to_completion, watch.opened_at, watch, False))
         due.sort(key=lambda entry: entry[:2])
         return ((watch, is_get) for _, _, watch, is_get in due)
 
@@ -214,7 +214,7 @@ class Watches:
 
         async def wait() -> None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(heard.wait(), _BACKLOG_SECONDS if watch.pod.is_job else 0)
+                await asyncio.wait_for(heard.wait(), _BACKLOG_SECONDS if watch.pod.runs_to_completion else 0)
 
         return asyncio.create_task(wait())
 
