@@ -35,6 +35,7 @@ class DeviceUsers(DeviceChurn):
     """Pods, gangs, bookings and reboots, on a fleet where every node has a DRA driver."""
 
     relies_on_the_webhook = False
+    keeps_ended_sharers = True
 
     async def furnish(self):
         await furnish(self._cluster, nodes={})

@@ -80,6 +80,9 @@ def _node(name, drivers, plugin_cards, pool):
 class DeviceChurn(Churn):
     """The pods of `Churn` land on the DRA nodes too, by their plain limits, and so do its bookings."""
 
+    keeps_ended_sharers = False
+    """kube-controller-manager 1.34 takes such a pod off its claim and puts it back, as fast as it can."""
+
     def paces(self):
         """Fewer pods come by plain limits, so that the API server has little more to do."""
         own = {self.add_claimant: 1.5, self.share_claim: 10, self.add_claiming_gang: 20}
@@ -104,7 +107,9 @@ class DeviceChurn(Churn):
 
     async def _submit(self, manifest, role, seconds):
         """One in three stays for a time after it has completed, as a Job's pod does."""
-        if int(manifest["metadata"]["name"].rpartition("-")[2]) % 3 == 0:
+        shares = any("resourceClaimName" in one for one in manifest["spec"].get("resourceClaims", ()))
+        serial = int(manifest["metadata"]["name"].rpartition("-")[2])
+        if serial % 3 == 0 and (self.keeps_ended_sharers or not shares):
             manifest["metadata"]["annotations"][KEPT] = "true"
         await super()._submit(manifest, role, seconds)
 
