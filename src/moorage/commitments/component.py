@@ -7,8 +7,10 @@ from aiohttp import web
 from prometheus_client import Gauge
 
 from moorage import clock
+from moorage.api.k8s.devices import RESOURCE_SLICES
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS, Pod
+from moorage.api.k8s.resource_claims import RESOURCE_CLAIMS
 from moorage.api.meta import GROUP
 from moorage.api.operators.hypervisors import HYPERVISORS
 from moorage.api.v1alpha1 import commitments, flavors, pipelines, reservations
@@ -26,6 +28,7 @@ from moorage.commitments.openstack import OpenStack
 from moorage.commitments.reports.audit import audit_promises
 from moorage.commitments.reports.dashboard_rows import booking_lanes
 from moorage.commitments.reports.explain import explain
+from moorage.commitments.reports.listed_cards import ListedCards
 from moorage.commitments.routes.authentication import OpenStackAuthenticator
 from moorage.commitments.routes.liquid.routes import VERSION_MAP, Liquid
 from moorage.commitments.routes.liquid.sync import LimesSync
@@ -34,6 +37,7 @@ from moorage.commitments.settings import CommitmentSettings
 from moorage.commitments.state import CommitmentsState
 from moorage.kube.authentication import REVIEWS, Access
 from moorage.kube.client import Client
+from moorage.kube.errors import NotFoundError
 from moorage.runtime.component import Component, Finding, Rule, reading
 from moorage.runtime.dashboard_rows import DashboardRow
 from moorage.runtime.runtime import Runtime
@@ -136,12 +140,21 @@ class CommitmentsComponent(Component):
                 await client.list(NODES) if slots else [],
                 await client.list(PODS) if slots else [],
                 await client.list(TEAMS),
+                await _list_cards(client),
             )
             before = {finding.subject for finding in findings}
             findings = [finding for finding in found if not attempt or finding.subject in before]
             if not findings:
                 break
         return findings
+
+
+async def _list_cards(client: Client) -> ListedCards:
+    try:
+        return ListedCards(await client.list(RESOURCE_SLICES), await client.list(RESOURCE_CLAIMS))
+    except NotFoundError:
+        # Kubernetes before 1.34 does not have these kinds.
+        return ListedCards((), ())
 
 
 COMPONENT = CommitmentsComponent

@@ -1,4 +1,4 @@
-"""Checks the promises from a fresh listing. It shares the decoders of `api`, and nothing of the ledger."""
+"""Checks the promises from a fresh listing. It shares the readers of objects, and no state of the ledger."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from moorage.api.v1alpha1.commitments import Commitment, CommitmentChange, Resou
 from moorage.api.v1alpha1.faults import repair_note_of
 from moorage.api.v1alpha1.reservations import Reservation, ReservationSpec
 from moorage.api.v1alpha1.teams import Team
-from moorage.errors import InputError
+from moorage.commitments.reports.listed_cards import ListedCards
 from moorage.runtime.component import Finding
 
 Slots = dict[str, ReservationSpec]
@@ -27,6 +27,7 @@ def audit_promises(
     nodes: Sequence[Node],
     pods: Sequence[Pod],
     teams: Sequence[Team],
+    listed: ListedCards,
 ) -> Iterator[Finding]:
     slots = {reservation.key: reservation.spec for reservation in reservations}
     entries = [entry for change in changes for entry in change.spec.entries]
@@ -44,11 +45,11 @@ def audit_promises(
     usable: Counter[str] = Counter()
     for node in nodes:
         if here := on_node.get(node.key):
-            cards = _cards(node)
+            cards = listed.of_node(node)
             yield from _promised_twice(now, node, cards, here)
-            yield from _squatters(cards, here, running[node.key], teams)
+            yield from _squatters(cards, here, running[node.key], teams, listed)
             for slot in here.values():
-                usable[slot.commitment] += _usable_gpus(now, node, cards, slot, running[node.key])
+                usable[slot.commitment] += _usable_gpus(now, node, cards, slot, running[node.key], listed)
     for slot in slots.values():
         if slot.on_hypervisor:
             usable[slot.commitment] += quantity.amount("memory", str(slot.resources.get("memory", 0)))
@@ -68,7 +69,12 @@ def audit_promises(
 
 
 def _usable_gpus(
-    now: float, node: Node, cards: dict[str, hami.RegisteredCard], slot: ReservationSpec, pods: Sequence[Pod]
+    now: float,
+    node: Node,
+    cards: dict[str, hami.RegisteredCard],
+    slot: ReservationSpec,
+    pods: Sequence[Pod],
+    listed: ListedCards,
 ) -> int:
     """A cordoned node takes no new pod, so a slot that has begun there is worth only what runs on it."""
     closed = repair_note_of(node).closed
@@ -82,19 +88,7 @@ def _usable_gpus(
     if is_counted:
         limits = (container.resources.limits for pod in staying for container in pod.spec.containers)
         return min(held, sum(quantity.amount(hami.GPU, asked.get(hami.GPU, "0")) for asked in limits))
-    allocations = [pod.metadata.annotations.get(hami.ALLOCATED, "") for pod in staying]
-    return sum(any(f"{card}," in allocation for allocation in allocations) for card in working)
-
-
-def _cards(node: Node) -> dict[str, hami.RegisteredCard]:
-    try:
-        return {
-            card.id: card
-            for card in hami.decode_registration(node.metadata.annotations.get(hami.REGISTRATION, "[]"))
-        }
-    except InputError:
-        # The scheduler's audit reports that.
-        return {}
+    return len(working & {card for _, card, _ in listed.memory_held(staying)})
 
 
 def _promised_twice(
@@ -123,25 +117,16 @@ def _promised_twice(
 
 
 def _squatters(
-    cards: dict[str, hami.RegisteredCard], slots: Slots, pods: Iterable[Pod], teams: Sequence[Team]
+    cards: dict[str, hami.RegisteredCard],
+    slots: Slots,
+    pods: Iterable[Pod],
+    teams: Sequence[Team],
+    listed: ListedCards,
 ) -> Iterator[Finding]:
     """Pods that will never have to leave, on memory that a slot holds for another team."""
     taken: dict[str, list[tuple[Pod, int]]] = defaultdict(list)
-    for pod in pods:
-        meta = pod.metadata
-        leaves = (
-            meta.labels.get(PREEMPTIBLE) == "true"
-            or meta.annotations.get(BORROWER)
-            or meta.annotations.get(SLOT)
-        )
-        if not (leaves or pod.terminating or pod.spec.active_deadline_seconds):
-            try:
-                entries = hami.decode_allocation(meta.annotations.get(hami.ALLOCATED, ""))
-            except InputError:
-                continue
-            for entry in entries[len(pod.spec.init_containers) :]:
-                for grant in entry:
-                    taken[grant.card].append((pod, grant.memory_mib))
+    for pod, card_id, memory_mib in listed.memory_held(pod for pod in pods if not _will_leave(pod)):
+        taken[card_id].append((pod, memory_mib))
     members = {team.key: team.spec.namespaces for team in teams}
     for name, slot in slots.items():
         own = members.get(slot.team, (slot.team.removeprefix("namespace/"),))
@@ -156,3 +141,11 @@ def _squatters(
                 yield Finding(
                     f"slot {name}", f"broken promise: {names} cannot be evicted from card {card.id}"
                 )
+
+
+def _will_leave(pod: Pod) -> bool:
+    meta = pod.metadata
+    is_evictable = meta.labels.get(PREEMPTIBLE) == "true" or meta.annotations.get(BORROWER)
+    return bool(
+        is_evictable or meta.annotations.get(SLOT) or pod.terminating or pod.spec.active_deadline_seconds
+    )
