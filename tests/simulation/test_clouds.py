@@ -18,6 +18,7 @@ from tests.simulation.runpod import HARDEST, on_runpod
 from tests.soak.stored import condition
 from tests.support.builders import node, pod
 from tests.support.burst import burst_pod, job_pod, pool, with_volumes
+from tests.support.gangs import team
 
 pytestmark = pytest.mark.slow
 
@@ -252,3 +253,24 @@ async def test_a_months_spending_outlives_its_pods_and_a_restart(stage):
     await stage.until(lambda: stage.claim("second").get("reason") == "OverBudget")
     assert stage.stored("nodepools")[0]["status"]["spending"]["totalUSD"] == pytest.approx(0.085, abs=0.006)
     assert len(stage.cloud.creates()) == 1
+
+
+@on_runpod()
+async def test_a_pool_names_the_teams_and_providers_that_it_lists_in_vain(stage):
+    listed = pool(volumes=[{"claim": "default/data", "provider": "modal", "source": "data"}])
+    names = ("vision", "namespace/default", "*")
+    listed["spec"]["budget"] = {"teams": [{"team": name, "maxHourlyUSD": 1} for name in names]}
+    await stage.create(listed)
+    await stage.start()
+
+    async def readiness():
+        await asyncio.sleep(30)
+        (stored,) = stage.stored("nodepools")
+        return condition(stored, "Ready")
+
+    before = await readiness()
+    assert before["status"] == "True"
+    assert "there is no Team vision." in before["message"]
+    assert "spec.volumes names modal" in before["message"]
+    await stage.create(team("vision", "vision"))
+    assert "Team" not in (await readiness())["message"]

@@ -138,6 +138,7 @@ async def test_limes_rolls_a_commitment_back_and_an_external_domain_keeps_to_its
     await desk.says(f"commitment-{kept}", "Accepted")
     assert await controller.metric("moorage_limes_sync_failing") == 0
     await only(older, kept)
+    assert " chose " in (await cluster.moorage("commit", "explain", kept))[1]
 
     nova = scheduler(region, controller)
     assert [vm.host for vm in await nova.boot(LARGE, "customer", 3)] == ["theirs", "theirs", ""]

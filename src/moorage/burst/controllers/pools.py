@@ -2,20 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from moorage import clock
 from moorage.api.fields import ready_condition
 from moorage.api.k8s.nodes import NODES, VIRTUAL, Node
 from moorage.api.meta import Condition, with_condition
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, ClaimPhase, NodeClaim
-from moorage.api.v1alpha1.pools import NODE_POOLS, NodePool, PoolStatus
+from moorage.api.v1alpha1.pools import EACH_TEAM, NODE_POOLS, NodePool, PoolStatus
 from moorage.burst.controllers import virtual_node
 from moorage.burst.controllers.orphans import OrphanController
 from moorage.burst.decisions.budgets import next_spending
 from moorage.burst.decisions.offers import Skip, cannot_serve
 from moorage.burst.identity import virtual_node_name
 from moorage.burst.state import BurstState
+from moorage.errors import some
 from moorage.kube.heartbeat import HEARTBEAT_SECONDS, renew_lease
 from moorage.kube.reconciler import Reconciler, Requeue, write_status
 
@@ -48,6 +49,7 @@ class PoolController:
             work.follow(state.pools)
             work.follow(self._runtime.nodes, _its_pool)
         self._runtime.informer(NODE_CLAIMS).subscribe(self._on_claim)
+        self._runtime.ledger.teams.listeners.append(self.wake_all)
 
     def wake_all(self) -> None:
         for name in self._state.pools.items:
@@ -111,6 +113,17 @@ class PoolController:
         reasons = [f"{skipped.offer}: {skipped.message}" for skipped in found if skipped]
         return list(dict.fromkeys(reasons)) if len(reasons) == len(found) else []
 
+    def _entries_without_effect(self, pool: NodePool) -> Iterator[str]:
+        """They leave the pool Ready, since a Team may be made later."""
+        budgets = pool.spec.budget.teams if pool.spec.budget else ()
+        names = [*pool.spec.teams, *(entry.team for entry in budgets if entry.team != EACH_TEAM)]
+        teams = self._runtime.ledger.teams
+        if unknown := [name for name in names if name not in teams and not name.startswith("namespace/")]:
+            yield f"there is no Team {some(sorted(set(unknown)))}. For a namespace, write namespace/NAME"
+        providers = {entry.name for entry in pool.spec.providers}
+        if unlisted := {volume.provider for volume in pool.spec.volumes} - providers:
+            yield f"spec.volumes names {some(sorted(unlisted))}, which spec.providers does not list"
+
     def _readiness(self, pool: NodePool, node: Node | None) -> Condition:
         problems = [
             (_PROBLEMS[problem[0]], f"{entry.name}: {problem[1]}")
@@ -125,7 +138,7 @@ class PoolController:
         elif node and not node.virtual:
             problems.insert(0, ("NodeNameTaken", f"a real node is named {node.key}. Rename the pool."))
         reason = problems[0][0] if problems else "Paused" if pool.spec.paused else "Valid"
-        message = "; ".join(text for _, text in problems)
+        message = "; ".join([*(text for _, text in problems), *self._entries_without_effect(pool)])
         return ready_condition(reason == "Valid", reason, message, pool.metadata.generation)
 
     async def _reconcile_node(self, name: str) -> Requeue | None:

@@ -72,7 +72,9 @@ def why_not_rent(pool: PoolSpec, usage: PoolUsage, team: str, hourly_usd: float,
 def why_stop(pool: PoolSpec, usage: PoolUsage, team: str, now: float) -> str:
     for account in _accounts(pool, usage, team):
         if not account.lasts(0, STOP_SECONDS, now):
-            return f"{account.whose} monthly budget of ${account.budget.max_monthly_usd:.2f} is used up"
+            return (
+                f"{account.whose} monthly budget of ${account.budget.max_monthly_usd:.2f} is about to run out"
+            )
     return ""
 
 

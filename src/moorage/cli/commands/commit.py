@@ -339,13 +339,15 @@ def explain(
     from moorage.cli.commitment_output import print_decisions
     from moorage.commitments.commands import bookings
     from moorage.commitments.decisions.nova.cases import flight_name
+    from moorage.commitments.routes.liquid.changes import commitment_name
 
     async def read(client: "Client") -> "list[SlotView]":
         slots = await client.list(RESERVATIONS)
         return [
             bookings.slot_view(s)
             for s in slots
-            if name and (s.spec.commitment == name or s.key in (name, flight_name(name)))
+            if name
+            and (s.spec.commitment in (name, commitment_name(name)) or s.key in (name, flight_name(name)))
         ]
 
     zone, slots = zone_named(tz), with_cluster(kubeconfig, context, read)
