@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from moorage.api import hami
+from moorage.commitments.component import CommitmentsComponent
 from moorage.controller.components import snapshot
 from moorage.controller.explain import explain_pod
 from moorage.controller.status import fleet_status
@@ -40,8 +41,8 @@ async def holders(stage):
     return [[f"{holder.kind} {holder.name}" for holder in card.holders] for card in cards]
 
 
-async def findings(stage):
-    found = await SchedulingComponent.audit(stage.world.cluster.client)
+async def findings(stage, component=SchedulingComponent):
+    found = await component.audit(stage.world.cluster.client)
     return [f"{finding.subject}: {finding.problem}" for finding in found]
 
 
@@ -366,6 +367,20 @@ async def test_tolerating_a_taint_does_not_lift_an_administrators_cordon(stage):
 
 
 @staged
+async def test_a_plain_pod_is_told_of_the_taint_and_not_of_a_cordon(stage):
+    rule = dra.taint_rule("xid", {"key": "xid", "effect": "NoSchedule"}, driver=GPU)
+    await start_with(stage, dra_node("a", "nvidia=1"), rule)
+    await stage.create(pod("plain", cards=1))
+    await stage.waiting("plain")
+
+    runtime, components = await look(stage)
+    said = str(explain_pod(runtime, components, runtime.pods.get("default/plain")))
+
+    assert "repair the tainted devices" in said
+    assert hami.CARD_CORDON not in said
+
+
+@staged
 async def test_a_resource_quota_counts_a_claim_that_has_no_pod(stage):
     await start_with(
         stage, dra_node("a", "nvidia=1"), dra_node("b", "nvidia=1"), template("gpu"), quota(mib=40960)
@@ -377,3 +392,20 @@ async def test_a_resource_quota_counts_a_claim_that_has_no_pod(stage):
     assert (await stage.waiting("p"))["reason"] == "ResourceQuotaNotFit"
     await stage.delete(idle)
     await stage.until(lambda: node_of(stage.pod("p")), seconds=10)
+
+
+@staged
+async def test_audit_counts_a_booking_on_a_drivers_cards_and_sees_who_breaks_it(stage):
+    await start_with(stage, dra_node("a", "nvidia=1"), commitment("promise", 1))
+    await asyncio.sleep(5)
+    assert await findings(stage, CommitmentsComponent) == []
+
+    await dra.create_allocated(stage.world.cluster, allocated("theirs", "a", "gpu-0"))
+    await stage.create(user("squatter", claims=["theirs"], on="a", schedulerName="another"))
+    found = await findings(stage, CommitmentsComponent)
+    assert any("default/squatter cannot be evicted" in finding for finding in found), found
+
+    (published,) = stage.world.store.items(SLICES).values()
+    await stage.delete(published)
+    found = await findings(stage, CommitmentsComponent)
+    assert found == ["commitment promise: broken promise: 0 of 1 GPUs are held"]

@@ -37,14 +37,21 @@ POD_RULE = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
-def _limits_any(resources: frozenset[str]) -> str:
+def _has_a_limit(condition: str) -> str:
+    """The condition is on `r`, the resource's name."""
     return (
         "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, "
-        f"c.?resources.?limits.orValue({{}}).exists(r, r in {json.dumps(sorted(resources))}))"
+        f"c.?resources.?limits.orValue({{}}).exists(r, {condition}))"
     )
 
 
+def _limits_any(resources: frozenset[str]) -> str:
+    return _has_a_limit(f"r in {json.dumps(sorted(resources))}")
+
+
 WANTS_CARDS = _limits_any(hami.RESOURCES)
+# A DeviceClass can serve any extended resource, and only the webhook knows which it does.
+_MAY_WANT_DEVICES = "has(object.spec.resourceClaims) || " + _has_a_limit("r.contains('/')")
 
 
 def webhook_configuration() -> Manifest:
@@ -97,7 +104,7 @@ def _pod_hook(name: str, *conditions: Manifest, with_claims: bool = False) -> Ma
     expression = f"{WANTS_CARDS} || {opted_in} || (%s && {in_a_gang})"
     settings = ["scheduling.gangsFromOwners"]
     if with_claims:
-        expression += " || (%s && has(object.spec.resourceClaims))"
+        expression += f" || (%s && ({_MAY_WANT_DEVICES}))"
         settings.append("scheduling.webhook.takeOverClaims")
     wanted = Text(expression, *settings)
     ours = Text(

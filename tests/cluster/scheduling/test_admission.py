@@ -8,6 +8,7 @@ import pytest
 
 from moorage.agent.component import ACCOUNT
 from moorage.api import hami
+from moorage.api.k8s.devices import CLASS_RESOURCE_PREFIX
 from moorage.api.k8s.pods import EPOCH, PODS
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.api.v1alpha1 import handover
@@ -19,6 +20,7 @@ from moorage.runtime.component import Rule
 from moorage.sandbox.setup import account_kubeconfig
 from moorage.scheduling.manifests import REPAIR_GROUP
 from moorage.scheduling.webhook_manifests import WEBHOOK
+from tests.support import dra
 from tests.support.bad_requests import assert_refuses_bad_bodies
 from tests.support.builders import container, node, pod, quota, real_node
 from tests.support.cluster import Cluster, eventually
@@ -74,6 +76,23 @@ async def test_the_webhook_takes_over_gpu_pods_and_its_outage_touches_no_others(
         plain("elsewhere", namespace="off", mib=100),
         pod("theirs", mib=100, schedulerName="volcano"),
     )
+
+
+async def test_the_webhook_takes_over_pods_that_want_devices_and_lets_them_pass_while_it_is_down(cluster):
+    await cluster.create(dra.device_class("gpus"))
+    controller = await cluster.start_with_webhook()
+
+    async def schedulers(suffix):
+        pods = (
+            plain(f"claim-{suffix}", resourceClaims=[{"name": "gpu", "resourceClaimName": "gpu"}]),
+            plain(f"class-{suffix}", containers=[container(extra={f"{CLASS_RESOURCE_PREFIX}gpus": 1})]),
+            plain(f"plugin-{suffix}", containers=[container(extra={"example.com/nic": 1})]),
+        )
+        return [(await cluster.create(one))["spec"]["schedulerName"] for one in pods]
+
+    assert await schedulers("up") == ["moorage", "moorage", "default-scheduler"]
+    controller.stop(0)
+    assert await schedulers("down") == ["default-scheduler"] * 3
 
 
 async def test_only_labelled_namespaces_are_seen_if_so_set_and_a_renewal_refuses_no_pod(cluster):

@@ -4,12 +4,14 @@ import msgspec
 import pytest
 
 from moorage.api import hami
+from moorage.api.k8s.devices import DeviceClass
 from moorage.api.v1alpha1 import handover
 from moorage.errors import InputError
 from moorage.placement.model.reasons import Reason
 from moorage.scheduling.controllers.webhook_certificate import renewed
 from moorage.scheduling.decisions.admission import admit, json_patch
 from moorage.scheduling.settings import SchedulingSettings
+from tests.support import dra
 from tests.support.builders import container, node, pod, real_node
 
 STOCK = real_node("stock", 0, allocatable={hami.GPU: "8"})
@@ -306,3 +308,22 @@ def test_a_pod_with_a_claim_gets_the_schedulers_name_if_moorage_can_place_it(
     )
 
     assert admission.pod == pod("p", schedulerName=scheduler, **options)
+
+
+@pytest.mark.parametrize(
+    ("resource", "scheduler"),
+    [
+        ("deviceclass.resource.kubernetes.io/gpus", "moorage"),
+        ("example.com/gpu", "moorage"),
+        ("example.com/of-a-plugin", "default-scheduler"),
+    ],
+)
+def test_a_pod_whose_limit_a_device_class_serves_gets_the_schedulers_name(fleet, resource, scheduler):
+    served = msgspec.convert(dra.device_class("gpus", extendedResourceName="example.com/gpu"), DeviceClass)
+    fleet.engine.listers.devices.set_class("gpus", served)
+    manifest = pod("p", schedulerName="default-scheduler")
+    manifest["spec"]["containers"][0]["resources"] = {"limits": {resource: "1"}}
+
+    admission = admit(manifest, SchedulingSettings(), fleet.engine, fleet.ledger, has_dra=True)
+
+    assert admission.pod["spec"]["schedulerName"] == scheduler

@@ -130,7 +130,9 @@ class Evaluation:
             return found.value
         shown = quoted(key) if isinstance(key, str) else key if type(key) in NUMBERS else type_name(key)
         if isinstance(target, dict):
-            raise EvaluationError(f"no such key: {shown}. Test for it with has() first")
+            raise EvaluationError(
+                f"no such key: {shown}. Check its name and domain, or test for it with has()"
+            )
         raise EvaluationError(f"a {type_name(target)} has no item {shown}")
 
     def _call(self, node: Node, scope: Scope) -> Any:

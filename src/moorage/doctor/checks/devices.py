@@ -58,7 +58,7 @@ def _goes_to_moorage(observed: Observed, pod: Pod) -> bool:
     webhook = settings.webhook
     if pod.spec.scheduler_name in settings.scheduler_names:
         return True
-    is_wanted = bool(pod_vendors(pod)) or (webhook.take_over_claims and bool(pod.spec.resource_claims))
+    is_wanted = bool(pod_vendors(pod)) or (webhook.take_over_claims and bool(claim_keys(pod)))
     is_offered = webhook.enabled and is_seen(observed, pod.metadata.namespace, pod.metadata.labels)
     return is_wanted and is_offered and pod.spec.scheduler_name in webhook.take_over
 

@@ -29,12 +29,12 @@ from moorage.placement.model.reasons import Reason, Rejection
 from moorage.placement.sources.gpu_drivers import share_of
 from moorage.placement.sources.held_devices import device_amounts
 
-_WAIT = "wait for the claims that hold them to be released"
+_WAIT = "wait for the claims or bookings that hold them to end"
 _FIXES = {
-    Reason.NO_MATCHING_DEVICE: "change the request's class, selectors or count",
+    Reason.NO_MATCHING_DEVICE: "change the request's class, selectors, count or names of capacities",
     Reason.DEVICE_TAINTED: "tolerate the taint in the request, or repair the device",
     Reason.DEVICE_CAPACITY: f"ask for less capacity, or {_WAIT}",
-    Reason.DEVICE_CONSTRAINT: f"loosen the claim's constraints, or {_WAIT}",
+    Reason.DEVICE_CONSTRAINT: f"check the constraints' attribute names, loosen them, or {_WAIT}",
     Reason.DEVICE_POOL_UNUSABLE: "check the driver that publishes the pool",
     Reason.DEVICE_SELECTOR: "repair the selector",
     Reason.DEVICE_SEARCH_LIMIT: "give the claims fewer requests or constraints",

@@ -293,6 +293,8 @@ def misfit_rejection(host: Host, misfit: Misfit, rules: CardRules) -> Rejection:
     if passing := len(cards) - misfit.reasons.total():
         otherwise = "repair the card" if reason is Reason.CARD_NOT_HEALTH else "wait for pods to end"
         return Rejection(reason, problem, f"ask for {hami.GPU}: {passing} or fewer, or {otherwise}")
+    if reason is Reason.CARD_CORDONED and any(card.is_only_tainted for card in cards):
+        return Rejection(reason, problem, "repair the tainted devices, or tolerate the taint in a claim")
     if reason in (Reason.CARD_MIG_INFEASIBLE, Reason.HANDOVER):
         return Rejection(reason, problem, _FIXES[reason])
     return Rejection(reason, problem, _smaller_share(host, misfit, rules) or _FIXES[reason])

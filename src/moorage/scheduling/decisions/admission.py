@@ -65,7 +65,7 @@ def admit(
             comes_along = settings.gangs_from_owners and gang_key(pod, from_owners=True)
             if opts_in(pod) or comes_along:
                 return Admission(_taken_over(manifest, pod, settings))
-            is_for_claims = has_dra and options.take_over_claims and pod.spec.resource_claims
+            is_for_claims = has_dra and options.take_over_claims and _wants_devices(pod, engine)
             return _admit_for_claims(manifest, pod, settings) if is_for_claims else Admission(manifest)
         request = pod_request(pod, settings.gpu_defaults, claims_apart=has_dra)
     except InputError as error:
@@ -91,6 +91,12 @@ def admit(
     if rejection := resource_quotas.at_admission(cycle_state):
         raise InputError(f"exceeding resource quota: {rejection.problem}")
     return Admission(admitted)
+
+
+def _wants_devices(pod: Pod, engine: Engine) -> bool:
+    """By a ResourceClaim, or by a limit that a DeviceClass serves."""
+    limits = (name for container in pod.all_containers for name in container.resources.limits)
+    return bool(pod.spec.resource_claims) or any(map(engine.listers.devices.classes_for, limits))
 
 
 def _admit_for_claims(manifest: Manifest, pod: Pod, settings: SchedulingSettings) -> Admission:
