@@ -6,6 +6,8 @@ quotas, slots, gangs and preemption go by pods. So the devices are charged to th
 1. the pod that would be the last of its pods to be evicted;
 2. what is left of a pod that has ended, which counts as terminating until the ResourceClaim is released;
 3. a claim of the ResourceClaim's own, which nobody can evict.
+
+Here "claim" alone means the ledger's. Kubernetes' object is always called a ResourceClaim.
 """
 
 import math
@@ -33,10 +35,10 @@ from moorage.placement.listers.devices import Devices
 from moorage.placement.sources.gpu_drivers import GPU_DRIVERS
 from moorage.placement.sources.held_devices import stored_devices
 
-_NO_NODE = f"{RESOURCE_CLAIM}/"
+_FLEET_WIDE_HOST = f"{RESOURCE_CLAIM}/"
 """The host of a ResourceClaim that has no pod, and no device that is one node's alone."""
 # kube-controller-manager releases a claim within a second or so of its last pod's end.
-_STUCK_AFTER_SECONDS = 30
+_RELEASE_OVERDUE_SECONDS = 30
 
 
 class _Allocated(NamedTuple):
@@ -63,9 +65,9 @@ class DeviceCharges:
     # ResourceClaims.
 
     def on_claim(self, old: ResourceClaim | None, new: ResourceClaim | None) -> None:
-        claim = new or old
-        assert claim is not None
-        key = claim.key
+        resource_claim = new or old
+        assert resource_claim is not None
+        key = resource_claim.key
         before = old.status.allocation if old else None
         after = new.status.allocation if new else None
         if before == after and (after is None or key in self._stored):
@@ -153,7 +155,7 @@ class DeviceCharges:
             window=ALWAYS,
             block=None,
             pod_info=PodInfo(namespace, terminating=True),
-            stuck_from=self._ledger.now + _STUCK_AFTER_SECONDS,
+            stuck_from=self._ledger.now + _RELEASE_OVERDUE_SECONDS,
         )
 
     def _set_keys(self, uid: str, keys: tuple[str, ...]) -> None:
@@ -169,11 +171,12 @@ class DeviceCharges:
     # The charge.
 
     def _read(self, key: str) -> None:
-        claim = self._devices.claims.get(key)
-        unpublished = [result for result in claim.results if not self._is_published(result)] if claim else []
+        resource_claim = self._devices.claims.get(key)
+        results = resource_claim.results if resource_claim else ()
+        unpublished = [result for result in results if not self._is_published(result)]
         gpus = [result for result in unpublished if result.driver in GPU_DRIVERS and not result.admin_access]
-        if claim and claim.status.allocation:
-            found = _Allocated(*stored_devices(key, claim.status.allocation, self._devices.pools, self._host))
+        if resource_claim and (allocation := resource_claim.status.allocation):
+            found = _Allocated(*stored_devices(key, allocation, self._devices.pools, self._host))
             # A driver's slices go whenever it restarts, and its pods run on.
             if not unpublished or key not in self._stored:
                 self._stored[key] = _with_unknown_cards(found, gpus)
@@ -282,7 +285,7 @@ class DeviceCharges:
             return
         namespace, _, name = key.partition("/")
         owner = Owner(RESOURCE_CLAIM, namespace, name)
-        host = allocated.node or _NO_NODE
+        host = allocated.node or _FLEET_WIDE_HOST
         self._ledger.put(Claim(claim_id, owner, host, allocated.held.amounts, devices=(allocated.held,)))
 
 
@@ -298,6 +301,7 @@ def _with_unknown_cards(found: _Allocated, unpublished_gpus: list[DeviceResult])
 
 
 def _staying_power(claim: Claim) -> tuple[bool, bool, bool, bool, int, float, str]:
+    """Among the pods of one ResourceClaim, it is greatest for the one that would be evicted last."""
     pod_info = claim.pod_info
     assert pod_info is not None
     return (
