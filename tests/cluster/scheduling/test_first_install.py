@@ -59,8 +59,9 @@ async def test_ordinary_whole_card_workloads_differ_only_in_the_schedulers_name(
     names = {app: spec.pop("schedulerName") for app, spec in with_moorage.items()}
     assert {spec.pop("schedulerName") for spec in without.values()} == {"default-scheduler"}
     assert with_moorage == without
-    assert {app for app, name in names.items() if name != "moorage"} == {"validator", "dra"}
-    # There is no kube-scheduler here to place the one that was left to it.
+    assert {app for app, name in names.items() if name != "moorage"} == {"validator"}
+    # Nothing here makes the claim of its NVLink channel.
+    assert (await cluster.waiting("dra")).reason == "ResourceClaimNotReady"
     bound = {p.metadata.labels["app"] for p in await cluster.bound_count(len(ORDINARY) - 1)}
     assert bound == names.keys() - {"dra"}
 
