@@ -22,9 +22,6 @@ from moorage.errors import MoorageError
 _PANELS = ("Try it", "Look at the fleet", "Run the fleet", "Install and run")
 _MODULES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 _MODULE_OF = {
-    "status": "fleet",
-    "explain": "fleet",
-    "audit": "fleet",
     "up": "sandbox",
     "down": "sandbox",
     "restore": "backup",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli.commands.fleet import print_status
+from moorage.cli.commands.status import print_status
 from moorage.cli.options import Context, Kubeconfig, Overrides, run_until_stopped, with_cluster
 from moorage.cli.output import say, tell
 
