@@ -29,5 +29,5 @@ def test_a_command_loads_no_other_command_s_module():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
     assert [name for name in loaded if name.startswith("moorage.cli.commands.")] == [
-        "moorage.cli.commands.status"
+        "moorage.cli.commands.audit"
     ]
