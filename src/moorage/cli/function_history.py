@@ -1,8 +1,17 @@
 """`moorage function rollback` and `delete`."""
 
-from moorage.cli.function_stops import Context, FunctionName, Home, Json, Timeout, VersionName, agreed
+from moorage.cli.function_stops import (
+    Context,
+    FunctionName,
+    Home,
+    Json,
+    Timeout,
+    VersionName,
+    agreed,
+    chosen_format,
+)
 from moorage.cli.options import DryRun, Format, Kubeconfig, Output, Yes, with_cluster
-from moorage.cli.output import print_json, say, tell
+from moorage.cli.output import print_data, say, tell
 
 
 def rollback(
@@ -27,8 +36,11 @@ def rollback(
     if not dry_run:
         with_cluster(kubeconfig, context, lambda client: history.roll_back(client, plan, wait))
     target = plan.target
-    if json or output is Format.JSON:
-        print_json({"dryRun": dry_run, "function": plan.function.key, "version": target.metadata.name})
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(
+            output, {"dryRun": dry_run, "function": plan.function.key, "version": target.metadata.name}
+        )
         return
     say(f"{plan.function.key} [{'would roll' if dry_run else 'rolling'} back to {target.metadata.name}]")
     if plan.function.spec.template and not dry_run:
@@ -59,8 +71,11 @@ def delete(
         if not (yes or agreed(f"Delete {', '.join(names)}?")):
             return
         with_cluster(kubeconfig, context, lambda client: history.delete(client, plan))
-    if json or output is Format.JSON:
-        print_json({"dryRun": dry_run, "function": plan.function and plan.function.key, "versions": versions})
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(
+            output, {"dryRun": dry_run, "function": plan.function and plan.function.key, "versions": versions}
+        )
         return
     for name in names:
         say(f"{name} [{'would delete' if dry_run else 'deleted'}]")

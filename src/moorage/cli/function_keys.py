@@ -8,7 +8,7 @@ import typer
 
 from moorage import clock
 from moorage.cli.options import Context, Format, Kubeconfig, Namespace, Output, with_cluster
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
@@ -54,8 +54,10 @@ def create(
             ids.append(versions[0].spec.function_id)
         token, key = mint(home, name, [KeyScope(word) for word in scope or DEFAULT_SCOPES], lifetime, ids)
         await client.create(API_KEYS, key)
-        if output is Format.JSON:
-            print_json({"name": name, "namespace": home, "key": token, "expiresAt": key.spec.expires_at})
+        if output.is_data:
+            print_data(
+                output, {"name": name, "namespace": home, "key": token, "expiresAt": key.spec.expires_at}
+            )
         else:
             tell(f"{key.key} expires at {key.spec.expires_at}. It cannot be shown again.")
             say(token)
@@ -86,12 +88,13 @@ def list_keys(
         )
         for k in found
     ]
-    if output is Format.JSON:
-        print_json(
+    if output.is_data:
+        print_data(
+            output,
             [
                 dict(zip(("name", "scopes", "functions", "expiresAt", "expired"), row, strict=True))
                 for row in rows
-            ]
+            ],
         )
     else:
         print_table(

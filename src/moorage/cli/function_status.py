@@ -5,9 +5,9 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from moorage import clock
-from moorage.cli.function_stops import Context, Json
+from moorage.cli.function_stops import Context, Json, chosen_format
 from moorage.cli.options import Format, Kubeconfig, Output, with_cluster
-from moorage.cli.output import print_json, print_table, say
+from moorage.cli.output import print_data, print_table, say
 
 if TYPE_CHECKING:
     from moorage.controller.status import FleetStatus
@@ -66,8 +66,9 @@ def status(
 ) -> None:
     """Show whether functions can be served, and the cards of each model."""
     found = with_cluster(kubeconfig, context, _look)
-    if json or output is Format.JSON:
-        print_json(found)
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(output, found)
         return
     say(f"Cluster: {found['clusterName'] or found['clusterId']}. Mode: {found['mode']}.")
     say(f"Controller: {'leading' if found['controller'] else 'down'}. Gateways: {found['gateways']}.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli.options import DryRun, Format, Kubeconfig, Output, Yes, with_cluster
-from moorage.cli.output import plain, print_json, say, tell
+from moorage.cli.output import plain, print_data, print_result, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ Force = Annotated[
 NoWait = Annotated[bool, typer.Option("--force", help="Do not wait for the controller.")]
 
 
+def chosen_format(output: Format, json: bool) -> Format:
+    return Format.JSON if json else output
+
+
 def _ask(question: str) -> str:
     """The end of input is an empty answer."""
     print(plain(question), end=" ", file=sys.stderr, flush=True)
@@ -73,7 +77,7 @@ def _kill(
     yes: bool,
     force: bool,
     dry_run: bool,
-    as_json: bool,
+    output: Format,
 ) -> None:
     from moorage.api.durations import seconds
     from moorage.functions.commands import lookup
@@ -113,21 +117,22 @@ def _kill(
         lambda client: Kill(client, reason=reason, force=force, dry_run=dry_run, seconds=wait).run(victims),
     )
     failed, terminating = sum(bool(o.error) for o in outcomes), sum(o.terminating for o in outcomes)
-    if as_json:
+    if output.is_data:
         head = {
             "clusterId": cluster.id,
             "clusterName": cluster.name,
             "requestsNamespace": wanted[0],
             "reason": reason,
         }
-        print_json(
+        print_data(
+            output,
             head
             | {
                 "dryRun": dry_run,
                 "failedCount": failed,
                 "terminatingCount": terminating,
                 "affected": outcomes,
-            }
+            },
         )
     else:
         accounts = {(r.metadata.namespace, r.metadata.name): r.spec.nca_id for r in victims.records}
@@ -165,7 +170,7 @@ def kill(
     """Stop a function now, with or without the controller. It stays down until it is deployed again."""
     if not function:
         raise InputError("name a function. To kill every one, use kill-all.")
-    flags = {"yes": yes, "force": force, "dry_run": dry_run, "as_json": json or output is Format.JSON}
+    flags = {"yes": yes, "force": force, "dry_run": dry_run}
     _kill(
         kubeconfig,
         context,
@@ -174,6 +179,7 @@ def kill(
         typed=None,
         reason=reason,
         timeout=timeout,
+        output=chosen_format(output, json),
         **flags,
     )
 
@@ -205,8 +211,9 @@ def undeploy(
         if not (yes or agreed(f"Undeploy {', '.join(keys)}?")):
             return
         with_cluster(kubeconfig, context, run)
-    if json or output is Format.JSON:
-        print_json({"dryRun": dry_run, "versions": keys})
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(output, {"dryRun": dry_run, "versions": keys})
     else:
         for key in keys:
             say(f"{key} [{'would undeploy' if dry_run else 'undeploying'}]")
@@ -229,7 +236,7 @@ def kill_all(
     json: Json = False,
 ) -> None:
     """List every function and running task, and kill those that were listed."""
-    flags = {"yes": yes, "force": force, "dry_run": dry_run, "as_json": json or output is Format.JSON}
+    flags = {"yes": yes, "force": force, "dry_run": dry_run}
     _kill(
         kubeconfig,
         context,
@@ -238,6 +245,7 @@ def kill_all(
         typed=confirm,
         reason=reason,
         timeout=timeout,
+        output=chosen_format(output, json),
         **flags,
     )
 
@@ -266,7 +274,4 @@ def drain_or_undrain(
         done = with_cluster(
             kubeconfig, context, lambda client: set_mode(client, mode, dry_run=dry_run, wait_seconds=wait)
         )
-        if json or output is Format.JSON:
-            print_json(done)
-        else:
-            say(done.message)
+        print_result(chosen_format(output, json), done, lambda done: say(done.message))

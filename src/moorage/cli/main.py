@@ -37,7 +37,9 @@ class _ByPanel(TyperGroup):
 
     def list_commands(self, ctx: Any) -> list[str]:
         found: dict[str, Any] = dict(self.commands)
-        return sorted(found, key=lambda name: _PANELS.index(found[name].rich_help_panel))
+        return sorted(
+            found, key=lambda name: 0 if found[name].hidden else _PANELS.index(found[name].rich_help_panel)
+        )
 
 
 def _show_version(asked: bool) -> None:

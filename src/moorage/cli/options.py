@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
-from enum import StrEnum
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from moorage.cli import garbage
+from moorage.cli.output import Format as Format
 from moorage.cli.output import configure_logs
 from moorage.errors import InputError, quoted
 
@@ -21,17 +21,13 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
 Kubeconfig = Annotated[
     Path | None,
     typer.Option("--kubeconfig", help="Default: $KUBECONFIG, then ~/.kube/config.", show_default=False),
 ]
 Context = Annotated[str | None, typer.Option("--context", help="Default: the kubeconfig's current context.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's namespace.")]
+AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 Config = Annotated[Path | None, typer.Option("--config", help="A YAML file of settings.")]
 Overrides = Annotated[
@@ -46,6 +42,27 @@ def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
         if "=" not in text:
             raise InputError(f"{flag}: {quoted(text)} is not NAME=VALUE")
     return dict(text.split("=", 1) for text in given or ())
+
+
+def kind_and_name(text: str, kinds: Mapping[str, Sequence[str]]) -> tuple[str | None, str]:
+    """Read `KIND/NAME` as kubectl does: in any letter case, plural or not, and with or without its group.
+
+    `kinds` maps each kind, such as "pod", to its short names. Any other text, `NAMESPACE/NAME` too,
+    comes back whole and with no kind.
+    """
+    prefix, slash, name = text.partition("/")
+    word = prefix.lower().partition(".")[0]
+    for kind, short_names in kinds.items():
+        if slash and word in (kind, f"{kind}s", *short_names):
+            if not name:
+                raise InputError(f"{quoted(text)} names no {kind}. Write {kind}/NAME.")
+            return kind, name
+    return None, text
+
+
+def add_alias(group: typer.Typer, name: str, command: Callable[..., None]) -> None:
+    """Another spelling of a command. It works for good, and help and completion leave it out."""
+    group.command(name, hidden=True)(command)
 
 
 def confirm(question: str, *, yes: bool) -> None:

@@ -11,7 +11,7 @@ from moorage.cli.options import (
     Output,
     with_cluster,
 )
-from moorage.cli.output import print_json, print_table, say
+from moorage.cli.output import print_data, print_table, say
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
@@ -26,8 +26,8 @@ def audit(kubeconfig: Kubeconfig = None, context: Context = None, output: Output
         return [finding for component in all_components() for finding in await component.audit(client)]
 
     findings = with_cluster(kubeconfig, context, check)
-    if output is Format.JSON:
-        print_json(findings)
+    if output.is_data:
+        print_data(output, findings)
     elif findings:
         print_table(("SUBJECT", "PROBLEM"), ((finding.subject, finding.problem) for finding in findings))
     else:

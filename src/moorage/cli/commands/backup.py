@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, Yes, confirm, with_cluster
-from moorage.cli.output import print_json, print_table, tell
+from moorage.cli.output import print_data, print_table, tell
 from moorage.errors import InputError, MoorageError
 
 
@@ -84,8 +84,8 @@ def restore(
     outcomes = with_cluster(
         kubeconfig, context, lambda client: backup.restore(client, items, dry_run=dry_run)
     )
-    if output is Format.JSON:
-        print_json([outcome._asdict() for outcome in outcomes])
+    if output.is_data:
+        print_data(output, [outcome._asdict() for outcome in outcomes])
     else:
         suffix = " (dry run)" if dry_run else ""
         rows = ((o.kind, o.key, f"{o.result}{suffix}", o.error) for o in outcomes)

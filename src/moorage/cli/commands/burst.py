@@ -20,7 +20,7 @@ from moorage.cli.options import (
     run_until_stopped,
     with_cluster,
 )
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
@@ -74,9 +74,10 @@ def offers(
     if gpu and types and not found:
         tell(f"note: no offer is for {quoted(gpu)}. The types are: {', '.join(types)}.")
     found.sort(key=lambda pair: pair[1].hourly_usd)
-    if output is Format.JSON:
-        print_json(
-            [{"pool": name, "available": False, **msgspec.to_builtins(offer)} for name, offer in found]
+    if output.is_data:
+        print_data(
+            output,
+            [{"pool": name, "available": False, **msgspec.to_builtins(offer)} for name, offer in found],
         )
         return
     print_table(
@@ -131,8 +132,8 @@ def claims(
         # A mistyped name must not read as a pool that rents nothing.
         with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
     rows.sort(key=lambda row: str(row["pod"]))
-    if output is Format.JSON:
-        print_json(rows)
+    if output.is_data:
+        print_data(output, rows)
         return
     print_table(
         (
@@ -168,8 +169,8 @@ def orphans(
     """Show this installation's instances that no claim accounts for, as the controller last saw them."""
     pools = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
     found = {(o.provider, o.instance_id): o for one in pools for o in one.status.orphans}.values()
-    if output is Format.JSON:
-        print_json(list(found))
+    if output.is_data:
+        print_data(output, list(found))
     elif not found:
         say("No orphans.")
     else:
@@ -306,8 +307,8 @@ def _show_plan(plan: "Plan") -> None:
 
 
 def _show_report(report: "Report", output: Format) -> None:
-    if output is Format.JSON:
-        print_json(report)
+    if output.is_data:
+        print_data(output, report)
         return
     verdicts = {True: "ok", False: "FAILED", None: "-"}
     say(f"{report.offer} at ${report.hourly_usd:.3f}/h. The check cost about ${report.cost_usd:.3f}.")

@@ -23,7 +23,7 @@ from moorage.cli.options import (
     pairs,
     with_cluster,
 )
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_result, print_table, say, tell
 from moorage.cli.times import parse_span, parse_time, show_time, zone_named
 from moorage.errors import InputError, MoorageError, quoted
 
@@ -129,7 +129,7 @@ def _submit(
 
     bookings.checked_name(name)
     view = with_cluster(call.kubeconfig, call.context, submit)
-    print_json(view) if call.output is Format.JSON else print_view(view, call.zone)
+    print_result(call.output, view, lambda view: print_view(view, call.zone))
     if view.state == CommitmentReason.REJECTED:
         raise typer.Exit(1)
 
@@ -283,8 +283,8 @@ def cancel(
         return replace(view, state="Cancelled", dry_run=dry_run)
 
     view = with_cluster(kubeconfig, context, delete)
-    if output is Format.JSON:
-        print_json(view)
+    if output.is_data:
+        print_data(output, view)
         return
     say(f"{name}: {'would be ' if dry_run else ''}Cancelled. Slots given back: {len(view.slots)}.")
     if view.users:
@@ -306,7 +306,7 @@ def list_commitments(
     views = [
         view for view in with_cluster(kubeconfig, context, bookings.views) if team in (None, view.spec.owner)
     ]
-    print_json(views) if output is Format.JSON else print_list(views, zone)
+    print_result(output, views, lambda views: print_list(views, zone))
 
 
 def show(
@@ -324,7 +324,7 @@ def show(
         return await bookings.with_slots(client, await bookings.fetch(client, name))
 
     zone, view = zone_named(tz), with_cluster(kubeconfig, context, read)
-    print_json(view) if output is Format.JSON else print_view(view, zone)
+    print_result(output, view, lambda view: print_view(view, zone))
 
 
 def explain(
@@ -353,7 +353,7 @@ def explain(
     zone, slots = zone_named(tz), with_cluster(kubeconfig, context, read)
     if not slots:
         raise MoorageError(f"no slot belongs to a commitment, Reservation or VM {quoted(name)}")
-    print_json(slots) if output is Format.JSON else print_decisions(slots, zone)
+    print_result(output, slots, lambda slots: print_decisions(slots, zone))
 
 
 def availability(
@@ -389,8 +389,10 @@ def availability(
     )
     steps = finish(outlook(state.engine, state.ledger, terms))
     rows = [(moment(w.start), moment(w.end) if w.end < 2**40 else None, count) for w, count in steps]
-    if output is Format.JSON:
-        print_json([{"start": since, "end": until, "available": count} for since, until, count in rows])
+    if output.is_data:
+        print_data(
+            output, [{"start": since, "end": until, "available": count} for since, until, count in rows]
+        )
         return
     most = max(count for *_, count in rows)
     print_table(

@@ -19,7 +19,7 @@ from moorage.cli.options import (
     confirm,
     with_cluster,
 )
-from moorage.cli.output import complain, print_json, print_table, say, tell
+from moorage.cli.output import complain, print_data, print_table, say, tell
 from moorage.errors import InputError, MoorageError
 
 if TYPE_CHECKING:
@@ -76,17 +76,17 @@ def defrag(
         defragger = Defragger(runtime, Wanted(goal, model, force, level), await list_jobs(client))
         proposal = defragger.propose(count or _ALL, max_evictions)
         steps = _steps(proposal)
-        if output is Format.TABLE:
+        if not output.is_data:
             _print_plan(proposal, unit)
         freed = 0
         if proposal.targets and not dry_run:
             evictions = sum(len(target.moves) for target in proposal.targets)
             await asyncio.to_thread(confirm, f"Evict {evictions} pod{'s' * (evictions > 1)}?", yes=yes)
             freed = await _carry_out(defragger, steps, timeout)
-            (say if output is Format.TABLE else tell)(f"Idle {unit} gained: {freed}.")
-        if output is Format.JSON:
+            (tell if output.is_data else say)(f"Idle {unit} gained: {freed}.")
+        if output.is_data:
             plan = {"targets": msgspec.to_builtins(proposal.targets), "obstacles": proposal.obstacles}
-            print_json({"goal": goal, **plan, "freed": freed})
+            print_data(output, {"goal": goal, **plan, "freed": freed})
         if count and len(steps) < count:
             complain(f"only {len(steps)} of the {count} {unit} asked for can be freed")
         return len(steps) >= (count or 0) and (dry_run or freed >= len(steps))

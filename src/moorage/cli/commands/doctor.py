@@ -14,7 +14,7 @@ from moorage.cli.options import (
     Overrides,
     with_cluster,
 )
-from moorage.cli.output import print_json, say, tell
+from moorage.cli.output import print_data, say, tell
 from moorage.errors import InputError, some
 
 if TYPE_CHECKING:
@@ -76,8 +76,8 @@ def doctor(
         return findings
 
     findings = with_cluster(kubeconfig, context, examine)
-    if output is Format.JSON:
-        print_json(findings)
+    if output.is_data:
+        print_data(output, findings)
     else:
         _print_findings(findings)
     if any(finding.severity is Severity.BLOCKER for finding in findings):

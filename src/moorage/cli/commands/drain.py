@@ -16,7 +16,7 @@ from moorage.cli.options import (
     confirm,
     with_cluster,
 )
-from moorage.cli.output import print_json, say, tell
+from moorage.cli.output import print_result, say, tell
 from moorage.errors import MoorageError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def drain(
         node = await machine_named(client, name.removeprefix("node/"))
         runtime, _ = await snapshot(client, settings)
         plan = plan_drain(runtime, node.key)
-        (print_json if output is Format.JSON else _print_plan)(plan)
+        print_result(output, plan, _print_plan)
         if plan.leaves_short and not force:
             shortage = describe_shortage(plan.leaves_short)
             raise MoorageError(f"node {node.key}: {shortage}. Make room for them, or add --force.")

@@ -14,7 +14,7 @@ from moorage.cli.options import (
     Overrides,
     with_cluster,
 )
-from moorage.cli.output import print_json, say
+from moorage.cli.output import print_result, say
 
 if TYPE_CHECKING:
     from moorage.controller.explain import Explanation
@@ -40,7 +40,7 @@ def explain(
     settings = Settings(config, overrides or ())
     runtime, components = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
     found = find_pod(runtime.pods.items, pod, namespace or runtime.client.namespace)
-    (print_json if output is Format.JSON else _print_explanation)(explain_pod(runtime, components, found))
+    print_result(output, explain_pod(runtime, components, found), _print_explanation)
 
 
 def _print_explanation(explanation: "Explanation") -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, Yes, confirm, with_cluster
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_table, say, tell
 
 if TYPE_CHECKING:
     from moorage.api.v1alpha1.faults import Fault
@@ -31,8 +31,8 @@ def list_(
     from moorage.repair.commands.faults import list_faults
 
     faults = with_cluster(kubeconfig, context, lambda client: list_faults(client, with_released=released))
-    if output is Format.JSON:
-        print_json(faults)
+    if output.is_data:
+        print_data(output, faults)
     elif faults:
         print_table(("FAULT", "NODE", "CARD", "CAUSE", "PHASE", "MESSAGE"), map(_row, faults))
     else:
@@ -53,8 +53,8 @@ def get(
     from moorage.repair.commands.faults import find_faults
 
     faults = with_cluster(kubeconfig, context, lambda client: find_faults(client, names))
-    if output is Format.JSON:
-        print_json(faults[0] if len(faults) == 1 else faults)
+    if output.is_data:
+        print_data(output, faults[0] if len(faults) == 1 else faults)
         return
     for number, fault in enumerate(faults):
         if number:

@@ -18,13 +18,14 @@ from moorage.cli.function_stops import (
     Timeout,
     VersionName,
     Within,
+    chosen_format,
     drain_or_undrain,
     kill,
     kill_all,
     undeploy,
 )
 from moorage.cli.options import Format, Kubeconfig, Namespace, Output, pairs, with_cluster
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_table, say, tell
 from moorage.errors import InputError, quoted
 
 if TYPE_CHECKING:
@@ -38,16 +39,17 @@ _UUID = "[-0-9a-f]{36}"
 Pairs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
 
 
-def _show(version: "FunctionVersion", as_json: bool) -> None:
+def _show(version: "FunctionVersion", output: Format) -> None:
     meta, function_id = version.metadata, version.spec.function_id
-    if as_json:
-        print_json(
+    if output.is_data:
+        print_data(
+            output,
             {
                 "functionId": function_id,
                 "functionVersionId": version.id,
                 "name": meta.name,
                 "status": version.phase,
-            }
+            },
         )
     else:
         say(f"{version.key} function={function_id} version={version.id} [{version.phase}]")
@@ -141,7 +143,7 @@ def create(
 
     async def run(client: "Client") -> None:
         made = await create_version(client, namespace or client.namespace, name, template)
-        _show(made, json or output is Format.JSON)
+        _show(made, chosen_format(output, json))
         if dropped := await left_behind(client, made):
             tell(f"warning: a version has only its own flags. The last one also set {', '.join(dropped)}.")
         tell(f"To run it: moorage function deploy {made.metadata.namespace}/{name} {made.metadata.name}")
@@ -195,7 +197,7 @@ def deploy(
     *others, newest = with_cluster(kubeconfig, context, run)
     for other in others:
         tell(f"{other.key} has a weight in the Function's traffic, so it was deployed too.")
-    _show(newest, json or output is Format.JSON)
+    _show(newest, chosen_format(output, json))
 
 
 def invoke(
@@ -252,8 +254,9 @@ def list_functions(
         raise InputError(f"there is no phase {quoted(phase)}. Use one of: {', '.join(_PHASES)}.")
     found = with_cluster(kubeconfig, context, look)
     found = [row for row in found if phase.upper() in ("", row.phase)]
-    if json or output is Format.JSON:
-        print_json(found)
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(output, found)
     else:
         _table(found)
         say(f"Total: {len(found)}")
@@ -274,8 +277,9 @@ def get(
         return await _rows(client, await _found(client, namespace, function, version))
 
     found = with_cluster(kubeconfig, context, look)
-    if json or output is Format.JSON:
-        print_json(found)
+    output = chosen_format(output, json)
+    if output.is_data:
+        print_data(output, found)
         return
     _table(found)
     if instances := [list(one.values()) for row in found for one in row.instances]:

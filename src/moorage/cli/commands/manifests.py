@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from moorage.cli.options import Config, Context, Format, Kubeconfig, Output, Overrides
-from moorage.cli.output import print_json, print_yaml
+from moorage.cli.output import print_data, print_json, print_yaml
 from moorage.errors import InputError
 
 
@@ -32,7 +32,7 @@ def manifests(
         print(alert_rules(), end="")
         return
     if alerts or grafana:
-        print_json(grafana_dashboard() if grafana else parse_document(alert_rules(), "alerts"))
+        print_data(output, grafana_dashboard() if grafana else parse_document(alert_rules(), "alerts"))
         return
     found = install.definitions() if crds else install.manifests(Settings(config, overrides or ()))
     if output is Format.JSON:

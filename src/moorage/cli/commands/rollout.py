@@ -23,7 +23,7 @@ from moorage.cli.options import (
     confirm,
     with_cluster,
 )
-from moorage.cli.output import print_json, print_table, say, tell
+from moorage.cli.output import print_data, print_result, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def plan(
         state = await _state(client, settings)
         return preview(state, await _rollout(client, name) if name else written_rollout(state, documents))
 
-    (print_json if output is Format.JSON else _print_preview)(with_cluster(kubeconfig, context, look))
+    print_result(output, with_cluster(kubeconfig, context, look), _print_preview)
 
 
 def _print_preview(preview: "Preview") -> None:
@@ -163,8 +163,8 @@ def status(
         return await (follow(client, name, tell) if watch else progress(client, name))
 
     found = with_cluster(kubeconfig, context, look)
-    if output is Format.JSON:
-        print_json(found[0] if name and found else found)
+    if output.is_data:
+        print_data(output, found[0] if name and found else found)
     else:
         summaries = ((p.name, p.status, p.complete_nodes, p.packages, p.message) for p in found)
         print_table(("ROLLOUT", "STATUS", "COMPLETE", "PACKAGES", "MESSAGE"), summaries)

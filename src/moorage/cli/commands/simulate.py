@@ -14,7 +14,7 @@ import typer
 
 from moorage import clock
 from moorage.cli.options import Context, Format, Kubeconfig, Output
-from moorage.cli.output import print_json, tell
+from moorage.cli.output import print_result, tell
 from moorage.cli.simulate_output import print_summaries
 from moorage.errors import InputError, MoorageError, quoted
 
@@ -172,7 +172,7 @@ def simulate(
             if timed
             else draw(source.name, "GPU asked for, % of capacity", curves),
         )
-    (print_json if output is Format.JSON else print_summaries)(summaries)
+    print_result(output, summaries, print_summaries)
 
 
 def _policies(texts: list[str]) -> "list[NodePolicy]":

@@ -13,7 +13,7 @@ from moorage.cli.options import (
     Overrides,
     with_cluster,
 )
-from moorage.cli.output import print_json, print_table, say
+from moorage.cli.output import print_result, print_table, say
 
 if TYPE_CHECKING:
     from moorage.controller.status import CardStatus, FleetStatus
@@ -33,7 +33,7 @@ def status(
 
     settings = Settings(config, overrides or ())
     runtime, _ = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
-    (print_json if output is Format.JSON else print_status)(fleet_status(runtime))
+    print_result(output, fleet_status(runtime), print_status)
 
 
 def print_status(fleet: "FleetStatus") -> None:

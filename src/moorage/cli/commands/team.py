@@ -7,7 +7,7 @@ import typer
 
 from moorage.api.v1alpha1.teams import TEAMS, Team
 from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, with_cluster
-from moorage.cli.output import print_json, print_table, say
+from moorage.cli.output import print_data, print_result, print_table, say
 from moorage.cli.team_output import print_teams
 from moorage.errors import InputError, MoorageError, quoted, some
 
@@ -57,7 +57,7 @@ PreemptWithinTeam = Annotated[
 def list_teams(output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
     """Show the tree of teams, what each holds, and what it is owed and allowed."""
     teams = _overviews(kubeconfig, context)
-    (print_json if output is Format.JSON else print_teams)(teams)
+    print_result(output, teams, print_teams)
 
 
 @commands.command()
@@ -68,8 +68,8 @@ def get(
     team = next((team for team in _overviews(kubeconfig, context) if team.name == name), None)
     if team is None:
         raise _missing(name)
-    if output is Format.JSON:
-        print_json(team)
+    if output.is_data:
+        print_data(output, team)
         return
     print_teams([msgspec.structs.replace(team, level=0)])
     if team.gpus_by_model:
