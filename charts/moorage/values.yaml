@@ -15,6 +15,7 @@ install:
   priorityClassName: system-cluster-critical
   priorityQuota: true
   flowSchema: true
+  userRoles: true
   nodeSelector: {}
   tolerations: []
   envFrom: []
@@ -160,6 +161,8 @@ maintenance:
   rebootGraceSeconds: 180
   reapplyOnReboot: false
   requiredTaint: skyhook.nvidia.com=runtime-required:NoSchedule
+  enabled: true
+queries:
   enabled: true
 repair:
   mode: report

@@ -7,10 +7,10 @@ import pytest
 from moorage.api import hami
 from moorage.commitments.component import CommitmentsComponent
 from moorage.controller.components import snapshot
-from moorage.controller.explain import explain_pod
 from moorage.controller.status import fleet_status
 from moorage.ledger.allowances import MICRO
 from moorage.scheduling.component import SchedulingComponent
+from moorage.scheduling.reports.explain import explain_on_snapshot
 from tests.simulation.devices import (
     GPU,
     HAMI,
@@ -313,7 +313,7 @@ async def test_explain_names_the_claim_of_a_pod_that_runs_and_of_one_that_waits(
 
     async def explained(name):
         runtime, components = await look(stage)
-        return explain_pod(runtime, components, runtime.pods.items[f"default/{name}"])
+        return explain_on_snapshot(runtime, components, runtime.pods.items[f"default/{name}"])
 
     assert any(note.endswith(f"has {GPU}/a/gpu-0.") for note in (await explained("runs")).notes)
     (obstacle,) = (await explained("waits")).refused[0].obstacles
@@ -374,7 +374,7 @@ async def test_a_plain_pod_is_told_of_the_taint_and_not_of_a_cordon(stage):
     await stage.waiting("plain")
 
     runtime, components = await look(stage)
-    said = str(explain_pod(runtime, components, runtime.pods.get("default/plain")))
+    said = str(explain_on_snapshot(runtime, components, runtime.pods.get("default/plain")))
 
     assert "repair the tainted devices" in said
     assert hami.CARD_CORDON not in said

@@ -46,7 +46,11 @@ async def test_a_pod_takes_its_cards_from_the_plugin_and_its_channel_from_a_clai
 
     assert devices_of(stage, "first") == ["a/channel-0"]
     assert stage.pod("first")["metadata"]["annotations"][hami.ALLOCATED].count("GPU-a-") == 4
-    assert (await stage.waiting("second"))["message"] == "0/2 nodes fit: 1 DevicesInUse, 1 NoMatchingDevice"
+    assert (await stage.waiting("second"))["message"] == (
+        "It asks for 4 whole GPUs and the devices of its ResourceClaims. "
+        "The GPUs that would suit it are taken: wait for pods to end, or ask for less. "
+        "0/2 nodes fit: 1 DevicesInUse, 1 NoMatchingDevice"
+    )
 
 
 @staged
@@ -117,7 +121,7 @@ async def test_a_share_is_not_given_a_card_that_its_driver_cannot_share(stage):
 
     await stage.create(pod("share", mib=1000))
 
-    assert (await stage.waiting("share"))["message"] == "0/1 nodes fit: 1 WholeCardsOnly"
+    assert (await stage.waiting("share"))["message"].endswith("alone. 0/1 nodes fit: 1 WholeCardsOnly")
 
 
 @staged

@@ -7,7 +7,7 @@
 {{- end }}
 {{- define "moorage.defaults" }}
 {{- include "moorage.fill" (list .Values `{"install": {}}`) }}
-{{- include "moorage.fill" (list .Values.install `{"image":"moorage:0.1.0","imagePullPolicy":"IfNotPresent","imagePullSecrets":[],"replicas":2,"resources":{"requests":{"cpu":"500m","memory":"512Mi"}},"port":9395,"webhookPort":9443,"hostNetwork":false,"priorityClassName":"system-cluster-critical","priorityQuota":true,"flowSchema":true,"nodeSelector":{},"tolerations":[],"envFrom":[],"serviceMonitor":false,"serviceMonitorLabels":{},"alerts":false,"grafana":false,"shadow":false}`) }}
+{{- include "moorage.fill" (list .Values.install `{"image":"moorage:0.1.0","imagePullPolicy":"IfNotPresent","imagePullSecrets":[],"replicas":2,"resources":{"requests":{"cpu":"500m","memory":"512Mi"}},"port":9395,"webhookPort":9443,"hostNetwork":false,"priorityClassName":"system-cluster-critical","priorityQuota":true,"flowSchema":true,"userRoles":true,"nodeSelector":{},"tolerations":[],"envFrom":[],"serviceMonitor":false,"serviceMonitorLabels":{},"alerts":false,"grafana":false,"shadow":false}`) }}
 {{- include "moorage.fill" (list .Values `{"leader": {}}`) }}
 {{- include "moorage.fill" (list .Values.leader `{"leaseSeconds":12}`) }}
 {{- include "moorage.fill" (list .Values `{"agent": {}}`) }}
@@ -25,6 +25,8 @@
 {{- include "moorage.fill" (list .Values.functions `{"gateways":2,"gatewayResources":{"requests":{"cpu":"250m","memory":"768Mi"}},"gatewayPort":9396,"gatewayPriorityClassName":"","leaseSeconds":10,"shutdownSeconds":300,"handoverSeconds":600,"drainSeconds":3600,"bodyMib":16,"resultMib":5,"queuedMib":256,"storedMib":256,"queuedCalls":10000,"storedCalls":100000,"resultSeconds":60,"openCalls":20000,"idleSeconds":75,"stallSeconds":30,"accessLog":true,"usageDays":400,"nodeCache":"","helm":"helm","chartSources":[],"region":"local","enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"maintenance": {}}`) }}
 {{- include "moorage.fill" (list .Values.maintenance `{"maxNodes":0,"maxGpus":0,"turnSeconds":7200,"agentImage":"","copyDirRoot":"/var/lib/skyhook","logDirRoot":"/var/log/skyhook","backoffLimit":3,"rebootGraceSeconds":180,"reapplyOnReboot":false,"requiredTaint":"skyhook.nvidia.com=runtime-required:NoSchedule","enabled":true}`) }}
+{{- include "moorage.fill" (list .Values `{"queries": {}}`) }}
+{{- include "moorage.fill" (list .Values.queries `{"enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"repair": {}}`) }}
 {{- include "moorage.fill" (list .Values.repair `{"mode":"report","conditions":{},"interruptionBudget":null,"maintenanceWindows":[],"breaker":{"nodes":8,"seconds":300,"percent":50},"validation":{"image":"","command":[],"runtimeClassName":"","privileged":false},"burnIn":false,"nvidiaSmi":["nvidia-smi"],"pausedLabels":["nvidia.com/gpu.deploy.dcgm","nvidia.com/gpu.deploy.dcgm-exporter","nvidia.com/gpu.deploy.gpu-feature-discovery"],"repeatSeconds":604800,"keepRoomSeconds":120,"drainSeconds":5400,"resetSeconds":600,"rebootSeconds":1800,"validationSeconds":1800,"enabled":true}`) }}
 {{- include "moorage.fill" (list .Values.repair.breaker `{"nodes":8,"seconds":300,"percent":50}`) }}

@@ -359,6 +359,16 @@ rules:
     resources: ["pods/eviction"]
     verbs: ["create"]
   {{- end }}
+  {{- if and .Values.queries.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["queries"]
+    verbs: ["get", "list", "watch", "delete"]
+  {{- end }}
+  {{- if and .Values.queries.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["queries/status"]
+    verbs: ["update"]
+  {{- end }}
   {{- if and .Values.repair.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
     resources: ["faults"]

@@ -5200,6 +5200,79 @@ spec:
 apiVersion: "apiextensions.k8s.io/v1"
 kind: "CustomResourceDefinition"
 metadata:
+  name: "queries.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "Query"
+    plural: "queries"
+    singular: "query"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: "A question from the command line. The controller answers in its status, and soon deletes it."
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                topic:
+                  description: "What is asked about, such as queue."
+                  type: "string"
+                  maxLength: 63
+                arguments:
+                  description: "The topic's arguments, as a JSON object."
+                  type: "string"
+                  maxLength: 8192
+              required: ["topic"]
+              x-kubernetes-validations:
+                - rule: "self == oldSelf"
+                  message: "a Query cannot change: make another"
+            status:
+              type: "object"
+              properties:
+                phase:
+                  enum: ["Answered", "Failed", "Invalid"]
+                  description: "Absent until the controller has answered."
+                  type: "string"
+                answer:
+                  description: "As JSON. Its shape is the command line's own."
+                  type: "string"
+                message:
+                  description: "Why there is no answer."
+                  type: "string"
+              required: []
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "Topic"
+          type: "string"
+          jsonPath: ".spec.topic"
+        - name: "Phase"
+          type: "string"
+          jsonPath: ".status.phase"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
   name: "faults.moorage.dev"
   annotations:
     helm.sh/resource-policy: "keep"

@@ -28,6 +28,8 @@ _KINDS: tuple[Kind[Any], ...] = (NODE_POOLS, NODE_CLAIMS, SANDBOXES, SANDBOX_SET
 class BurstComponent(Component):
     name = "burst"
     section = BurstSettings
+    for_viewers = (SANDBOXES, SANDBOX_SETS)
+    for_editors = (SANDBOXES, SANDBOX_SETS)
     kinds = (NODE_POOL_DEFINITION, NODE_CLAIM_DEFINITION, SANDBOX_DEFINITION, SANDBOX_SET_DEFINITION)
     converters = CONVERTERS
     reads = reading(*_KINDS)

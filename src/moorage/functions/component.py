@@ -68,6 +68,8 @@ class FunctionsComponent(Component):
 
     name = "functions"
     section = FunctionSettings
+    for_viewers = (FUNCTIONS, VERSIONS, TASKS)
+    for_editors = (FUNCTIONS, TASKS)
     kinds = (
         *functions.DEFINITIONS,
         *instances.DEFINITIONS,

@@ -8,6 +8,7 @@ from moorage.api.crd import Manifest
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.controller.components import all_components, sections
 from moorage.install.monitoring import monitoring_manifests
+from moorage.install.user_roles import user_roles
 from moorage.runtime.manifest_builders import (
     CONTROLLER,
     SETTINGS_MAP,
@@ -39,7 +40,7 @@ def definitions() -> list[Manifest]:
 
 def templates() -> dict[str, list[Template]]:
     """Everything but the definitions and the namespace, by the part that it belongs to."""
-    parts = {"controller": _controller(), "monitoring": monitoring_manifests()}
+    parts = {"controller": _controller(), "monitoring": monitoring_manifests(), "roles": user_roles()}
     for component in all_components():
         if own := component.manifests():
             parts[component.name] = [

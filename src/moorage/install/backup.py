@@ -20,6 +20,7 @@ from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, TaskPhase
 from moorage.api.v1alpha1.instances import MINI_SERVICES, RECORDS
 from moorage.api.v1alpha1.lasting_ids import id_note, noted_id
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS
+from moorage.api.v1alpha1.queries import QUERIES
 from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS, login_secret
 from moorage.api.v1alpha1.sandboxes import SANDBOXES
 from moorage.commitments.routes.liquid.routes import VERSION_MAP
@@ -35,7 +36,7 @@ from moorage.runtime.runtime import LEASE_NAME
 
 LARGEST_BACKUP_MIB = 512
 
-_LEFT_OUT = (NODE_CLAIMS, RECORDS, MINI_SERVICES, FAULTS)
+_LEFT_OUT = (NODE_CLAIMS, RECORDS, MINI_SERVICES, FAULTS, QUERIES)
 _WITH_IDS = (FUNCTIONS.name, VERSIONS.name, TASKS.name)
 _KEPT_METADATA = ("name", "namespace", "labels", "annotations", "finalizers")
 

@@ -39,7 +39,14 @@ class _Answer(Enum):
 
 
 class Evictor:
-    def __init__(self, client: Client, recorder: EventRecorder) -> None:
+    def __init__(
+        self,
+        client: Client,
+        recorder: EventRecorder,
+        conceal: Callable[[Pod, str], str] = lambda _, message: message,
+    ) -> None:
+        """`conceal` gives a message as the pod's owner may read it. The log has it in full."""
+        self._conceal = conceal
         self.counts: Counter[str] = Counter()
         """Pods sent away, by reason."""
         self._client = client
@@ -83,7 +90,8 @@ class Evictor:
         """
         if not self.has_sent_away(pod):
             return
-        condition = {"type": DISRUPTION_TARGET, "status": "True", **cause._asdict()}
+        message = self._conceal(pod, cause.message)
+        condition = {"type": DISRUPTION_TARGET, "status": "True", "reason": cause.reason, "message": message}
         patch = {"status": {"conditions": [condition]}}
         with contextlib.suppress(StatusError), self._recorder.standing_back():
             await self._client.patch(PODS, pod, patch, subresource="status", content_type=STRATEGIC)
@@ -122,5 +130,5 @@ class Evictor:
         if len(self._sent_away) > _MOST_REMEMBERED:
             self._sent_away.popitem(last=False)
         self.counts[cause.reason] += 1
-        self._recorder.event(PODS, pod, cause.reason, cause.message, warning=True)
+        self._recorder.event(PODS, pod, cause.reason, self._conceal(pod, cause.message), warning=True)
         log.info("pod evicted", pod=pod.key, reason=cause.reason, why=cause.message)

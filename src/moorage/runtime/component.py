@@ -3,7 +3,7 @@
 Each component's folder has a `component.py` that names its subclass `COMPONENT`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import msgspec
@@ -14,12 +14,17 @@ from moorage.api.crd import CustomKind
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import Kind
 from moorage.kube.client import Client
+from moorage.runtime.audience import Audience
 from moorage.runtime.dashboard_rows import DashboardRow
+from moorage.runtime.explanations import Explanation
 from moorage.runtime.settings import ComponentSection
 from moorage.runtime.template import Template
 
 if TYPE_CHECKING:
     from moorage.runtime.runtime import Runtime
+
+Topic = Callable[[Audience, dict[str, Any]], Awaitable[object]]
+"""Answers a Query, given who asks and its arguments. A MoorageError that it raises reaches the asker."""
 
 
 class Rule(NamedTuple):
@@ -57,6 +62,10 @@ class Component:
     """What the constructor's informers need; always granted."""
     writes: ClassVar[tuple[Rule, ...]] = ()
     """Granted only while the component is switched on."""
+    for_viewers: ClassVar[tuple[Kind[Any], ...]] = ()
+    """The kinds that Kubernetes' roles view, edit and admin may read in their namespace."""
+    for_editors: ClassVar[tuple[Kind[Any], ...]] = ()
+    """Those that edit and admin may read and write."""
     converters: ClassVar[tuple[Converter | JointConverter, ...]] = ()
     """The upstream kinds that `moorage convert` rewrites for this component."""
 
@@ -87,6 +96,14 @@ class Component:
 
     async def lead(self) -> None:
         """Runs on the leader until it is cancelled."""
+
+    def topics(self) -> Mapping[str, Topic]:
+        """The Queries that it answers on the leader. An answer holds only what its audience may see."""
+        return {}
+
+    async def explanation(self, pod: Pod) -> Explanation | None:
+        """For the component that places pods: see `explain_now`."""
+        return None
 
     def explain(self, pod: Pod) -> list[str]:
         """Sentences for `moorage explain`, from the caches alone."""

@@ -25,7 +25,7 @@ RESTRICTED = CONFINED | UNPRIVILEGED
 """A container's security context that meets the strictest Pod Security level."""
 NAME_LABEL = "app.kubernetes.io/name"
 
-_RBAC = "rbac.authorization.k8s.io"
+RBAC = "rbac.authorization.k8s.io"
 _SAFE_TO_LOSE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 
 
@@ -43,6 +43,7 @@ class InstallSettings(Section):
     priority_class_name: str = "system-cluster-critical"
     priority_quota: bool = True
     flow_schema: bool = True
+    user_roles: bool = True
     node_selector: dict[str, str] = {}
     tolerations: list[dict[str, Any]] = []
     env_from: list[dict[str, Any]] = []
@@ -75,11 +76,11 @@ def account(name: str, rules: Iterable[Rule], switched: Mapping[str, Iterable[Ru
     subjects = [{"kind": "ServiceAccount", "name": name, "namespace": SYSTEM_NAMESPACE}]
     for role, own in (("ClusterRole", False), ("Role", True)):
         if listed := granted(own):
-            reference = {"apiGroup": _RBAC, "kind": role, "name": name}
-            found.append(manifest(f"{_RBAC}/v1", role, name, local=own, rules=listed))
+            reference = {"apiGroup": RBAC, "kind": role, "name": name}
+            found.append(manifest(f"{RBAC}/v1", role, name, local=own, rules=listed))
             found.append(
                 manifest(
-                    f"{_RBAC}/v1", f"{role}Binding", name, local=own, roleRef=reference, subjects=subjects
+                    f"{RBAC}/v1", f"{role}Binding", name, local=own, roleRef=reference, subjects=subjects
                 )
             )
     return found

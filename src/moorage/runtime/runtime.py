@@ -32,11 +32,13 @@ from moorage.placement.framework.cycle_state import Listers
 from moorage.placement.listers.disruptions import Disruptions
 from moorage.placement.listers.quotas import Quotas
 from moorage.placement.listers.storage import Storage
+from moorage.runtime.audience import Audience
 from moorage.runtime.card_statistics import CardStatistics
 from moorage.runtime.component import Component, Rule, reading
 from moorage.runtime.device_state import DEVICE_KINDS, DeviceState
 from moorage.runtime.failures import FailureReporter
 from moorage.runtime.ledger_feed import LedgerFeed
+from moorage.runtime.pacing import Background
 from moorage.runtime.settings import LeaderSettings, Settings
 from moorage.runtime.unbound import unbound_pods
 
@@ -74,7 +76,8 @@ class Runtime:
         self.unguarded_client = client
         """For what a standby or a command may write too, such as the webhook's certificate."""
         self.recorder = EventRecorder(client)
-        self.evictor = Evictor(self.client, self.recorder)
+        self.evictor = Evictor(self.client, self.recorder, self.concealed)
+        self.background = Background()
         self.metrics = CollectorRegistry()
         self.epoch = secrets.token_hex(8)
         """Names this process's one term as the leader. Fenced writes carry it as the annotation EPOCH."""
@@ -122,6 +125,10 @@ class Runtime:
     def gang_of(self, pod: Pod) -> str:
         """The key of the pod's gang, or "" if it is in none."""
         return gang_key(pod, from_owners=self.gangs_from_owners)
+
+    def concealed(self, pod: Pod, message: str) -> str:
+        """A message that is to be stored in the pod's namespace, without other teams' names."""
+        return Audience.of_namespace(self, pod.metadata.namespace).conceal(message)
 
     async def load(self, tries: int = 1) -> None:
         """List everything once. Pods come last, so that what they refer to is already known."""

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from aiohttp import web
 
@@ -22,7 +23,8 @@ from moorage.kube.cache import Unreadable
 from moorage.kube.client import Client
 from moorage.kube.errors import NotFoundError
 from moorage.placement.queue.backfill import BackfillOptions
-from moorage.runtime.component import Component, Finding, Rule, reading
+from moorage.runtime.component import Component, Finding, Rule, Topic, reading
+from moorage.runtime.explanations import Explanation
 from moorage.runtime.manifest_builders import InstallSettings
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.template import Template
@@ -36,7 +38,9 @@ from moorage.scheduling.decisions.intake import is_ours
 from moorage.scheduling.manifests import FENCE, scheduling_manifests
 from moorage.scheduling.reports.audit import audit_fleet
 from moorage.scheduling.reports.audit_devices import audit_devices
+from moorage.scheduling.reports.explain import explain_on_leader
 from moorage.scheduling.reports.hami_metrics import ClosedNodes, hami_lines
+from moorage.scheduling.reports.topics import answer_explain, answer_queue
 from moorage.scheduling.reports.topology import explain_topology
 from moorage.scheduling.routes.extender import Extender
 from moorage.scheduling.routes.extender_api import extender_routes
@@ -78,6 +82,8 @@ class SchedulingComponent(Component):
         Rule(CONFIGURATIONS.group, (CONFIGURATIONS.plural,), ("get", "patch"), (WEBHOOK,)),
         Rule("", (SECRETS.plural,), ("get", "patch"), (WEBHOOK,), own_namespace=True),
     )
+    for_viewers = (POD_GROUPS,)
+    for_editors = (POD_GROUPS,)
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
@@ -130,6 +136,15 @@ class SchedulingComponent(Component):
 
     def card_metrics(self) -> Iterable[str]:
         return hami_lines(self.runtime)
+
+    def topics(self) -> Mapping[str, Topic]:
+        return {
+            "queue": partial(answer_queue, self.runtime),
+            "explain": partial(answer_explain, self.runtime),
+        }
+
+    async def explanation(self, pod: Pod) -> Explanation:
+        return await self.runtime.background.run(explain_on_leader(self.runtime, pod))
 
     def explain(self, pod: Pod) -> list[str]:
         key = self.runtime.gang_of(pod)

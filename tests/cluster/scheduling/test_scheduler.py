@@ -48,7 +48,8 @@ async def test_a_waiting_pod_says_why_and_starts_on_the_event_that_helps_it(clus
     condition = await cluster.waiting("second")
     assert (condition.reason, condition.message) == (
         "Unschedulable",
-        "0/1 nodes fit: 1 CardInsufficientMemory",
+        "It asks for 1 whole GPU. The GPUs that would suit it are taken: wait for pods to end, "
+        "or ask for less. 0/1 nodes fit: 1 CardInsufficientMemory",
     )
     assert await eventually(lambda: cluster.events("second")) == {"FailedScheduling": condition.message}
 

@@ -85,7 +85,7 @@ async def test_a_team_gets_its_quota_back_across_a_kill_and_books_out_of_it_and_
     await cluster.create(*pods_of("blue", 1))
     (victim,) = await evicted(cluster, 1, "ReclaimedForQuota")
     why = find_condition(victim.status.conditions, "DisruptionTarget").message
-    assert why.startswith("Reclaimed by Pod blue/blue0 of team blue.")
+    assert why.startswith("Reclaimed by another team's work. That team is owed")
     await cluster.create(*pods_of("red", 1, 8))
     await cluster.waiting("red8", "red")
 

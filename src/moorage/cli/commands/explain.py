@@ -1,5 +1,7 @@
-"""`moorage explain`."""
+"""`moorage explain`. It works the answer out itself if it may read the whole cluster, and else asks."""
 
+import contextlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,10 +16,13 @@ from moorage.cli.options import (
     Overrides,
     with_cluster,
 )
-from moorage.cli.output import print_result, say
+from moorage.cli.output import print_result, say, tell
 
 if TYPE_CHECKING:
-    from moorage.controller.explain import Explanation
+    from moorage.kube.client import Client
+    from moorage.runtime.explanations import Explanation
+
+_PATIENCE_SECONDS = 15
 
 
 def explain(
@@ -32,19 +37,51 @@ def explain(
     overrides: Overrides = None,
 ) -> None:
     """Say why a pod waits and what would let it fit, or why it is where it is."""
-    from moorage.controller.components import snapshot
-    from moorage.controller.explain import explain_pod
-    from moorage.controller.workloads import find_pod
-    from moorage.runtime.settings import Settings
+    from moorage.kube.errors import ForbiddenError
+    from moorage.kube.queries import may_read_the_fleet
 
-    settings = Settings(config, overrides or ())
-    runtime, components = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
-    found = find_pod(runtime.pods.items, pod, namespace or runtime.client.namespace)
-    print_result(output, explain_pod(runtime, components, found), _print_explanation)
+    async def read(client: "Client") -> "Explanation":
+        if await may_read_the_fleet(client):
+            # Such a user may still lack the right to list some other kind.
+            with contextlib.suppress(ForbiddenError):
+                return await _from_a_snapshot(client, pod, namespace or client.namespace, config, overrides)
+        return await _from_the_controller(client, pod, namespace or client.namespace)
+
+    print_result(output, with_cluster(kubeconfig, context, read), _print_explanation)
+
+
+async def _from_a_snapshot(
+    client: "Client", wanted: str, namespace: str, config: Path | None, overrides: list[str] | None
+) -> "Explanation":
+    from moorage.controller.components import snapshot
+    from moorage.runtime.settings import Settings
+    from moorage.scheduling.decisions.workloads import find_pod
+    from moorage.scheduling.reports.explain import explain_on_snapshot
+
+    runtime, components = await snapshot(client, Settings(config, overrides or ()))
+    return explain_on_snapshot(runtime, components, find_pod(runtime.pods.items, wanted, namespace))
+
+
+async def _from_the_controller(client: "Client", wanted: str, namespace: str) -> "Explanation":
+    from moorage.api.k8s.pods import PODS
+    from moorage.kube.queries import NoAnswerError, ask
+    from moorage.runtime.explanations import Explanation, from_the_pod_alone
+    from moorage.scheduling.decisions.workloads import find_pod, namespace_in
+
+    namespace = namespace_in(wanted) or namespace
+    try:
+        arguments = {"pod": wanted, "namespace": namespace}
+        return await ask(client, namespace, "explain", arguments, Explanation, seconds=_PATIENCE_SECONDS)
+    except NoAnswerError as error:
+        pods = {pod.key: pod for pod in await client.list(PODS, namespace)}
+        tell(f"warning: {error} This is what the pod itself says.")
+        return from_the_pod_alone(find_pod(pods, wanted, namespace))
 
 
 def _print_explanation(explanation: "Explanation") -> None:
     say(f"{explanation.pod}: {explanation.state}. {explanation.summary}")
+    if explanation.asked:
+        say(f"It asks for {explanation.asked}.")
     for note in explanation.notes:
         say(note)
     for group in explanation.refused:

@@ -133,7 +133,7 @@ class HostController:
             return
         if evictor.has_sent_away(pod):
             return
-        message = f"The owner of slot {notice.slot} needs this pod's room."
+        message = "The team that booked this pod's room needs it."
         marked = find_condition(pod.status.conditions, DISRUPTION_TARGET)
         if not (marked and marked.status == "True"):
             patch = {
@@ -164,9 +164,7 @@ class HostController:
         staying = [pod for pod in pods if not (pod.terminating or evictor.has_sent_away(pod))]
         if len(staying) >= self._store.state.gang_minimum(gang):
             return
-        cause = Cause(
-            RECLAIMED, f"The owner of slot {notice.slot} needs the room of part of this pod's gang."
-        )
+        cause = Cause(RECLAIMED, "The team that booked the room of part of this pod's gang needs it.")
 
         async def evict(pod: Pod) -> None:
             await evictor.evict(pod, cause)

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import msgspec
-
+from moorage.api.k8s.pods import PREEMPTIBLE
+from moorage.ledger.amounts import Amounts
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import LedgerView
 from moorage.placement.engine.engine import Engine
 from moorage.placement.framework.cycle_state import CycleState
 from moorage.placement.framework.pipeline import PipelineRun, existing
 from moorage.placement.framework.steps import FilterMask
-from moorage.placement.model.reasons import Reason, Rejection
+from moorage.placement.model.pausable import Steps, finish
+from moorage.placement.model.reasons import Obstacle, Reason, RefusedGroup, Rejection
 from moorage.placement.model.requests import Request
 from moorage.placement.plugins.host_fit import cards_and_devices, shortages
 
@@ -21,39 +23,56 @@ _ABOUT_THE_NODE = (
     Reason.CARDS_UNAVAILABLE,
     Reason.NODE_CLOSED,
 )
+_BOOKED = Rejection(
+    Reason.BOOKED,
+    "the room that is idle there is booked",
+    f"wait for the booking to end, or if it lends its cards label the pod {PREEMPTIBLE}: true",
+)
+_HOSTS_IN_A_STEP = 128
 
 
-class Obstacle(msgspec.Struct):
-    reason: Reason
-    problem: str
-    fix: str
-
-
-class RefusedGroup(msgspec.Struct, rename="camel"):
-    """Hosts that give the same reasons. The words are those of `closest`, where the least has to change."""
-
-    nodes: list[str]
-    closest: str
-    obstacles: list[Obstacle]
+class _RefusingHost(NamedTuple):
+    name: str
+    nearness: tuple[int, ...]
+    rejections: list[Rejection]
 
 
 def explain_refusals(engine: Engine, view: LedgerView, request: Request) -> list[RefusedGroup]:
+    return finish(explain_refusals_in_steps(engine, view, request))
+
+
+def explain_refusals_in_steps(
+    engine: Engine, view: LedgerView, request: Request
+) -> Steps[list[RefusedGroup]]:
     """Every rejection of every host, not just its first, so that making the changes named is enough."""
-    cycle_state = engine.cycle_state(view, request)
-    run = PipelineRun(cycle_state, engine.pipeline)
-    steps = run.masks()
-    groups: dict[tuple[str, ...], dict[str, list[Rejection]]] = {}
-    for row in existing(cycle_state).nonzero()[0].tolist():
-        host_state = view.at(row)
-        if rejections := list(dict.fromkeys(_rejections(run, steps, host_state))):
+    groups: dict[tuple[str, ...], list[_RefusingHost]] = {}
+    for first_row in range(0, len(existing(engine.cycle_state(view, request))), _HOSTS_IN_A_STEP):
+        # The ledger may change between two steps, so each has a cycle state of its own.
+        run = PipelineRun(engine.cycle_state(view, request), engine.pipeline)
+        for host in _refusing_hosts(run, first_row):
             # The reasons about cards come with counts, which would split every host into its own group.
-            key = tuple(o.reason + re.sub(r"\d+/\d+ \w+(, )?", "", o.problem) for o in rejections)
-            groups.setdefault(key, {})[host_state.host.name] = rejections
-    explained = []
-    for hosts in groups.values():
-        closest = max(sorted(hosts), key=lambda name: _nearness(cycle_state, name, hosts[name]))
-        explained.append(RefusedGroup(sorted(hosts), closest, [Obstacle(*o) for o in hosts[closest]]))
-    return sorted(explained, key=_easiest_first)
+            key = tuple(one.reason + re.sub(r"\d+/\d+ \w+(, )?", "", one.problem) for one in host.rejections)
+            groups.setdefault(key, []).append(host)
+        yield
+    return sorted(map(_group, groups.values()), key=_easiest_first)
+
+
+def _refusing_hosts(run: PipelineRun, first_row: int) -> Iterator[_RefusingHost]:
+    cycle_state = run.cycle_state
+    masks = run.masks()
+    rows = existing(cycle_state)[first_row : first_row + _HOSTS_IN_A_STEP].nonzero()[0] + first_row
+    for row in rows.tolist():
+        host_state = cycle_state.view.at(row)
+        if rejections := list(dict.fromkeys(_rejections(run, masks, host_state))):
+            name = host_state.host.name
+            yield _RefusingHost(name, _nearness(cycle_state, name, rejections), rejections)
+
+
+def _group(hosts: list[_RefusingHost]) -> RefusedGroup:
+    hosts = sorted(hosts, key=lambda host: host.name)
+    closest = max(hosts, key=lambda host: host.nearness)
+    obstacles = [Obstacle(*rejection) for rejection in closest.rejections]
+    return RefusedGroup([host.name for host in hosts], closest.name, obstacles)
 
 
 def _easiest_first(group: RefusedGroup) -> tuple[int, int, int, str]:
@@ -67,7 +86,23 @@ def _rejections(run: PipelineRun, steps: list[FilterMask], host_state: HostState
         if not step.allowed[host_state.row] and (rejection := step.rejection(host_state)):
             yield rejection
     yield from run.rejections(host_state)
-    used = cycle_state.used(host_state)
+    lacking = list(_lack_of_room(cycle_state, host_state, cycle_state.used(host_state)))
+    if lacking and _is_only_booked(cycle_state, host_state):
+        yield _BOOKED
+    else:
+        yield from lacking
+
+
+def _is_only_booked(cycle_state: CycleState, host_state: HostState) -> bool:
+    """Whether the pods that run there leave enough, so that only slots are in the way."""
+    claims = host_state.claims.values()
+    if not any(claim.slot_group for claim in claims):
+        return False
+    running = Amounts.sum(claim.amounts for claim in claims if claim.running)
+    return not any(_lack_of_room(cycle_state, host_state, running))
+
+
+def _lack_of_room(cycle_state: CycleState, host_state: HostState, used: Amounts) -> Iterator[Rejection]:
     yield from shortages(cycle_state, host_state, used)
     if isinstance(cards := cards_and_devices(cycle_state, host_state, used, ()), Rejection):
         yield cards

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +25,7 @@ class Reason(StrEnum):
     VOLUME_UNREACHABLE = "VolumeUnreachable"
     VOLUME_ATTACH_LIMIT = "VolumeAttachLimit"
     OUTSIDE_PARENT = "OutsideReservation"
+    BOOKED = "NodeBooked"
     RECLAIMING = "Reclaiming"
     PREEMPTING = "Preempting"
     KEPT = "KeptForEarlierWork"
@@ -100,6 +102,20 @@ class Rejection(NamedTuple):
     reason: Reason
     problem: str
     fix: str
+
+
+class Obstacle(msgspec.Struct):
+    reason: Reason
+    problem: str
+    fix: str
+
+
+class RefusedGroup(msgspec.Struct, rename="camel"):
+    """Hosts that give the same reasons. The words are those of `closest`, where the least has to change."""
+
+    nodes: list[str]
+    closest: str
+    obstacles: list[Obstacle]
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,13 @@ class Queue:
             return None
         return self.unschedulable[equivalence_class].refusal
 
+    def last_refusal(self, waiting_id: str) -> Refusal | None:
+        """As `refusal`, for a query: it wakes nothing."""
+        equivalence_class = self._equivalence_class_of[waiting_id]
+        if equivalence_class not in self.unschedulable:
+            return None
+        return self.unschedulable[equivalence_class].refusal
+
     def position(self, waiting: Waiting) -> Position:
         """The least comes first."""
         rank = (not waiting.half_bound, -waiting.priority, waiting.since, 0)

@@ -97,8 +97,8 @@ class NodeLocks:
                     await self._write(node, hami.encode_lock(hami.Lock(clock.now(), pod.key)))
                     return
             elif complain_at and clock.now() > complain_at:
-                complain_at, lock = None, node.metadata.annotations[hami.LOCK]
-                message = f"Waiting for the device plugin of node {name} to release {hami.LOCK}: {lock}"
+                complain_at = None
+                message = f"Waiting for the device plugin of node {name} to release {hami.LOCK}"
                 runtime.recorder.event(PODS, pod, "WaitingForNodeLock", message, warning=True)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_SECONDS):

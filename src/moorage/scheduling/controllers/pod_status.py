@@ -1,4 +1,8 @@
-"""Tells a pod's owner what became of it, by Events and the PodScheduled condition."""
+"""Tells a pod's owner what became of it, by Events and the PodScheduled condition.
+
+A new reason is written at once. New words for the same reason can concern every pod that waits, over and
+over, so those are written at a fixed rate. A place in the queue or a start time is never written.
+"""
 
 import asyncio
 import re
@@ -44,21 +48,44 @@ _USUAL_AT_FIRST = (WaitReason.GANG_INCOMPLETE, WaitReason.GANG_MISSING, WaitReas
 """A gang's pods and its owner do not all come at once, and that is not worth a warning."""
 _QUIET_SECONDS = 10
 _SOON_SECONDS = 5
+REWORDED_A_SECOND = 10
 
 
 class PodStatusWriter:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._latest: dict[str, tuple[Condition, str]] = {}
+        self._to_reword: dict[str, str] = {}
+        """The key of each pod by its UID, in the order in which they will be written."""
+        self._reworded_this_second = 0
 
     def waiting(self, pod: Pod, reason: WaitReason, message: str, nominated: str = "") -> None:
         """`nominated` is the node that is being cleared for the pod."""
         uid, key = pod.metadata.uid, pod.key
-        self._latest[uid] = report = (Condition(SCHEDULED, "False", reason, message), nominated)
-        if not _says(pod, *report):
-            self._runtime.recorder.submit(
-                (uid, SCHEDULED), lambda: self._write(key, uid), Subject(PODS.name, key)
-            )
+        condition = Condition(SCHEDULED, "False", reason, self._runtime.concealed(pod, message))
+        self._latest[uid] = (condition, nominated)
+        if not _gives_the_reason(pod, condition, nominated):
+            self._submit(key, uid)
+        elif not _says(pod, condition, nominated):
+            self._to_reword[uid] = key
+            self._reword_some()
+
+    def _reword_some(self) -> None:
+        while self._to_reword and self._reworded_this_second < REWORDED_A_SECOND:
+            if not self._reworded_this_second:
+                asyncio.get_running_loop().call_later(1, self._begin_next_second)
+            self._reworded_this_second += 1
+            uid = next(iter(self._to_reword))
+            self._submit(self._to_reword.pop(uid), uid)
+
+    def _begin_next_second(self) -> None:
+        self._reworded_this_second = 0
+        self._reword_some()
+
+    def _submit(self, key: str, uid: str) -> None:
+        self._runtime.recorder.submit(
+            (uid, SCHEDULED), lambda: self._write(key, uid), Subject(PODS.name, key)
+        )
 
     def waiting_soon(self, pod: Pod, reason: WaitReason, message: str) -> None:
         """For a cause that most pods have for a moment. It is written only if no other news comes first."""
@@ -77,6 +104,7 @@ class PodStatusWriter:
     def forget(self, pod: Pod) -> None:
         """Drop an unwritten report. Writing it would change the version that a Binding names."""
         self._latest.pop(pod.metadata.uid, None)
+        self._to_reword.pop(pod.metadata.uid, None)
 
     def scheduled(self, pod: Pod) -> None:
         message = f"Successfully assigned {pod.key} to {pod.spec.node_name}"
@@ -117,12 +145,17 @@ class PodStatusWriter:
             self._runtime.recorder.event(PODS, pod, "FailedScheduling", report[0].message, warning=True)
 
 
-def _says(pod: Pod, wanted: Condition, nominated: str) -> bool:
-    """Counts of nodes, and a quota's use, drift all the time, and are not worth a write by themselves."""
+def _gives_the_reason(pod: Pod, wanted: Condition, nominated: str) -> bool:
     stored = find_condition(pod.status.conditions, SCHEDULED)
     if stored is None or (stored.status, stored.reason) != (wanted.status, wanted.reason):
         return False
-    if pod.status.nominated_node_name != nominated:
+    return pod.status.nominated_node_name == nominated
+
+
+def _says(pod: Pod, wanted: Condition, nominated: str) -> bool:
+    """Counts of nodes, and a quota's use, drift all the time, and are not worth a write by themselves."""
+    stored = find_condition(pod.status.conditions, SCHEDULED)
+    if stored is None or not _gives_the_reason(pod, wanted, nominated):
         return False
     if wanted.reason not in (WaitReason.UNSCHEDULABLE, WaitReason.QUOTA):
         return stored.message == wanted.message

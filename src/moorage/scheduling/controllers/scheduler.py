@@ -22,6 +22,7 @@ from moorage.errors import InputError
 from moorage.kube.cache import Unreadable
 from moorage.ledger.ledger import Change
 from moorage.placement.devices.reader import ClaimNotReadyError, ClaimOnItsWayError
+from moorage.placement.engine.plain_words import in_plain_words
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
 from moorage.placement.model.requests import Request
@@ -307,8 +308,9 @@ class Scheduler:
         problem = self._storage.needs(request).problem if _uses_volumes(request) else ""
         if request.devices:
             problem = problem or self._runtime.devices.lister.unusable_pool_for(request.devices)
+        message = in_plain_words(self._runtime.ledger, request, refusal)
         self._pod_status.waiting(
-            pod, WaitReason.UNSCHEDULABLE, f"{refusal} ({problem})" if problem else str(refusal)
+            pod, WaitReason.UNSCHEDULABLE, f"{message} ({problem})" if problem else message
         )
 
     def _settle(self, attempt: BindAttempt, *, bound: bool) -> None:

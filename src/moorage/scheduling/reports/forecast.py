@@ -1,4 +1,7 @@
-"""What the scheduler would do next with a waiting pod: its own cycle, run on a snapshot of the cluster."""
+"""What the scheduler will do next with a waiting pod.
+
+The leader reads that from its queue. A command runs the scheduler's own cycle on a snapshot of the cluster.
+"""
 
 import contextlib
 import math
@@ -7,12 +10,18 @@ from typing import NamedTuple
 
 from moorage.api.k8s.pods import Pod
 from moorage.errors import InputError
-from moorage.placement.model.reasons import Refusal
+from moorage.placement.cycle.cycle import Cycle
+from moorage.placement.model.pausable import Steps
+from moorage.placement.model.reasons import Reason, Refusal, refusal
 from moorage.placement.preemption.evictions import inside_commitment, is_guaranteed
 from moorage.placement.queue.outcomes import Placed, Refused, Started
+from moorage.placement.queue.waiting import Waiting
 from moorage.runtime.runtime import Runtime
+from moorage.runtime.unbound import why_waiting
 from moorage.scheduling.decisions.intake import as_waiting, is_ours
 from moorage.scheduling.settings import SchedulingSettings
+
+_CLAIMS_IN_A_STEP = 256
 
 
 class Forecast(NamedTuple):
@@ -30,7 +39,7 @@ class Forecast(NamedTuple):
     """When the first minimum runtime ends that keeps it from reclaiming."""
 
 
-def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> str:
+def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod) -> Steps[str]:
     """For a pod that is refused although less urgent ones hold cards. Empty if none do."""
     ledger, kept = runtime.ledger, Counter[str]()
     lower = [
@@ -45,7 +54,9 @@ def why_not_preempting(runtime: Runtime, settings: SchedulingSettings, pod: Pod)
         return f"It preempts nobody: {cause}."
     tree = ledger.teams.tree
     own = ledger.teams.payer(pod.metadata.namespace)
-    for claim in lower:
+    for count, claim in enumerate(lower, 1):
+        if count % _CLAIMS_IN_A_STEP == 0:
+            yield
         team = ledger.teams.payer(claim.owner.namespace)
         if team != own and (tree.takes_part(team) or tree.takes_part(own)):
             kept["in other teams, where priority counts for nothing"] += 1
@@ -81,18 +92,38 @@ def forecast(runtime: Runtime, pod: Pod) -> Forecast:
     found = Forecast(order.index(own) + 1 if own else 0, len(order))
     while outcome := cycle.step():
         match outcome:
-            case Refused(waiting, refusal) if any(one.id == uid for one in waiting):
-                found = found._replace(refusal=refusal)
+            case Refused(waiting, why) if any(one.id == uid for one in waiting):
+                found = found._replace(refusal=why)
             case Placed() | Started():
                 for waiting_one, placement in outcome.members if isinstance(outcome, Started) else [outcome]:
                     if waiting_one.id == uid:
                         return found._replace(host=placement.host.name, refusal=None)
-    if (own := cycle.entry_of(uid)) is None or own.id in cycle.nominations.by_work:
+    own = cycle.entry_of(uid)
+    return with_start(cycle, own, found) if own else found
+
+
+def leaders_forecast(runtime: Runtime, pod: Pod) -> Steps[Forecast]:
+    """It changes nothing."""
+    cycle = runtime.cycle
+    yield
+    own = cycle.entry_of(pod.metadata.uid)
+    if own is None:
+        # Its gang lacks members, or an attempt to bind it has failed. Its condition says which.
+        return Forecast(refusal=refusal(Reason.FILTERED, why_waiting(pod)[1]))
+    order = cycle.queue.in_order()
+    found = Forecast(order.index(own) + 1, len(order), refusal=cycle.queue.last_refusal(own.id))
+    yield
+    return with_start(cycle, own, found) if found.refusal and cycle.queue.get(own.id) is own else found
+
+
+def with_start(cycle: Cycle, work: Waiting, found: Forecast) -> Forecast:
+    """For work that is in the queue."""
+    if work.id in cycle.nominations.by_work:
         return found
-    equivalence_class = cycle.queue.equivalence_class(own.id)
+    equivalence_class = cycle.queue.equivalence_class(work.id)
     if equivalence_class in cycle.queue.unschedulable:
         found = found._replace(protected_until=cycle.queue.unschedulable[equivalence_class].protected_until)
-    if kept := cycle.backfill.by_work.get(own.id):
+    if kept := cycle.backfill.by_work.get(work.id):
         return found._replace(starts=kept[1].starts, reserved_on=tuple(sorted(kept[1].amounts)))
-    reservation = cycle.outlook(own)
+    reservation = cycle.outlook(work)
     return found._replace(starts=reservation.starts) if reservation else found

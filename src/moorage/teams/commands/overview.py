@@ -7,8 +7,9 @@ import msgspec
 
 from moorage.api.v1alpha1.teams import TEAMS, BudgetUse, TeamBudget, TeamLimit, TeamQuota, TeamSpec
 from moorage.ledger.allowances import MICRO
+from moorage.placement.cycle.team_figures import figures
+from moorage.runtime.audience import Audience
 from moorage.runtime.runtime import Runtime
-from moorage.teams.decisions.figures import figures
 from moorage.teams.decisions.status import quota_backing, readiness
 
 
@@ -52,6 +53,14 @@ def overviews(runtime: Runtime) -> list[Overview]:
     """
     waiting = Counter(pod.metadata.namespace for pod in runtime.unbound.values())
     return [_overview(runtime, name, waiting) for name in _in_order(runtime)]
+
+
+def own_overview(runtime: Runtime, audience: Audience) -> Overview:
+    """For a member of the team. What is wrong with it may name other teams, and is left out."""
+    waiting = Counter(pod.metadata.namespace for pod in runtime.unbound.values())
+    overview = _overview(runtime, audience.team, waiting)
+    problem = "an administrator should look at it, with: moorage team get" if overview.problem else ""
+    return msgspec.structs.replace(overview, level=0, problem=problem)
 
 
 def _in_order(runtime: Runtime) -> Iterator[str]:

@@ -5,12 +5,12 @@ from moorage.ledger.allowances import MICRO
 from moorage.ledger.claims import Claim
 from moorage.ledger.ledger import Ledger
 from moorage.placement.cycle.cycle import Cycle
+from moorage.placement.cycle.team_figures import figures
 from moorage.placement.preemption.evictions import inside_commitment, is_guaranteed
 from moorage.placement.queue.waiting import Waiting
 from moorage.placement.teams.charges import charges_by_model
 from moorage.placement.teams.holdings import Holdings
 from moorage.placement.teams.rights import is_inside_quota, least_share
-from moorage.teams.decisions.figures import figures
 from moorage.teams.decisions.status import quota_backing
 
 

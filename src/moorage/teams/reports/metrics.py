@@ -6,7 +6,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from moorage.placement.cycle.cycle import Cycle
-from moorage.teams.decisions.figures import TeamFigures, figures, waiting_under_quota
+from moorage.placement.cycle.team_figures import TeamFigures, figures, waiting_under_quota
 from moorage.teams.decisions.status import quota_backing
 
 

@@ -22,6 +22,7 @@ _NAMED_BY_LABEL = {
     "mpijob": f"{KUBEFLOW}job-name",
     "raycluster": f"{RAY}cluster",
 }
+_USUAL_KINDS = {*_SHORT_NAMES.values(), *_NAMED_BY_LABEL, "job", "replicaset", "pytorchjob", "tfjob"}
 
 
 def find_pod(pods: Mapping[str, Pod], wanted: str, namespace: str) -> Pod:
@@ -53,6 +54,14 @@ def find_pod(pods: Mapping[str, Pod], wanted: str, namespace: str) -> Pod:
     if elsewhere:
         hint = f". Try {' or '.join(elsewhere)}."
     raise MoorageError(f"there is no pod {what}{hint}")
+
+
+def namespace_in(wanted: str) -> str:
+    """The namespace that `wanted` names, or "". A single word before the name is one unless it is a kind."""
+    *before, _ = wanted.split("/")
+    if not before or (len(before) == 1 and _kind(before[0]) in _USUAL_KINDS):
+        return ""
+    return before[0]
 
 
 def _kind(written: str) -> str:

@@ -1,9 +1,7 @@
 """What `moorage explain` shows, worked out by the code that the scheduler runs."""
 
 import math
-from datetime import datetime
-
-import msgspec
+from collections.abc import Sequence
 
 from moorage.api import hami
 from moorage.api.k8s.pods import PLACEMENT, Pod
@@ -13,18 +11,28 @@ from moorage.api.v1alpha1.routing import left_to_another_component
 from moorage.errors import InputError, quoted, some
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS
 from moorage.placement.devices.reader import ClaimNotReadyError
-from moorage.placement.engine.explain import RefusedGroup, explain_refusals
+from moorage.placement.engine.explain import explain_refusals_in_steps
+from moorage.placement.engine.plain_words import advice, asked_for
+from moorage.placement.model.pausable import Steps, finish
 from moorage.placement.model.placement import Placement
 from moorage.placement.model.reasons import Reason, Refusal
+from moorage.placement.model.requests import Request
 from moorage.placement.model.topology import kept_within
 from moorage.placement.reservations.owners import place_in_slots
 from moorage.placement.sources.pods import slot_name
 from moorage.runtime.component import Component
+from moorage.runtime.explanations import Explanation
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.pod_status import WaitReason
 from moorage.scheduling.decisions.binding import needs_lock
 from moorage.scheduling.decisions.intake import as_waiting, is_ours
-from moorage.scheduling.reports.forecast import Forecast, forecast, queue_waiting_pods, why_not_preempting
+from moorage.scheduling.reports.forecast import (
+    Forecast,
+    forecast,
+    leaders_forecast,
+    queue_waiting_pods,
+    why_not_preempting,
+)
 from moorage.scheduling.settings import SchedulingSettings
 
 _POLICIES = {
@@ -34,37 +42,30 @@ _POLICIES = {
 }
 
 
-class Explanation(msgspec.Struct):
-    pod: str
-    state: str
-    """Placed, Waiting, Invalid, Gated, Ended or NotOurs."""
-    summary: str
-    node: str = ""
-    notes: list[str] = []
-    refused: list[RefusedGroup] = []
-    position: int | None = None
-    """Its place in the queue, from 1."""
-    start: datetime | None = None
-    """When there is sure to be room, where deadlines and bookings say."""
+def explain_on_snapshot(runtime: Runtime, components: Sequence[Component], pod: Pod) -> Explanation:
+    """The snapshot is used up."""
+    return finish(_explain(runtime, components, pod, on_snapshot=True))
 
 
-def explain_pod(runtime: Runtime, components: list[Component], pod: Pod) -> Explanation:
-    """`runtime` must be a snapshot, and is used up."""
-    explanation = _placed(runtime, pod) if pod.spec.node_name else _unplaced(runtime, pod)
+def explain_on_leader(runtime: Runtime, pod: Pod) -> Steps[Explanation]:
+    return _explain(runtime, runtime.components, pod, on_snapshot=False)
+
+
+def _explain(
+    runtime: Runtime, components: Sequence[Component], pod: Pod, *, on_snapshot: bool
+) -> Steps[Explanation]:
+    explanation = _placed(runtime, pod) if pod.spec.node_name else (yield from _unplaced(runtime, pod))
     settings = runtime.settings.section("scheduling", SchedulingSettings)
     is_queued = explanation.state == "Waiting" and is_ours(pod, settings)
-    if is_queued:
+    if is_queued and on_snapshot:
         queue_waiting_pods(runtime)
     notes = [note for component in components for note in component.explain(pod)]
     if is_queued:
-        unhelpful = why_not_preempting(runtime, settings, pod)
-        ahead = forecast(runtime, pod)
+        unhelpful = yield from why_not_preempting(runtime, settings, pod)
+        ahead = forecast(runtime, pod) if on_snapshot else (yield from leaders_forecast(runtime, pod))
         _add_forecast(explanation, runtime.gang_of(pod), ahead, runtime.ledger.now)
-        if (
-            unhelpful
-            and ahead.refusal
-            and (not ahead.refusal.note or ahead.refusal.reason is Reason.GANG_NO_ROOM)
-        ):
+        refusal = ahead.refusal
+        if unhelpful and refusal and (not refusal.note or refusal.reason is Reason.GANG_NO_ROOM):
             explanation.notes.append(unhelpful)
     explanation.notes += notes
     for obstacle in (obstacle for group in explanation.refused for obstacle in group.obstacles):
@@ -142,7 +143,7 @@ def _placed(runtime: Runtime, pod: Pod) -> Explanation:
     return Explanation(pod.key, "Placed", f"It is on {node}.", node, notes)
 
 
-def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
+def _unplaced(runtime: Runtime, pod: Pod) -> Steps[Explanation]:
     settings, spec = runtime.settings.section("scheduling", SchedulingSettings), pod.spec
     if pod.terminating or pod.ended:
         return Explanation(pod.key, "Ended", "It ended, or is being deleted, without having been placed.")
@@ -163,6 +164,12 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
     except InputError as error:
         return Explanation(pod.key, "Invalid", str(error))
     request = kept_within(request, runtime.cycle.gangs.within(runtime.gang_of(pod), pod.metadata.uid))
+    explanation = yield from _queued(runtime, pod, request)
+    explanation.asked = asked_for(request)
+    return explanation
+
+
+def _queued(runtime: Runtime, pod: Pod, request: Request) -> Steps[Explanation]:
     if candidate := place_in_slots(runtime.engine, runtime.ledger, request):
         slot = slot_name(candidate.placement.parent or "")
         where = f"its team's slot {slot} on {candidate.placement.host.name}"
@@ -173,12 +180,22 @@ def _unplaced(runtime: Runtime, pod: Pod) -> Explanation:
             return Explanation(pod.key, "Waiting", summary)
         why = _why_still_pending(runtime, pod, candidate.placement)
         return Explanation(pod.key, "Waiting", f"It fits now, in {where}.", notes=[why])
+    refused = yield from explain_refusals_in_steps(runtime.engine, runtime.ledger, request)
     outcome = runtime.engine.place(runtime.ledger, request)
-    refused = explain_refusals(runtime.engine, runtime.ledger, request)
     if isinstance(outcome, Refusal):
-        return Explanation(pod.key, "Waiting", f"{outcome}.", refused=refused)
+        to_change = _unknown_card_ids(runtime, request) or advice(runtime.ledger, request, outcome)
+        notes = [to_change] if to_change else []
+        return Explanation(pod.key, "Waiting", f"{outcome}.", notes=notes, refused=refused)
     summary, why = f"It fits now, on {outcome.host.name}.", _why_still_pending(runtime, pod, outcome)
     return Explanation(pod.key, "Waiting", summary, notes=[why], refused=refused)
+
+
+def _unknown_card_ids(runtime: Runtime, request: Request) -> str:
+    if not request.rules.use_ids:
+        return ""
+    known = {card.id for host_state in runtime.ledger.host_states() for card in host_state.host.cards}
+    unknown = [quoted(one) for one in request.rules.use_ids if one not in known]
+    return f"No node has a GPU with the id {some(unknown)}: correct {hami.USE_CARDS}." if unknown else ""
 
 
 def _why_still_pending(runtime: Runtime, pod: Pod, placement: Placement) -> str:
@@ -186,9 +203,9 @@ def _why_still_pending(runtime: Runtime, pod: Pod, placement: Placement) -> str:
     if condition and condition.reason not in ("", WaitReason.UNSCHEDULABLE):
         return f"The scheduler last said {condition.reason}: {condition.message}"
     node = runtime.nodes.get(placement.host.name)
-    if node and needs_lock(placement) and (lock := node.metadata.annotations.get(hami.LOCK)):
+    if node and needs_lock(placement) and hami.LOCK in node.metadata.annotations:
         return (
-            f"Pods there wait for HAMi's plugin to release {hami.LOCK}: {quoted(lock, 350)}. "
+            f"Pods there wait for HAMi's plugin to release the node's annotation {hami.LOCK}. "
             "If that does not change, check the plugin on that node."
         )
     return "If it stays Pending, check that the controller is running."
