@@ -10,7 +10,7 @@ from moorage.ledger.claims import Claim, HostBlock, Owner, Preemptibility, Windo
 from moorage.ledger.hosts import Card, Handover, Host
 from moorage.ledger.ledger import Ledger
 from moorage.placement.model.pausable import finish
-from moorage.runtime.card_statistics import CardStatistics, total
+from moorage.runtime.card_statistics import CardCount, CardStatistics, count_cards, total
 from moorage.runtime.holders import holders
 
 NOW = 1000
@@ -174,7 +174,9 @@ def test_the_six_states_add_up_to_the_cards_and_the_cached_sums_equal_a_fresh_co
         splits = [split for host_state in ledger.host_states() for split in card_states(host_state, now)]
         assert all(min(split) >= 0 and sum(split) == 100 for split in splits)
         assert len(splits) == sum(len(host_state.host.cards) for host_state in ledger.host_states())
-        assert total([split for _, split in card_statistics.models()]) == total(splits)
+        assert card_statistics.fleet().split == total(map(CardCount, splits)).split
+        fresh = [count for host_state in ledger.host_states() for count in count_cards(host_state, now)]
+        assert card_statistics.fleet() == total(fresh)
         assert card_statistics.overbooked == sum(
             overbooked_cards(host_state, now) for host_state in ledger.host_states()
         )
@@ -190,4 +192,4 @@ def test_only_the_hosts_that_changed_are_counted_again():
     ledger.put(claim("p", 500, host="b"))
 
     assert len(list(card_statistics.refresh())) == 1
-    assert card_statistics.models() == [("A10", StateSplit(used=50, free=250))]
+    assert card_statistics.models() == [("A10", CardCount(StateSplit(used=50, free=250), whole_free=2))]

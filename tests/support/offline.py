@@ -12,6 +12,9 @@ from moorage.dashboard.routes import PATH, dashboard_routes
 from moorage.dashboard.view import Viewer
 from moorage.http.server import application, listening
 from moorage.kube.authentication import AccessError
+from moorage.ledger.amounts import Amounts, Share
+from moorage.ledger.claims import Claim, Owner, Preemptibility
+from moorage.placement.reservations.offers import SlotTerms
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.settings import Settings
 
@@ -58,6 +61,23 @@ class Offline:
 def holding(node, card, mib, cores=0):
     """A pod's allocation of one card."""
     return f"GPU-{node}-{card},NVIDIA,{mib},{cores}:;"
+
+
+def slot(name, node, cards, team, *, lent=False, mib=16000):
+    """The ledger's claim for whole cards that the commitment `name` holds now."""
+    shares = {f"GPU-{node}-{card}": Share(mib, 100, 1) for card in cards}
+    return Claim(
+        f"{name}-{node}",
+        Owner("Reservation", "", f"{name}-{node}"),
+        node,
+        Amounts({}, shares),
+        running=False,
+        preemptibility=Preemptibility.MOVABLE,
+        lent=lent,
+        team=team,
+        slot_group=team,
+        terms=SlotTerms(name, team),
+    )
 
 
 def refused(manifest, message, reason="Unschedulable"):

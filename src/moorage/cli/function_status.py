@@ -25,13 +25,11 @@ def _renewed(lease: "Lease") -> bool:
 
 def _by_model(fleet: "FleetStatus") -> list[dict[str, Any]]:
     """In whole cards: one that has any holder is allocated."""
-    counts: dict[str, Counter[str]] = {}
-    for node, card in ((one, card) for one in fleet.nodes for card in one.cards):
-        count = counts.setdefault(card.model, Counter(capacity=0, allocated=0, available=0))
-        count["capacity"] += 1
-        count["allocated"] += bool(card.holders)
-        count["available"] += node.is_free(card)
-    return [{"gpu": model, **count} for model, count in sorted(counts.items())]
+    allocated = Counter(card.model for node in fleet.nodes for card in node.cards if card.holders)
+    return [
+        {"gpu": model, "capacity": count.cards, "allocated": allocated[model], "available": count.whole_free}
+        for model, count in fleet.summary.by_model.items()
+    ]
 
 
 async def _look(client: "Client") -> dict[str, Any]:

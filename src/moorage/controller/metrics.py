@@ -48,8 +48,8 @@ class FleetCollector(Collector):
         """
         runtime, card_statistics = self._runtime, self._runtime.card_statistics
         cards = GaugeMetricFamily("moorage_cards", "Shares count as fractions.", labels=["model", "state"])
-        for model, split in card_statistics.models():
-            for state, part in zip(CardState, split, strict=True):
+        for model, count in card_statistics.models():
+            for state, part in zip(CardState, count.split, strict=True):
                 cards.add_metric([model, state], part / WHOLE)
         yield cards
         yield GaugeMetricFamily(

@@ -121,5 +121,5 @@ def _has(tally: HostCards, query: Query) -> bool:
     if not tally.by_model:
         # Its cards cannot be read, and so are in no sum.
         return query.state is CardState.BROKEN and not query.model
-    splits = (split for model, split in tally.by_model.items() if query.model in ("", model))
+    splits = (count.split for model, count in tally.by_model.items() if query.model in ("", model))
     return any(query.state is None or getattr(split, query.state) for split in splits)

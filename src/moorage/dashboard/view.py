@@ -18,7 +18,6 @@ from moorage.dashboard.nodes import NodeList, NodeView
 from moorage.dashboard.pages import Page, Query, mentions, page
 from moorage.ledger.card_states import StateSplit
 from moorage.placement.model.pausable import Steps
-from moorage.runtime.card_statistics import total
 from moorage.runtime.dashboard_rows import (
     DashboardRow,
     FaultRow,
@@ -94,13 +93,13 @@ class Viewer:
         reasons, waiting = yield from self._waiting(query)
         boards = yield from self._boards(query)
         yield from card_statistics.refresh()
-        models, hosts = card_statistics.models(), len(card_statistics.hosts)
+        models, hosts = [(m, c.split) for m, c in card_statistics.models()], len(card_statistics.hosts)
         return View(
             now=runtime.ledger.now,
             jobs=[component.name for component in runtime.components],
             stale=sorted(kind.plural for kind, informer in runtime.informers.items() if informer.failing),
             hosts=hosts,
-            cards=total([split for _, split in models]),
+            cards=card_statistics.fleet().split,
             overbooked=card_statistics.overbooked,
             models=models,
             nodes=(yield from self._nodes.page(query)),

@@ -20,6 +20,8 @@ from moorage.ledger.host_state import HostState
 from moorage.ledger.hosts import Card
 
 WHOLE = 100
+LENDABLE = "lendable"
+"""No state of its own, but the part of *committed* in which a borrower could start."""
 
 
 class CardState(StrEnum):
@@ -72,6 +74,18 @@ def card_states(host_state: HostState, now: float) -> list[StateSplit]:
     return [
         _BROKEN if not card.healthy else _DRAINING if card.cordoned and not closed else split
         for card, split in zip(cards, splits, strict=True)
+    ]
+
+
+def lendable(host_state: HostState, splits: list[StateSplit], now: float) -> list[int]:
+    """For each of the host's `splits`, the percent that is set aside, idle and open to borrowers."""
+    if not any(split.committed for split in splits):
+        return [0] * len(splits)
+    # A hold that lends does not occupy its room.
+    occupied = map(percent, host_state.host.cards, host_state.card_use(host_state.occupied(now)))
+    return [
+        min(max(WHOLE - split.free - taken, 0), split.committed)
+        for split, taken in zip(splits, occupied, strict=True)
     ]
 
 

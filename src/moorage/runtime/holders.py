@@ -5,6 +5,13 @@ from collections.abc import Iterable
 from moorage.ledger.amounts import CARDS_WITHOUT_IDS, Amounts, Share
 from moorage.ledger.claims import Claim
 from moorage.ledger.host_state import HostState
+from moorage.ledger.teams import Teams
+
+
+def team_of(teams: Teams, claim: Claim) -> str:
+    """Empty for a claim that is no team's, such as a drain's."""
+    namespace = claim.owner.namespace
+    return claim.team or (teams.payer(namespace) if namespace else "")
 
 
 def holders(host_state: HostState, claims: Iterable[Claim]) -> list[list[tuple[Claim, Share]]]:

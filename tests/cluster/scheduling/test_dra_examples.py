@@ -41,7 +41,7 @@ async def test_every_example_runs_on_the_simulated_drivers(gated_cluster):
 
     assert {name: (await cluster.bound(name)).spec.node_name for name in NODES_OF_PODS} == NODES_OF_PODS
     _, status, _ = await cluster.moorage("status")
-    assert "Cards: 11, 2 free" in status
+    assert "Cards: 11, 3.37 free (2 whole)" in status
     await cluster.assert_audit_is_clean()
 
 

@@ -220,6 +220,7 @@ async def test_a_forbidden_call_is_one_line_and_exit_1(cluster, moorage, tmp_pat
     code, _, err = await asyncio.to_thread(moorage, "status", "--kubeconfig", kubeconfig)
     assert (code, err.count("\n")) == (1, 1)
     assert "cannot list resource" in err
+    assert "run `moorage queue`" in err
 
     controller = cluster.run(Controller(kubeconfig, tmp_path / "forbidden.log", []))
     await eventually(lambda: not controller.running)

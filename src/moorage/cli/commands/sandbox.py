@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli.commands.status import print_status
 from moorage.cli.options import Context, Kubeconfig, Overrides, run_until_stopped, with_cluster
 from moorage.cli.output import say, tell
+from moorage.cli.status_output import print_status
 
 Dir = Annotated[
     Path | None,

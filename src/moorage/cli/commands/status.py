@@ -1,10 +1,11 @@
 """`moorage status`. It reads the API server, and needs no controller."""
 
-from typing import TYPE_CHECKING
+from typing import Annotated
 
 import typer
 
 from moorage.cli.options import (
+    AllNamespaces,
     Config,
     Context,
     Format,
@@ -13,63 +14,66 @@ from moorage.cli.options import (
     Overrides,
     with_cluster,
 )
-from moorage.cli.output import print_result, print_table, say
+from moorage.cli.output import print_data
+from moorage.cli.status_output import print_status
+from moorage.errors import MoorageError
 
-if TYPE_CHECKING:
-    from moorage.controller.status import CardStatus, FleetStatus
+Nodes = Annotated[
+    list[str] | None,
+    typer.Option("--node", metavar="NAME", help="Only this node, or those like 'h100-*'; may be repeated."),
+]
+Model = Annotated[str, typer.Option("--model", help="Only cards of this model, such as H100.")]
+State = Annotated[
+    str,
+    typer.Option(
+        "--state", help="Only cards that are used, committed, lendable, lent, draining, broken or free."
+    ),
+]
+Team = Annotated[str, typer.Option("--team", help="Only the cards and pods of this Team and those below it.")]
+OneNamespace = Annotated[
+    str, typer.Option("--namespace", "-n", help="Only this namespace's cards and pods. Default: all.")
+]
 
 
 def status(
+    nodes: Nodes = None,
+    model: Model = "",
+    state: State = "",
+    team: Team = "",
+    namespace: OneNamespace = "",
+    all_namespaces: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TABLE,
     config: Config = None,
     overrides: Overrides = None,
 ) -> None:
-    """Show who holds each card, and which pods wait."""
+    """Show how the cards stand, who holds them, and which pods wait.
+
+    Long lists are cut short. `-o wide` lists every card and every waiting pod.
+    """
     from moorage.controller.components import snapshot
     from moorage.controller.status import fleet_status
+    from moorage.controller.status_filter import StatusFilter
+    from moorage.kube.errors import ForbiddenError
     from moorage.runtime.settings import Settings
 
     settings = Settings(config, overrides or ())
-    runtime, _ = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
-    print_result(output, fleet_status(runtime), print_status)
+    wanted = StatusFilter(nodes or (), model, state.lower(), team, "" if all_namespaces else namespace)
+    try:
+        runtime, _ = with_cluster(kubeconfig, context, lambda client: snapshot(client, settings))
+    except ForbiddenError as error:
+        queue = f"moorage queue -n {namespace}" if namespace else "moorage queue"
+        raise MoorageError(
+            f"status shows every team, and needs the right to read the whole cluster. "
+            f"For your own team's waiting work and quota, run `{queue}`. ({error})"
+        ) from None
 
-
-def print_status(fleet: "FleetStatus") -> None:
-    cards = [(node, card) for node in fleet.nodes for card in node.cards]
-    if cards:
-        print_table(
-            ("NODE", "CARD", "MODEL", "MEMORY MiB", "CORES", "HELD BY"),
-            (
-                (node.name, card.index, card.model, _memory(card), f"{card.used_cores}%", _holders(card))
-                for node, card in cards
-            ),
-        )
-        say()
-    idle = sum(node.is_free(card) for node, card in cards)
-    say(f"Nodes: {len(fleet.nodes)}. Cards: {len(cards)}, {idle} free. Pods waiting: {len(fleet.waiting)}.")
-    for node in fleet.nodes:
-        if node.problem:
-            say(f"Node {node.name} takes no new GPU pods: {node.problem}")
-    if fleet.waiting:
-        say()
-        print_table(("WAITING", "REASON", "MESSAGE"), ((p.name, p.reason, p.message) for p in fleet.waiting))
-
-
-def _memory(card: "CardStatus") -> str:
-    # A node with the stock plugin need not publish the size of its cards.
-    return f"{card.used_memory_mib}/{card.memory_mib}" if card.memory_mib > 1 else "?"
-
-
-def _holders(card: "CardStatus") -> str:
-    flags = [flag for flag, on in (("(unhealthy)", not card.healthy), ("(cordoned)", card.cordoned)) if on]
-    names = [
-        (holder.name if holder.kind == "Pod" else f"{holder.kind} {holder.name}")
-        + (f" ({holder.memory_mib})" if holder.memory_mib < card.memory_mib else "")
-        for holder in card.holders
-    ]
-    return ", ".join(flags + names) or "-"
+    fleet = fleet_status(runtime, wanted)
+    if output.is_data:
+        print_data(output, fleet)
+    else:
+        print_status(fleet, wide=output.is_wide, with_waiting=not (nodes or model or state))
 
 
 def register(app: typer.Typer) -> None:
