@@ -62,7 +62,7 @@ def test_a_result_is_printed_in_the_format_that_was_asked_for(capsys, output, pr
 
 def test_no_command_takes_all_but_json_for_a_table():
     """It would print a table for `-o yaml`. Use `print_result`, or `output.is_data` and `print_data`."""
-    print_yaml_by_default = {"convert.py", "manifests.py"}
+    print_yaml_by_default = {"convert.py", "manifests.py", "run.py"}
     folder = Path(cli.__file__).parent
 
     comparing = {

@@ -19,7 +19,7 @@ from moorage.cli import commands, garbage
 from moorage.cli.output import complain
 from moorage.errors import MoorageError
 
-_PANELS = ("Try it", "Look at the fleet", "Run the fleet", "Install and run")
+_PANELS = ("Try it", "Run your work", "Look at the fleet", "Run the fleet", "Install and run")
 _MODULES = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 _MODULE_OF = {
     "up": "sandbox",

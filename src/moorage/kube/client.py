@@ -17,7 +17,15 @@ from moorage.kube.errors import (
     ThrottledError,
     UndecodableError,
 )
-from moorage.kube.transport import JSON, ApiRequest, Params, Transport, http_transport
+from moorage.kube.transport import (
+    JSON,
+    ApiRequest,
+    HttpTransport,
+    Params,
+    Transport,
+    WebSocket,
+    http_transport,
+)
 
 T = TypeVar("T", bound=Object)
 S = TypeVar("S")
@@ -81,6 +89,11 @@ class Client:
     ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         """The lines of a watch or a log."""
         return self.transport.stream(ApiRequest("GET", path, params=params, seconds=seconds))
+
+    def websocket(self, path: str, params: Params, protocol: str) -> AbstractAsyncContextManager[WebSocket]:
+        """For commands only: a leader's writer could not hold what it carries to the lease."""
+        assert isinstance(self.transport, HttpTransport)
+        return self.transport.websocket(ApiRequest("GET", path, params=params), protocol)
 
     async def get(self, kind: Kind[T], name: str, namespace: str = "") -> T | None:
         try:

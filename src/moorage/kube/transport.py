@@ -16,12 +16,14 @@ from moorage.kube.credentials import Credentials, Target
 from moorage.kube.errors import StatusError, ThrottledError, UnreachableError, status_error
 
 Params = Mapping[str, str]
+WebSocket = aiohttp.ClientWebSocketResponse
 
 JSON = "application/json"
 
 _HEADERS = {"User-Agent": "moorage", "Accept": JSON}
 _IDLE_SECONDS = 15
 _TOKEN_CHECK_SECONDS = 30
+_PING_SECONDS = 30
 
 
 class ApiRequest(NamedTuple):
@@ -78,6 +80,27 @@ class HttpTransport:
     async def stream(self, request: ApiRequest) -> AsyncIterator[AsyncIterator[bytes]]:
         async with self._open(request) as response:
             yield _lines(response)
+
+    @asynccontextmanager
+    async def websocket(self, request: ApiRequest, protocol: str) -> AsyncIterator[WebSocket]:
+        credentials = await self._fresh_credentials()
+        try:
+            async with self._session.ws_connect(
+                credentials.server + request.path,
+                params=request.params,
+                protocols=[protocol],
+                headers=credentials.headers,
+                ssl=credentials.tls,
+                server_hostname=credentials.server_name,
+                proxy=credentials.proxy,
+                # A load balancer closes a connection that has been quiet for a minute.
+                heartbeat=_PING_SECONDS,
+            ) as socket:
+                yield socket
+        except aiohttp.WSServerHandshakeError as cause:
+            raise _error(request, cause.status, {}, b"the WebSocket was refused") from cause
+        except (aiohttp.ClientError, TimeoutError) as cause:
+            raise _unreachable(credentials, cause) from cause
 
     def close(self) -> None:
         self._pool.close()
