@@ -2,32 +2,72 @@ import subprocess
 import sys
 
 import pytest
-from typer.main import get_group
 
-from moorage.cli.main import app_for, build_app
-
-COMMANDS = sorted(get_group(build_app()).commands)
+from moorage.cli import index
+from moorage.cli.app import all_modules, load_commands
 
 
-def offered(app):
-    return set(get_group(app).commands)
+def modules_after(*arguments):
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import moorage.__main__"
+    return (
+        subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).split("\n")[-2].split()
+    )
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_is_found_in_the_app_that_is_built_for_it(command):
-    assert command in offered(app_for(command))
+def test_the_index_has_every_command_with_its_module():
+    registered = {
+        name: module
+        for module in all_modules()
+        for name, command in load_commands([module]).items()
+        if not command.hidden
+    }
+
+    assert registered == index.MODULE_OF, "give the command a row in src/moorage/cli/index.py"
 
 
-@pytest.mark.parametrize("word", ["", "--help", "stauts", "fleet", "run_stage"])
-def test_any_other_word_gets_every_command_for_help_and_hints(word):
-    assert offered(app_for(word)) == set(COMMANDS)
+def test_help_lists_every_command(moorage):
+    code, out, _ = moorage("--help")
+
+    assert out in moorage()[1:]
+    assert code == 0
+    assert [name for name in index.MODULE_OF if f"\n  {name} " not in out] == []
+
+
+def test_a_typing_mistake_gets_a_hint(moorage):
+    code, _, err = moorage("stauts")
+
+    assert (code, "Did you mean 'status'" in err) == (2, True)
+
+
+def test_help_imports_no_command_and_nothing_heavy():
+    heavy = ("moorage.cli.commands.", "typer", "rich", "asyncio", "msgspec", "importlib.metadata")
+
+    assert [name for name in modules_after("--help") if name.startswith(heavy)] == []
 
 
 def test_a_command_loads_no_other_command_s_module():
-    script = "import sys; from moorage.cli.main import app_for; app_for('audit'); print(*sys.modules)"
-
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    loaded = modules_after("audit", "--help")
 
     assert [name for name in loaded if name.startswith("moorage.cli.commands.")] == [
         "moorage.cli.commands.audit"
     ]
+    assert "rich" not in loaded
+
+
+@pytest.mark.slow
+def test_bash_completes_commands_flags_and_choices_and_is_silent_with_no_cluster(tmp_path):
+    (tmp_path / "moorage").write_text(f'#!/bin/sh\nexec {sys.executable} -m moorage "$@"\n')
+    (tmp_path / "moorage").chmod(0o755)
+    script = f"""
+    export PATH={tmp_path}:$PATH KUBECONFIG={tmp_path}/none
+    source <(moorage completion bash)
+    tab() {{
+        COMP_WORDS=(moorage "$@"); COMP_CWORD=$#
+        _moorage_completion moorage; echo "${{COMPREPLY[*]}}"
+    }}
+    tab te; tab function key cr; tab run --gpu-; tab audit -o y; tab run -n ''
+    """
+
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=True)
+
+    assert (done.stdout.splitlines(), done.stderr) == (["team", "create", "--gpu-memory", "yaml", ""], "")

@@ -1,6 +1,5 @@
 """Options that several commands share, and running a command against a cluster."""
 
-import asyncio
 import contextlib
 import signal
 import sys
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from moorage.cli import garbage
+from moorage.cli.completion import names_of
 from moorage.cli.output import Format as Format
 from moorage.cli.output import configure_logs
 from moorage.errors import InputError, quoted
@@ -26,7 +26,15 @@ Kubeconfig = Annotated[
     typer.Option("--kubeconfig", help="Default: $KUBECONFIG, then ~/.kube/config.", show_default=False),
 ]
 Context = Annotated[str | None, typer.Option("--context", help="Default: the kubeconfig's current context.")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Default: the context's namespace.")]
+Namespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace",
+        "-n",
+        help="Default: the context's namespace.",
+        autocompletion=names_of("namespaces", "v1"),
+    ),
+]
 AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="Look in every namespace.")]
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 Config = Annotated[Path | None, typer.Option("--config", help="A YAML file of settings.")]
@@ -77,6 +85,8 @@ def confirm(question: str, *, yes: bool) -> None:
 def with_cluster(
     kubeconfig: Path | None, context: str | None, action: Callable[["Client"], Awaitable[R]]
 ) -> R:
+    import asyncio
+
     from moorage.kube.client import connect
     from moorage.kube.credentials import Target
 
@@ -91,6 +101,8 @@ def with_cluster(
 
 def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
     """Run a long-lived process. Ctrl-C, SIGTERM or a closed terminal cancels it, once, and it cleans up."""
+    import asyncio
+
     import uvloop
 
     async def supervised() -> None:

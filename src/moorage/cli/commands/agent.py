@@ -61,4 +61,4 @@ def clean_nodes(
 
 def register(app: typer.Typer) -> None:
     for command in (agent, clean_nodes):
-        app.command(rich_help_panel="Install and run")(command)
+        app.command()(command)

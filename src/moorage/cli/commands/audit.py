@@ -37,4 +37,4 @@ def audit(kubeconfig: Kubeconfig = None, context: Context = None, output: Output
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look at the fleet")(audit)
+    app.command()(audit)

@@ -96,4 +96,4 @@ def restore(
 
 def register(app: typer.Typer) -> None:
     for command in (backup, restore):
-        app.command(rich_help_panel="Install and run")(command)
+        app.command()(command)

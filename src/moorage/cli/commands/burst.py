@@ -322,4 +322,4 @@ def register(app: typer.Typer) -> None:
     group.command("list")(claims)
     for command in (offers, orphans, pause, resume, check):
         group.command()(command)
-    app.add_typer(group, name="burst", rich_help_panel="Run the fleet")
+    app.add_typer(group, name="burst")

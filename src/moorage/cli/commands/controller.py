@@ -39,4 +39,4 @@ def controller(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(controller)
+    app.command()(controller)

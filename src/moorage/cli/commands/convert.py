@@ -33,4 +33,4 @@ def convert(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(convert)
+    app.command()(convert)

@@ -137,4 +137,4 @@ def _print_plan(proposal: "Proposal", goal: str) -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Run the fleet")(defrag)
+    app.command()(defrag)

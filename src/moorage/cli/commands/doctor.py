@@ -94,4 +94,4 @@ def _print_findings(findings: "list[Diagnosis]") -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(doctor)
+    app.command()(doctor)

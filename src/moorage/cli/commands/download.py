@@ -30,4 +30,4 @@ def download(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(download)
+    app.command()(download)

@@ -115,4 +115,4 @@ def undrain(
 
 def register(app: typer.Typer) -> None:
     for command in (drain, undrain):
-        app.command(rich_help_panel="Run the fleet")(command)
+        app.command()(command)

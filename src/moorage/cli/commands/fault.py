@@ -106,4 +106,4 @@ def clear(
 
 
 def register(app: typer.Typer) -> None:
-    app.add_typer(group, name="fault", rich_help_panel="Run the fleet")
+    app.add_typer(group, name="fault")

@@ -332,4 +332,4 @@ def register(app: typer.Typer) -> None:
     )
     group.command("undrain", help="Serve again after a drain.")(drain_or_undrain)
     group.add_typer(keys, name="key")
-    app.add_typer(group, name="function", rich_help_panel="Run the fleet")
+    app.add_typer(group, name="function")

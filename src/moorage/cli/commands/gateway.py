@@ -34,4 +34,4 @@ def gateway(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(gateway)
+    app.command()(gateway)

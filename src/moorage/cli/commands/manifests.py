@@ -42,4 +42,4 @@ def manifests(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Install and run")(manifests)
+    app.command()(manifests)

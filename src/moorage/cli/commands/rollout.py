@@ -424,4 +424,4 @@ def logs(
 
 
 def register(app: typer.Typer) -> None:
-    app.add_typer(group, name="rollout", rich_help_panel="Run the fleet")
+    app.add_typer(group, name="rollout")

@@ -217,4 +217,4 @@ def _write(data: bytes) -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Run your work")(run)
+    app.command()(run)

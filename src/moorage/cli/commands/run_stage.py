@@ -29,4 +29,4 @@ def run_stage(
 
 
 def register(app: typer.Typer) -> None:
-    app.command("run-stage", rich_help_panel="Install and run")(run_stage)
+    app.command("run-stage")(run_stage)

@@ -215,4 +215,4 @@ def _overviews(kubeconfig: Kubeconfig, context: Context) -> "list[Overview]":
 
 
 def register(app: typer.Typer) -> None:
-    app.add_typer(commands, name="team", rich_help_panel="Run the fleet")
+    app.add_typer(commands, name="team")

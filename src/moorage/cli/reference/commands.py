@@ -1,13 +1,11 @@
 """The page of commands. It reads Typer's objects, whose classes differ between its versions."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
-from typer.main import get_command
-
-from moorage.cli.main import build_app
+from moorage.cli.app import all_modules, load_commands
 from moorage.cli.reference.markdown import NOTICE, table, text
 
 _HEADERS = ("Argument or flag", "Default", "Meaning")
@@ -16,7 +14,7 @@ _SHARED_BY = 4
 
 
 def commands_page() -> str:
-    commands = dict(sorted(_leaves("moorage", get_command(build_app()))))
+    commands = dict(sorted(_leaves("moorage", load_commands(all_modules()))))
     shared = _shared(parameter for command in commands.values() for parameter in _parameters(command))
     lines = [
         NOTICE,
@@ -54,12 +52,14 @@ def _shared(parameters: Iterable[Any]) -> list[tuple[str, str, str]]:
     )
 
 
-def _leaves(name: str, command: Any) -> Iterator[tuple[str, Any]]:
-    if not hasattr(command, "commands"):
-        yield name, command
-    for word, child in getattr(command, "commands", {}).items():
-        if not child.hidden:
-            yield from _leaves(f"{name} {word}", child)
+def _leaves(prefix: str, commands: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for word, command in commands.items():
+        if command.hidden:
+            continue
+        if hasattr(command, "commands"):
+            yield from _leaves(f"{prefix} {word}", command.commands)
+        else:
+            yield f"{prefix} {word}", command
 
 
 def _parameters(command: Any) -> list[Any]:
