@@ -204,8 +204,7 @@ class Churn:
                     "splitFrom": booking["metadata"]["name"],
                     "gpus": spec["gpus"] | {"count": step},
                 }
-                # One that was deleted while a change to it was stored comes back with no annotations.
-                leaves = {LEAVES_AT: notes(booking).get(LEAVES_AT, str(instant(spec["end"])))}
+                leaves = {LEAVES_AT: notes(booking)[LEAVES_AT]}
                 await self._cluster.create(custom("Commitment", self._name("part"), part, annotations=leaves))
 
     async def use_booking(self, dice):

@@ -229,6 +229,8 @@ def _own_kinds():
         "odd", 1, gpus={"model": "A10", "memoryMiB": 10, "cpu": "1"}, start=1_700_000_000, end=2_100_000_000
     )
     yield custom("Reservation", "odd", **slot)
+    yield _in_namespace(custom("Booking", "odd", gpus={"count": 1}, start=_THEN, end=_LATER))
+    yield _in_namespace(custom("Query", "odd", topic="queue", arguments="{}"))
     yield custom(
         "CommitmentChange", "odd", requestID="odd", entries=[{"name": "changed", "slots": {"changed": slot}}]
     )

@@ -219,6 +219,16 @@ rules:
   {{- end }}
   {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
   - apiGroups: ["moorage.dev"]
+    resources: ["bookings"]
+    verbs: ["get", "list", "watch"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
+    resources: ["bookings/status"]
+    verbs: ["update"]
+  {{- end }}
+  {{- if and .Values.commitments.enabled (not .Values.install.shadow) }}
+  - apiGroups: ["moorage.dev"]
     resources: ["commitmentchanges"]
     verbs: ["create", "delete"]
   {{- end }}

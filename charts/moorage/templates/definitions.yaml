@@ -1124,6 +1124,10 @@ spec:
                   description: "Decides which hosts the slots may be on."
                   type: "string"
                   maxLength: 253
+                booking:
+                  description: "The NAMESPACE/NAME of the Booking that it goes with. It must fit the quota."
+                  type: "string"
+                  maxLength: 253
               required: []
               x-kubernetes-validations:
                 - rule: "!has(self.start) || !has(self.end) || self.end > self.start"
@@ -1304,6 +1308,10 @@ spec:
                       type: "string"
                     domainName:
                       description: "Decides which hosts the slots may be on."
+                      type: "string"
+                      maxLength: 253
+                    booking:
+                      description: "The NAMESPACE/NAME of the Booking that it goes with. It must fit the quota."
                       type: "string"
                       maxLength: 253
                   required: []
@@ -1957,6 +1965,10 @@ spec:
                             description: "Decides which hosts the slots may be on."
                             type: "string"
                             maxLength: 253
+                          booking:
+                            description: "The NAMESPACE/NAME of the Booking that it goes with. It must fit the quota."
+                            type: "string"
+                            maxLength: 253
                         required: []
                       write:
                         description: "Store that spec too, or with none delete the object."
@@ -2209,6 +2221,10 @@ spec:
                         items:
                           type: "string"
                           maxLength: 253
+                      uid:
+                        description: "Of the Commitment to change. It is not made again."
+                        type: "string"
+                        maxLength: 253
                     required: ["name"]
               required: ["requestID"]
               description: "Written by the controller, which deletes it once applied."
@@ -2629,6 +2645,218 @@ spec:
         - name: "Project"
           type: "string"
           jsonPath: ".spec.projectID"
+        - name: "Ready"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
+        - name: "Reason"
+          type: "string"
+          jsonPath: ".status.conditions[?(@.type==\"Ready\")].reason"
+        - name: "Age"
+          type: "date"
+          jsonPath: ".metadata.creationTimestamp"
+---
+apiVersion: "apiextensions.k8s.io/v1"
+kind: "CustomResourceDefinition"
+metadata:
+  name: "bookings.moorage.dev"
+  annotations:
+    helm.sh/resource-policy: "keep"
+spec:
+  group: "moorage.dev"
+  scope: "Namespaced"
+  names:
+    kind: "Booking"
+    plural: "bookings"
+    singular: "booking"
+    shortNames: []
+    categories: ["moorage"]
+  versions:
+    - name: "v1alpha1"
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: "GPUs that a team books out of its own quota, if its Team allows that. Deleting it gives them back."
+          type: "object"
+          properties:
+            metadata:
+              type: "object"
+            spec:
+              type: "object"
+              properties:
+                gpus:
+                  description: "What to book."
+                  type: "object"
+                  properties:
+                    count:
+                      description: "How many cards."
+                      type: "integer"
+                      minimum: 1
+                      maximum: 100000
+                    model:
+                      description: "Whole words of the card's name, such as H100."
+                      type: "string"
+                      maxLength: 128
+                    perNode:
+                      type: "integer"
+                      minimum: 1
+                      maximum: 64
+                      description: "Cards that stay together on a node."
+                  required: ["count"]
+                end:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  description: "No further from now than the Team's selfBooking.horizon."
+                  type: "string"
+                  format: "date-time"
+                start:
+                  pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                  description: "Default: now."
+                  type: "string"
+                  format: "date-time"
+                lend:
+                  description: "Let preemptible pods use idle cards."
+                  type: "boolean"
+                topology:
+                  type: "object"
+                  properties:
+                    required:
+                      description: "All on nodes with one value of this label."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                    preferred:
+                      description: "On as few values of this label as can be."
+                      type: "string"
+                      maxLength: 316
+                      pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  required: []
+              required: ["gpus", "end"]
+              x-kubernetes-validations:
+                - rule: "!has(self.start) || self.end > self.start"
+                  message: "end must be after start"
+                - rule: "!has(self.gpus.perNode) || self.gpus.count % self.gpus.perNode == 0"
+                  message: "gpus.count must be a multiple of gpus.perNode"
+              description: "What the team asks for."
+            status:
+              type: "object"
+              properties:
+                observedGeneration:
+                  description: "The last generation that was answered."
+                  type: "integer"
+                conditions:
+                  description: "Ready says whether it is booked."
+                  type: "array"
+                  items:
+                    type: "object"
+                    properties:
+                      type:
+                        type: "string"
+                      status:
+                        type: "string"
+                      reason:
+                        type: "string"
+                      message:
+                        type: "string"
+                      lastTransitionTime:
+                        type: "string"
+                      observedGeneration:
+                        type: "integer"
+                    required: ["type", "status"]
+                team:
+                  description: "The team of its namespace, whose pods use it."
+                  type: "string"
+                acceptedSpec:
+                  type: "object"
+                  properties:
+                    gpus:
+                      description: "What to book."
+                      type: "object"
+                      properties:
+                        count:
+                          description: "How many cards."
+                          type: "integer"
+                          minimum: 1
+                          maximum: 100000
+                        model:
+                          description: "Whole words of the card's name, such as H100."
+                          type: "string"
+                          maxLength: 128
+                        perNode:
+                          type: "integer"
+                          minimum: 1
+                          maximum: 64
+                          description: "Cards that stay together on a node."
+                      required: ["count"]
+                    end:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      description: "No further from now than the Team's selfBooking.horizon."
+                      type: "string"
+                      format: "date-time"
+                    start:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      description: "Default: now."
+                      type: "string"
+                      format: "date-time"
+                    lend:
+                      description: "Let preemptible pods use idle cards."
+                      type: "boolean"
+                    topology:
+                      type: "object"
+                      properties:
+                        required:
+                          description: "All on nodes with one value of this label."
+                          type: "string"
+                          maxLength: 316
+                          pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                        preferred:
+                          description: "On as few values of this label as can be."
+                          type: "string"
+                          maxLength: 316
+                          pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                      required: []
+                  required: ["gpus", "end"]
+                short:
+                  description: "Cards that are promised and not held."
+                  type: "integer"
+                usedGpus:
+                  description: "How many of its cards the team's pods use."
+                  type: "string"
+                alternatives:
+                  description: "What would have been accepted in place of a rejected spec."
+                  type: "object"
+                  properties:
+                    earliestStart:
+                      pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
+                      type: "string"
+                      format: "date-time"
+                    largestCount:
+                      type: "integer"
+                  required: []
+              required: []
+              description: "The answer."
+            apiVersion:
+              type: "string"
+            kind:
+              type: "string"
+          required: ["spec"]
+          x-kubernetes-validations:
+            - rule: "size(self.metadata.name) <= 63"
+              message: "the name may have 63 characters"
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: "GPUs"
+          type: "integer"
+          jsonPath: ".spec.gpus.count"
+        - name: "Model"
+          type: "string"
+          jsonPath: ".spec.gpus.model"
+        - name: "Start"
+          type: "string"
+          jsonPath: ".spec.start"
+        - name: "End"
+          type: "string"
+          jsonPath: ".spec.end"
         - name: "Ready"
           type: "string"
           jsonPath: ".status.conditions[?(@.type==\"Ready\")].status"
@@ -5612,6 +5840,16 @@ spec:
                 preemptWithinTeam:
                   type: "boolean"
                   description: "Whether its urgent work displaces its own lower work. Default: only with a quota."
+                selfBooking:
+                  type: "object"
+                  properties:
+                    horizon:
+                      description: "How far from now a Booking may end, such as 14d."
+                      type: "string"
+                      maxLength: 64
+                      pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                  required: ["horizon"]
+                  description: "Lets its namespaces book GPUs out of its quota, by Bookings."
               required: []
             status:
               type: "object"

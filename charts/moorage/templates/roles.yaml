@@ -10,7 +10,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: ["moorage.dev"]
-    resources: ["sandboxes", "sandboxsets", "functions", "functionversions", "tasks"]
+    resources: ["sandboxes", "sandboxsets", "bookings", "functions", "functionversions", "tasks"]
     verbs: ["get", "list", "watch"]
   - apiGroups: ["scheduling.x-k8s.io"]
     resources: ["podgroups"]
@@ -26,7 +26,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: ["moorage.dev"]
-    resources: ["sandboxes", "sandboxsets", "functions", "tasks", "queries"]
+    resources: ["sandboxes", "sandboxsets", "bookings", "functions", "tasks", "queries"]
     verbs: ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"]
   - apiGroups: ["scheduling.x-k8s.io"]
     resources: ["podgroups"]

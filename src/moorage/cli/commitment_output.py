@@ -5,10 +5,13 @@ from datetime import tzinfo
 
 from moorage import clock
 from moorage.api.v1alpha1.commitments import CommitmentSpec
-from moorage.cli.output import print_table, say
-from moorage.cli.timeline import Axis
+from moorage.cli.output import print_table, say, tell
+from moorage.cli.timeline import Axis, level
 from moorage.cli.times import show_time
 from moorage.commitments.commands.bookings import CommitmentView, SlotView
+from moorage.commitments.reports.availability import Availability, Step
+
+_MOST_STEPS = 200
 
 
 def amount(spec: CommitmentSpec) -> str:
@@ -96,3 +99,17 @@ def print_decisions(slots: Sequence[SlotView], zone: tzinfo | None) -> None:
             for step in decision.step_results:
                 scores = ", ".join(f"{host} {score:+.3f}" for host, score in step.scores.items())
                 say(f"  {step.step_name}: {scores or f'{step.hosts_left} hosts left'}")
+
+
+def print_availability(found: Availability, model: str, zone: tzinfo | None) -> None:
+    most = max(step.available for step in found.steps)
+
+    def row(step: Step) -> tuple[object, ...]:
+        times = (show_time(step.start, zone), show_time(step.end, zone, "open"))
+        return (*times, step.available, level(step.available, most))
+
+    print_table(("FROM", "TO", "AVAILABLE", ""), map(row, found.steps[:_MOST_STEPS]))
+    if len(found.steps) > _MOST_STEPS:
+        tell(f"{len(found.steps) - _MOST_STEPS} more steps follow. Use -o json, or a later --start.")
+    say()
+    say(f"{found.throughout} {model or 'GPU'} can be promised for all of that time.")

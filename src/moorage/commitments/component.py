@@ -1,7 +1,7 @@
 """The component that makes and keeps commitments."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from aiohttp import web
 from prometheus_client import Gauge
@@ -14,9 +14,12 @@ from moorage.api.k8s.resource_claims import RESOURCE_CLAIMS
 from moorage.api.meta import GROUP
 from moorage.api.operators.hypervisors import HYPERVISORS
 from moorage.api.v1alpha1 import commitments, flavors, pipelines, reservations
+from moorage.api.v1alpha1.bookings import BOOKING_DEFINITION, BOOKINGS
 from moorage.api.v1alpha1.teams import TEAMS
 from moorage.commitments.commands.convert import CONVERTERS
+from moorage.commitments.commands.topics import BookingTopics
 from moorage.commitments.controllers.batches import Batches
+from moorage.commitments.controllers.bookings import BookingController
 from moorage.commitments.controllers.commitments import CommitmentController
 from moorage.commitments.controllers.definitions import Definitions
 from moorage.commitments.controllers.flavor_discovery import FlavorDiscovery
@@ -38,7 +41,7 @@ from moorage.commitments.state import CommitmentsState
 from moorage.kube.authentication import REVIEWS, Access
 from moorage.kube.client import Client
 from moorage.kube.errors import NotFoundError
-from moorage.runtime.component import Component, Finding, Rule, reading
+from moorage.runtime.component import Component, Finding, Rule, Topic, reading
 from moorage.runtime.dashboard_rows import DashboardRow
 from moorage.runtime.runtime import Runtime
 
@@ -55,11 +58,15 @@ _DEFINITIONS = (
 class CommitmentsComponent(Component):
     name = "commitments"
     section = CommitmentSettings
-    kinds = _DEFINITIONS
+    kinds = (*_DEFINITIONS, BOOKING_DEFINITION)
+    for_viewers = (BOOKINGS,)
+    for_editors = (BOOKINGS,)
     converters = CONVERTERS
     reads = reading(*(definition.kind for definition in _DEFINITIONS), HYPERVISORS)
     writes = (
         Rule(GROUP, ("commitments", "reservations", "flavorgroups"), ("create", "update", "delete")),
+        *reading(BOOKINGS),
+        Rule(GROUP, (f"{BOOKINGS.plural}/status",), ("update",)),
         Rule(GROUP, ("commitmentchanges",), ("create", "delete")),
         Rule(GROUP, ("projectquotas",), ("create", "update")),
         Rule(GROUP, tuple(f"{definition.kind.plural}/status" for definition in _DEFINITIONS), ("update",)),
@@ -117,9 +124,14 @@ class CommitmentsComponent(Component):
         async with asyncio.TaskGroup() as group:
             for part in (promises, slots, HostController(*parts, look_at), self._definitions, self._nova):
                 group.create_task(part.run())
+            group.create_task(BookingController(self.runtime, self._store).run())
             group.create_task(self._discovery.run())
             group.create_task(self._sync.run())
             group.create_task(ScaleDownGuard(self.runtime, self.state.settings).work.run())
+
+    def topics(self) -> Mapping[str, Topic]:
+        topics = BookingTopics(self.runtime, self.state)
+        return {"availability": topics.availability, "booking": topics.dry_run}
 
     def dashboard_rows(self) -> Iterable[DashboardRow]:
         return booking_lanes(list(self.state.commitments.values()), clock.now())

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from moorage import clock
-from moorage.api.meta import ObjectMeta
+from moorage.api.k8s.pods import PODS, Pod
+from moorage.api.meta import Kind, ObjectMeta
 from moorage.api.v1alpha1.queries import LARGEST_ARGUMENTS, QUERIES, Query, QueryPhase, QuerySpec
 from moorage.backoff import Backoff
 from moorage.errors import InputError, MoorageError, quoted
@@ -53,9 +54,17 @@ async def ask(
         raise MoorageError(f"the answer cannot be read. Use the controller's version: {error}") from error
 
 
-async def may_read_the_fleet(client: Client) -> bool:
-    """Whether this user may list every namespace's pods. Any user may ask the API server that."""
-    review = {"spec": {"resourceAttributes": {"verb": "list", "resource": "pods"}}}
+async def pods_instead(client: Client, namespace: str, unanswered: NoAnswerError) -> list[Pod]:
+    """What is left to go by. Raises `unanswered` again for a user who may not list them either."""
+    try:
+        return await client.list(PODS, namespace)
+    except ForbiddenError:
+        raise unanswered from None
+
+
+async def may_read_the_fleet(client: Client, kind: Kind[Any] = PODS) -> bool:
+    """Whether this user may list a kind across the whole cluster. Any user may ask the API server that."""
+    review = {"spec": {"resourceAttributes": {"verb": "list", "group": kind.group, "resource": kind.plural}}}
     answer = await client.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
     return bool(msgspec.json.decode(answer)["status"]["allowed"])
 

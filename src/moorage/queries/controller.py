@@ -97,7 +97,7 @@ class QueryController:
             return QueryStatus(QueryPhase.INVALID, message=f"spec.arguments: {error}")
         except MoorageError as error:
             phase = QueryPhase.INVALID if isinstance(error, InputError) else QueryPhase.FAILED
-            return QueryStatus(phase, message=audience.conceal(str(error)))
+            return QueryStatus(phase, message=str(error))
         except TimeoutError:
             return QueryStatus(QueryPhase.FAILED, message=f"the answer took more than {_ANSWER_SECONDS} s")
         except Exception as error:

@@ -72,6 +72,10 @@ class CommitmentSpec(Wire):
     domain_id: Text = field(name="domainID", default="")
     state: CommitmentState = CommitmentState.CONFIRMED
     domain_name: Annotated[Text, Meta(description="Decides which hosts the slots may be on.")] = ""
+    booking: Annotated[
+        Text,
+        Meta(description="The NAMESPACE/NAME of the Booking that it goes with. It must fit the quota."),
+    ] = ""
 
     @property
     def owner(self) -> str:
@@ -145,6 +149,8 @@ class ChangeEntry(Wire):
     write: Annotated[bool, Meta(description="Store that spec too, or with none delete the object.")] = False
     slots: Annotated[dict[str, ReservationSpec], Meta(description="To write, by name.")] = {}
     released: Annotated[tuple[Text, ...], Meta(description="The slots to delete.")] = ()
+
+    uid: Annotated[Text, Meta(description="Of the Commitment to change. It is not made again.")] = ""
 
 
 class ChangeSpec(Wire):

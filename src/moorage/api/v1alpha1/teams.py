@@ -45,6 +45,10 @@ class TeamBudget(Wire):
     period: Period = Period.MONTH
 
 
+class SelfBooking(Wire):
+    horizon: Annotated[Duration, Meta(description="How far from now a Booking may end, such as 14d.")]
+
+
 class TeamSpec(Wire):
     namespaces: Annotated[
         tuple[NamespaceName, ...], Meta(max_length=1024, description="Their pods are this team's.")
@@ -65,6 +69,9 @@ class TeamSpec(Wire):
     preempt_within_team: Annotated[
         bool | None,
         Meta(description="Whether its urgent work displaces its own lower work. Default: only with a quota."),
+    ] = None
+    self_booking: Annotated[
+        SelfBooking | None, Meta(description="Lets its namespaces book GPUs out of its quota, by Bookings.")
     ] = None
 
 

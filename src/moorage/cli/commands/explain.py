@@ -63,8 +63,7 @@ async def _from_a_snapshot(
 
 
 async def _from_the_controller(client: "Client", wanted: str, namespace: str) -> "Explanation":
-    from moorage.api.k8s.pods import PODS
-    from moorage.kube.queries import NoAnswerError, ask
+    from moorage.kube.queries import NoAnswerError, ask, pods_instead
     from moorage.runtime.explanations import Explanation, from_the_pod_alone
     from moorage.scheduling.decisions.workloads import find_pod, namespace_in
 
@@ -73,7 +72,7 @@ async def _from_the_controller(client: "Client", wanted: str, namespace: str) ->
         arguments = {"pod": wanted, "namespace": namespace}
         return await ask(client, namespace, "explain", arguments, Explanation, seconds=_PATIENCE_SECONDS)
     except NoAnswerError as error:
-        pods = {pod.key: pod for pod in await client.list(PODS, namespace)}
+        pods = {pod.key: pod for pod in await pods_instead(client, namespace, error)}
         tell(f"warning: {error} This is what the pod itself says.")
         return from_the_pod_alone(find_pod(pods, wanted, namespace))
 
@@ -96,4 +95,4 @@ def _print_explanation(explanation: "Explanation") -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look at the fleet")(explain)
+    app.command(rich_help_panel="Run your work")(explain)

@@ -26,10 +26,9 @@ def queue(
     output: Output = Format.TABLE,
 ) -> None:
     """Show what waits in your namespace: its place, why, when it starts, and your team's quota."""
-    from moorage.api.k8s.pods import PODS
     from moorage.api.meta import SYSTEM_NAMESPACE
     from moorage.cli.times import zone_named
-    from moorage.kube.queries import NoAnswerError, ask
+    from moorage.kube.queries import NoAnswerError, ask, pods_instead
     from moorage.scheduling.reports.queue_view import QueueView, from_the_pods_alone
 
     zone = zone_named(tz)
@@ -40,7 +39,7 @@ def queue(
             where = scope or SYSTEM_NAMESPACE
             return await ask(client, where, "queue", {"limit": limit}, QueueView, seconds=_PATIENCE_SECONDS)
         except NoAnswerError as error:
-            pods = await client.list(PODS, scope, {"fieldSelector": "spec.nodeName="})
+            pods = await pods_instead(client, scope, error)
             tell(f"warning: {error} This is what the pods themselves say.")
             return from_the_pods_alone(pods, limit)
 
@@ -93,4 +92,4 @@ def _waited(since: datetime | None) -> str:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look at the fleet")(queue)
+    app.command(rich_help_panel="Run your work")(queue)

@@ -44,6 +44,10 @@ MinRuntime = Annotated[
         metavar="DURATION", help="How long its borrowers run before they can be reclaimed, or none."
     ),
 ]
+SelfBooking = Annotated[
+    str | None,
+    typer.Option(metavar="DURATION", help="Let it book out of its own quota, this far ahead; or none."),
+]
 PreemptWithinTeam = Annotated[
     bool | None,
     typer.Option(
@@ -56,7 +60,7 @@ PreemptWithinTeam = Annotated[
 @commands.command("list")
 def list_teams(output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
     """Show the tree of teams, what each holds, and what it is owed and allowed."""
-    teams = _overviews(kubeconfig, context)
+    teams = with_cluster(kubeconfig, context, _overviews)
     print_result(output, teams, print_teams)
 
 
@@ -65,7 +69,8 @@ def get(
     name: Name, output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None
 ) -> None:
     """Show one team, by model too."""
-    team = next((team for team in _overviews(kubeconfig, context) if team.name == name), None)
+    teams = with_cluster(kubeconfig, context, _overviews)
+    team = next((team for team in teams if team.name == name), None)
     if team is None:
         raise _missing(name)
     if output.is_data:
@@ -93,6 +98,7 @@ def create(
     budget: Budget = None,
     min_runtime: MinRuntime = None,
     preempt_within_team: PreemptWithinTeam = None,
+    self_booking: SelfBooking = None,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -103,7 +109,7 @@ def create(
     if namespaces and no_namespaces:
         raise InputError("give --namespace or --no-namespaces, not both")
     spec = edits.TeamFlags(
-        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team
+        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team, self_booking
     ).as_patch()
     spec["namespaces"] = [] if no_namespaces else edits.listed(namespaces or [name])
 
@@ -136,6 +142,7 @@ def set_team(
     budget: Budget = None,
     min_runtime: MinRuntime = None,
     preempt_within_team: PreemptWithinTeam = None,
+    self_booking: SelfBooking = None,
     dry_run: DryRun = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -145,7 +152,7 @@ def set_team(
     from moorage.teams.commands import edits
 
     spec = edits.TeamFlags(
-        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team
+        weight, limits, budget, parent, quotas, min_runtime, preempt_within_team, self_booking
     ).as_patch()
     lists = [edits.listed(texts) for texts in (namespaces, add_namespace, remove_namespace)]
     if not (spec or any(lists)):
@@ -203,13 +210,23 @@ async def _one_and_all(client: "Client", name: str) -> tuple[Team, list[Team]]:
     raise _missing(name)
 
 
-def _overviews(kubeconfig: Kubeconfig, context: Context) -> "list[Overview]":
+async def _overviews(client: "Client") -> "list[Overview]":
+    """A user with rights in one namespace gets that one's team."""
+    from moorage.kube.queries import ask, may_read_the_fleet
+    from moorage.teams.commands.overview import Overview
+
+    if await may_read_the_fleet(client, TEAMS):
+        return await _all_overviews(client)
+    return await ask(client, client.namespace, "team", {}, list[Overview])
+
+
+async def _all_overviews(client: "Client") -> "list[Overview]":
     from moorage.controller.components import snapshot
     from moorage.runtime.settings import Settings
     from moorage.scheduling.reports.forecast import queue_waiting_pods
     from moorage.teams.commands.overview import overviews
 
-    runtime, _ = with_cluster(kubeconfig, context, lambda client: snapshot(client, Settings()))
+    runtime, _ = await snapshot(client, Settings())
     queue_waiting_pods(runtime)
     return overviews(runtime)
 

@@ -27,7 +27,7 @@ from moorage.commitments.state import CommitmentsState
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.kube.client import Client
 from moorage.kube.errors import ConflictError, RefusedError
-from moorage.placement.model.pausable import finish
+from moorage.placement.model.pausable import Steps
 
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
@@ -120,6 +120,14 @@ async def fetch(client: Client, name: str) -> Commitment:
     raise MoorageError(f"there is no commitment {name}. See: moorage commit list")
 
 
+def invalid_field(error: RefusedError) -> InputError | None:
+    """If the API server has refused a field: just what it says of that."""
+    if error.code not in (400, 422):
+        return None
+    why = str(error).partition("is invalid: ")[2] or str(error)
+    return InputError(why.replace('Invalid value: "object": ', ""))
+
+
 async def _send(
     client: Client, name: str, spec: CommitmentSpec, stored: Commitment | None, *, dry: bool
 ) -> Commitment:
@@ -129,9 +137,8 @@ async def _send(
     try:
         reply = await client.call(method, path, body, params={"dryRun": "All"} if dry else None)
     except RefusedError as error:
-        if error.code in (400, 422):
-            why = str(error).partition("is invalid: ")[2] or str(error)
-            raise InputError(why.replace('Invalid value: "object": ', "")) from error
+        if invalid := invalid_field(error):
+            raise invalid from error
         if isinstance(error, ConflictError) and stored is None:
             raise InputError(f"NAME: there is a commitment {name} already") from error
         if isinstance(error, ConflictError) and (latest := await fetch(client, name)).spec == (
@@ -152,10 +159,10 @@ async def check(
     desired_specs(state, name, spec)
 
 
-def dry_run(state: CommitmentsState, name: str, spec: CommitmentSpec) -> CommitmentView:
+def dry_run(state: CommitmentsState, name: str, spec: CommitmentSpec) -> Steps[CommitmentView]:
     """What the controller would answer now."""
     try:
-        draft = finish(plan(state, desired_specs(state, name, spec))).draft
+        draft = (yield from plan(state, desired_specs(state, name, spec))).draft
     except RejectionError as error:
         instead = error.alternatives or Alternatives()
         refused = CommitmentView(name, spec, CommitmentReason.REJECTED, str(error), dry_run=True)

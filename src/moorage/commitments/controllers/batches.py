@@ -137,7 +137,7 @@ class Batches:
         with structlog.contextvars.bound_contextvars(request_id=request_id):
             for entry in entries:
                 if entry.write:
-                    await store.write(store.commitments, entry.name, entry.spec, request_id)
+                    await store.write(store.commitments, entry.name, entry.spec, request_id, uid=entry.uid)
             await each(slots, lambda name: store.write(store.reservations, name, slots[name], request_id))
             # The slots' own controller would get to this, but a moment after their commitment says Accepted.
             with contextlib.suppress(KubeError, TimeoutError):

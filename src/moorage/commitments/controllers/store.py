@@ -202,11 +202,23 @@ class Store:
                 raise
 
     async def write(
-        self, informer: Informer[T], name: str, spec: object, request_id: str, *, overwrite: bool = True
+        self,
+        informer: Informer[T],
+        name: str,
+        spec: object,
+        request_id: str,
+        *,
+        overwrite: bool = True,
+        uid: str = "",
     ) -> None:
-        """Give an object a spec, or with None delete it, and return once the cache shows that."""
+        """Give an object a spec, or with None delete it, and return once the cache shows that.
+
+        With `uid`, only that very object is written: if it has been deleted, it stays so.
+        """
         stored: Any = informer.get(name)
         while (stored.spec if stored else None) != spec:
+            if uid and not (stored and stored.metadata.uid == uid):
+                return
             try:
                 written = await self.persist(partial(self._send, informer, name, stored, spec, request_id))
             except (ConflictError, NotFoundError) as error:

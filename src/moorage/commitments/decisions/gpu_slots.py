@@ -14,7 +14,7 @@ from moorage.commitments.claims import holding, is_placed, node_claim
 from moorage.commitments.decisions.draft import Draft, RejectionError
 from moorage.commitments.state import CommitmentsState
 from moorage.errors import InputError, quoted
-from moorage.ledger.claims import Claim
+from moorage.ledger.claims import Claim, Window
 from moorage.ledger.host_state import HostState
 from moorage.ledger.ledger import StalePlanError
 from moorage.placement.model.pausable import Steps
@@ -48,6 +48,18 @@ def check_model(state: CommitmentsState, gpus: Gpus) -> None:
         models = sorted({card.model for host_state in host_states() for card in host_state.host.cards})
         known = f"The fleet has: {', '.join(models[:20])}." if models else "The fleet has no cards."
         raise InputError(f"spec.gpus.model: no card is a {quoted(gpus.model)}. {known}")
+
+
+def check_quota(draft: Draft, spec: CommitmentSpec) -> None:
+    """Raises RejectionError unless all of the team's slots fit its quota throughout the window."""
+    ledger = draft.state.ledger
+    planned = (draft.view.claim(slot_id(name)) for name in draft.changed)
+    slots = from_quota.slots_of(draft.view, spec.team, filter(None, planned))
+    if not from_quota.is_within_quota(ledger, spec.team, slots, Window(*spec.window)):
+        raise RejectionError(
+            f"with this, team {spec.team} would have booked more than its quota of "
+            f"{ledger.teams.tree.quota(spec.team)} for part of that time"
+        )
 
 
 def _sized(gpus: Gpus | None, count: int) -> Gpus | None:

@@ -23,7 +23,7 @@ from moorage.api.v1alpha1.commitments import (
 from moorage.api.v1alpha1.reservations import ReservationSpec
 from moorage.commitments.claims import is_placed
 from moorage.commitments.decisions.draft import Cutter, Draft, RejectionError
-from moorage.commitments.decisions.gpu_slots import GpuCutter, check_model
+from moorage.commitments.decisions.gpu_slots import GpuCutter, check_model, check_quota
 from moorage.commitments.decisions.vm_slots import VmCutter, amount_of, check_cores, group_of
 from moorage.commitments.state import CommitmentsState
 from moorage.errors import InputError, quoted
@@ -232,7 +232,11 @@ class _Part:
             return
         yield from cutter.fill(max(self._gap(cutter), 0))
         held = sum(cutter.size(slot) for slot in self._slots().values() if is_placed(slot))
-        if self.desired.firm and held < cutter.wanted and not self._only_shrinks(cutter, held):
+        if not self.desired.firm or self._only_shrinks(cutter, held):
+            return
+        if self.desired.spec and self.desired.spec.booking:
+            check_quota(self._draft, self.desired.spec)
+        if held < cutter.wanted:
             raise (yield from cutter.rejection(held, not self._before))
 
     def _only_shrinks(self, cutter: Cutter, held: int) -> bool:
@@ -254,7 +258,9 @@ class _Part:
             or desired.write
             or desired.spec != current_spec(self._draft.state, desired.name).spec
         ):
-            return ChangeEntry(desired.name, desired.spec, desired.write, written, released)
+            stored = self._draft.state.commitments.get(desired.name)
+            uid = stored.metadata.uid if stored and desired.write and desired.spec else ""
+            return ChangeEntry(desired.name, desired.spec, desired.write, written, released, uid)
         return None
 
 

@@ -26,6 +26,7 @@ class TeamFlags(NamedTuple):
     quotas: list[str] | None = None
     min_runtime: str | None = None
     preempt_within_team: bool | None = None
+    self_booking: str | None = None
 
     def as_patch(self) -> Patch:
         """A merge patch of the spec. Raises InputError."""
@@ -43,9 +44,13 @@ class TeamFlags(NamedTuple):
         if self.parent is not None:
             spec["parent"] = None if _is_none(self.parent) else self.parent
         if self.min_runtime is not None:
-            spec["minRuntime"] = None if _is_none(self.min_runtime) else _duration(self.min_runtime)
+            spec["minRuntime"] = (
+                None if _is_none(self.min_runtime) else _duration("--min-runtime", self.min_runtime)
+            )
         if self.preempt_within_team is not None:
             spec["preemptWithinTeam"] = self.preempt_within_team
+        if self.self_booking is not None:
+            spec["selfBooking"] = _self_booking(self.self_booking)
         return spec
 
 
@@ -133,11 +138,15 @@ def _budget(text: str) -> Patch | None:
     return None if amount is None else {"gpuHours": amount, "period": period or Period.MONTH}
 
 
-def _duration(text: str) -> str:
+def _self_booking(text: str) -> Patch | None:
+    return None if _is_none(text) else {"horizon": _duration("--self-booking", text)}
+
+
+def _duration(flag: str, text: str) -> str:
     try:
         durations.seconds(text)
     except InputError as error:
-        raise InputError(f"--min-runtime: {error}") from error
+        raise InputError(f"{flag}: {error}") from error
     return text
 
 
