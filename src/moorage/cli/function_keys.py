@@ -2,19 +2,36 @@
 
 import re
 import secrets
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from moorage import clock
-from moorage.cli.options import Context, Format, Kubeconfig, Namespace, Output, with_cluster
-from moorage.cli.output import print_data, print_table, say, tell
+from moorage.cli.completion import names_of
+from moorage.cli.options import (
+    AllNamespaces,
+    Context,
+    DryRun,
+    Format,
+    Kubeconfig,
+    Namespace,
+    Output,
+    Yes,
+    add_alias,
+    confirm_at_a_terminal,
+    kind_and_name,
+    with_cluster,
+)
+from moorage.cli.output import print_columns, print_data, print_result, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
+    from moorage.api.v1alpha1.functions import ApiKey
     from moorage.kube.client import Client
 
 keys = typer.Typer(no_args_is_help=True, help="API keys. Each opens the functions of its namespace's team.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=names_of("apikeys", namespaced=True))]
 
 
 def checked_name(name: str) -> str:
@@ -68,6 +85,7 @@ def create(
 @keys.command("list")
 def list_keys(
     namespace: Namespace = None,
+    all_namespaces: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TABLE,
@@ -76,45 +94,82 @@ def list_keys(
     from moorage.api.v1alpha1.functions import API_KEYS
 
     found = with_cluster(
-        kubeconfig, context, lambda client: client.list(API_KEYS, namespace or client.namespace)
+        kubeconfig,
+        context,
+        lambda client: client.list(API_KEYS, "" if all_namespaces else namespace or client.namespace),
     )
-    rows = [
-        (
-            k.metadata.name,
-            k.spec.scopes,
-            k.spec.functions or ("*",),
-            k.spec.expires_at,
-            k.spec.expires_at.timestamp() <= clock.now(),
-        )
-        for k in found
-    ]
-    if output.is_data:
-        print_data(
-            output,
-            [
-                dict(zip(("name", "scopes", "functions", "expiresAt", "expired"), row, strict=True))
-                for row in rows
-            ],
-        )
-    else:
-        print_table(
-            ("NAME", "SCOPES", "FUNCTIONS", "EXPIRES"),
-            ((n, ",".join(s), ",".join(f), f"{e} (expired)" if over else e) for n, s, f, e, over in rows),
-        )
+    rows = [_fields(key) for key in found]
+    print_result(
+        output, rows, lambda rows: _print_keys(rows, with_namespace=all_namespaces or output.is_wide)
+    )
 
 
 @keys.command()
-def revoke(
-    name: str, namespace: Namespace = None, kubeconfig: Kubeconfig = None, context: Context = None
+def get(
+    name: Name,
+    namespace: Namespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+    output: Output = Format.TABLE,
 ) -> None:
-    """Delete a key. Gateways refuse it as soon as their watch shows that."""
+    """Show what a key opens, and until when. The key itself is not stored."""
+    key = with_cluster(kubeconfig, context, lambda client: _find(client, namespace, name))
+    print_result(output, _fields(key), lambda row: _print_keys([row], with_namespace=output.is_wide))
+
+
+@keys.command()
+def delete(
+    name: Name,
+    namespace: Namespace = None,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Revoke a key. Gateways refuse it as soon as their watch shows that."""
     from moorage.api.v1alpha1.functions import API_KEYS
 
-    async def delete(client: "Client") -> None:
-        key = await client.get(API_KEYS, checked_name(name), namespace or client.namespace)
-        if key is None:
-            raise MoorageError(f"there is no key {name} in the namespace {namespace or client.namespace}")
-        await client.delete(API_KEYS, key)
-        say(f"{key.key} revoked")
+    key = with_cluster(kubeconfig, context, lambda client: _find(client, namespace, name))
+    if not dry_run:
+        confirm_at_a_terminal(f"Revoke {key.key}? Its callers are refused from then on.", yes=yes)
+        with_cluster(kubeconfig, context, lambda client: client.delete(API_KEYS, key))
+    say(f"{key.key} {'would be ' if dry_run else ''}revoked")
 
-    with_cluster(kubeconfig, context, delete)
+
+add_alias(keys, "revoke", delete)
+
+
+async def _find(client: "Client", namespace: str | None, text: str) -> "ApiKey":
+    from moorage.api.v1alpha1.functions import API_KEYS
+
+    _, name = kind_and_name(text, {"apikey": ("key",)})
+    key = await client.get(API_KEYS, checked_name(name), namespace or client.namespace)
+    if key is None:
+        raise MoorageError(f"there is no key {name} in the namespace {namespace or client.namespace}")
+    return key
+
+
+def _fields(key: "ApiKey") -> dict[str, Any]:
+    return {
+        "namespace": key.metadata.namespace,
+        "name": key.metadata.name,
+        "scopes": key.spec.scopes,
+        "functions": key.spec.functions or ("*",),
+        "expiresAt": key.spec.expires_at,
+        "expired": key.spec.expires_at.timestamp() <= clock.now(),
+    }
+
+
+def _print_keys(rows: list[dict[str, Any]], *, with_namespace: bool) -> None:
+    cells = (
+        (
+            row["namespace"],
+            row["name"],
+            ",".join(row["scopes"]),
+            ",".join(row["functions"]),
+            f"{row['expiresAt']} (expired)" if row["expired"] else row["expiresAt"],
+        )
+        for row in rows
+    )
+    headers = ("NAMESPACE", "NAME", "SCOPES", "FUNCTIONS", "EXPIRES")
+    print_columns(Format.TABLE, headers, cells, wide=[] if with_namespace else ["NAMESPACE"])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moorage.cli.completion import names_of
 from moorage.cli.options import DryRun, Format, Kubeconfig, Output, Yes, with_cluster
 from moorage.cli.output import plain, print_data, print_result, say, tell
 from moorage.errors import InputError, MoorageError, quoted
@@ -26,7 +27,9 @@ Home = Annotated[
 FunctionName = Annotated[
     str,
     typer.Argument(
-        metavar="FUNCTION", help="Its id, NAMESPACE/NAME, or its name in the context's namespace."
+        metavar="FUNCTION",
+        help="Its id, NAMESPACE/NAME, or its name in the context's namespace.",
+        autocompletion=names_of("functions", namespaced=True),
     ),
 ]
 VersionName = Annotated[

@@ -68,6 +68,17 @@ def kind_and_name(text: str, kinds: Mapping[str, Sequence[str]]) -> tuple[str | 
     return None, text
 
 
+def object_name(
+    kind: str, metavar: str = "NAME", *, also: Sequence[str] = (), about: str | None = None
+) -> Any:
+    """The argument that names one of Moorage's objects, as NAME or KIND/NAME, and that a shell completes."""
+
+    def bare(text: str | None) -> str | None:
+        return text and kind_and_name(text, {kind: also})[1]
+
+    return typer.Argument(metavar=metavar, help=about, callback=bare, autocompletion=names_of(f"{kind}s"))
+
+
 def add_alias(group: typer.Typer, name: str, command: Callable[..., None]) -> None:
     """Another spelling of a command. It works for good, and help and completion leave it out."""
     group.command(name, hidden=True)(command)
@@ -80,6 +91,12 @@ def confirm(question: str, *, yes: bool) -> None:
     if not sys.stdin.isatty():
         raise InputError(f"there is no terminal at which to ask: {question} Add --yes.")
     typer.confirm(question, abort=True, err=True)
+
+
+def confirm_at_a_terminal(question: str, *, yes: bool) -> None:
+    """For a command that was released without asking: a script that runs it must keep working."""
+    if sys.stdin.isatty():
+        confirm(question, yes=yes)
 
 
 def with_cluster(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moorage import clock
+from moorage.cli.burst_claims import PoolFilter, get, list_claims, pools_named
 from moorage.cli.options import (
     Config,
     Context,
@@ -17,6 +17,7 @@ from moorage.cli.options import (
     Overrides,
     Yes,
     confirm,
+    object_name,
     run_until_stopped,
     with_cluster,
 )
@@ -24,22 +25,10 @@ from moorage.cli.output import print_data, print_table, say, tell
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
-    from moorage.api.v1alpha1.pools import NodePool
     from moorage.burst.commands.check import Plan, Report
     from moorage.kube.client import Client
 
-PoolFilter = Annotated[str | None, typer.Option("--pool", help="Only this NodePool.")]
-Pool = Annotated[str | None, typer.Argument(metavar="[POOL]", help="Default: every NodePool.")]
-
-
-async def _pools(client: "Client", name: str | None) -> "list[NodePool]":
-    from moorage.api.v1alpha1.pools import NODE_POOLS
-
-    pools = await client.list(NODE_POOLS)
-    if name and all(pool.key != name for pool in pools):
-        known = f" Use one of: {', '.join(pool.key for pool in pools)}." if pools else ""
-        raise MoorageError(f"there is no NodePool {quoted(name)}.{known}")
-    return [pool for pool in pools if name in (None, pool.key)]
+Pool = Annotated[str | None, object_name("nodepool", "[POOL]", about="Default: every NodePool.")]
 
 
 def offers(
@@ -63,7 +52,7 @@ def offers(
             raise InputError(f"{catalog} holds no .csv file")
         found = [("", price.listed(file.stem)) for file in files for price in read_catalog(file)]
     else:
-        pools = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
+        pools = with_cluster(kubeconfig, context, lambda client: pools_named(client, pool))
         found = [(one.key, offer) for one in pools for offer in one.status.offers]
         for one in pools:
             for condition in one.status.conditions:
@@ -98,68 +87,6 @@ def offers(
     )
 
 
-def claims(
-    pool: PoolFilter = None,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: Output = Format.TABLE,
-) -> None:
-    """Show each pod's claim, with its price and its cost so far."""
-    from moorage.api.v1alpha1.node_claims import NODE_CLAIMS
-
-    rows = []
-    for claim in with_cluster(kubeconfig, context, lambda client: client.list(NODE_CLAIMS)):
-        spec, status = claim.spec, claim.status
-        offer = status.attempt.offer if status.attempt else spec
-        if pool in (None, spec.pool_ref):
-            rows.append(
-                {
-                    "pod": spec.pod_ref.key,
-                    "pool": spec.pool_ref,
-                    "phase": status.phase or "",
-                    "reason": status.reason,
-                }
-                | {
-                    "provider": offer.provider,
-                    "region": spec.region or offer.region,
-                    "accelerator": offer.accelerator,
-                }
-                | {"hourlyUSD": status.hourly_usd, "costUSD": round(status.cost_at(clock.now()), 4)}
-                | {"instanceID": status.instance_id, "claim": claim.key}
-                | {"fleetHasRoom": status.fleet_room_since is not None}
-            )
-    if pool and not rows:
-        # A mistyped name must not read as a pool that rents nothing.
-        with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
-    rows.sort(key=lambda row: str(row["pod"]))
-    if output.is_data:
-        print_data(output, rows)
-        return
-    print_table(
-        (
-            "POD",
-            "POOL",
-            "PHASE",
-            "REASON",
-            "PROVIDER",
-            "REGION",
-            "ACCELERATOR",
-            "USD/H",
-            "USD",
-            "INSTANCE",
-            "CLAIM",
-            "FLEET",
-        ),
-        ([_cell(value) for value in row.values()] for row in rows),
-    )
-
-
-def _cell(value: object) -> object:
-    if value is True:
-        return "has room"
-    return f"{value:.2f}" if isinstance(value, float) else value or "-"
-
-
 def orphans(
     pool: PoolFilter = None,
     kubeconfig: Kubeconfig = None,
@@ -167,7 +94,7 @@ def orphans(
     output: Output = Format.TABLE,
 ) -> None:
     """Show this installation's instances that no claim accounts for, as the controller last saw them."""
-    pools = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))
+    pools = with_cluster(kubeconfig, context, lambda client: pools_named(client, pool))
     found = {(o.provider, o.instance_id): o for one in pools for o in one.status.orphans}.values()
     if output.is_data:
         print_data(output, list(found))
@@ -191,7 +118,7 @@ def _switch(
     from moorage.api.v1alpha1.pools import NODE_POOLS
 
     async def switch(client: "Client") -> None:
-        pools = [pool for pool in await _pools(client, name) if pool.spec.paused != paused]
+        pools = [pool for pool in await pools_named(client, name) if pool.spec.paused != paused]
         word, names = "paused" if paused else "resumed", {pool.key for pool in pools}
         if not pools:
             tell(f"There is nothing to be {word}.")
@@ -234,7 +161,7 @@ def resume(
 
 
 def check(
-    pool: Annotated[str, typer.Argument(metavar="POOL", help="The NodePool whose providers to use.")],
+    pool: Annotated[str, object_name("nodepool", "POOL", about="The NodePool whose providers to use.")],
     provider: Annotated[str | None, typer.Option(help="Default: the one with the cheapest instance.")] = None,
     gpu: Annotated[str, typer.Option(help="Rent this type of card. Default: whatever is cheapest.")] = "",
     image: Annotated[str, typer.Option(help="A public image with sh and coreutils.")] = "ubuntu:24.04",
@@ -256,7 +183,7 @@ def check(
     if job_seconds >= minutes * 60:
         raise InputError("--job-seconds must be less than --minutes")
     settings = Settings(config, overrides or ()).section("burst", BurstSettings)
-    spec = with_cluster(kubeconfig, context, lambda client: _pools(client, pool))[0].spec
+    spec = with_cluster(kubeconfig, context, lambda client: pools_named(client, pool))[0].spec
     names = [entry.name for entry in spec.providers]
     if provider and provider not in names:
         raise InputError(
@@ -319,7 +246,7 @@ def _show_report(report: "Report", output: Format) -> None:
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help="Look at the clouds, and stop or start renting.")
-    group.command("list")(claims)
-    for command in (offers, orphans, pause, resume, check):
+    group.command("list")(list_claims)
+    for command in (get, offers, orphans, pause, resume, check):
         group.command()(command)
     app.add_typer(group, name="burst")

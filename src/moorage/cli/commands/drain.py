@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moorage.cli.completion import names_of
 from moorage.cli.options import (
     Config,
     Context,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from moorage.kube.client import Client
     from moorage.maintenance.commands.drains import DrainPlan
 
-NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", autocompletion=names_of("nodes", "v1"))]
 Timeout = Annotated[str, typer.Option(help="How long to wait for it. It goes on after that.")]
 
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moorage.cli.completion import names_of
 from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, Yes, confirm, with_cluster
-from moorage.cli.output import print_data, print_table, say, tell
+from moorage.cli.output import print_columns, print_data, say, tell
 
 if TYPE_CHECKING:
     from moorage.api.v1alpha1.faults import Fault
@@ -14,7 +15,12 @@ if TYPE_CHECKING:
 group = typer.Typer(help="See failed cards and nodes, and put them back in use.", no_args_is_help=True)
 
 Names = Annotated[
-    list[str], typer.Argument(metavar="FAULT...", help="A node's name stands for its open faults.")
+    list[str],
+    typer.Argument(
+        metavar="FAULT...",
+        help="A node's name stands for its open faults.",
+        autocompletion=names_of("faults"),
+    ),
 ]
 
 _TIME = "%Y-%m-%d %H:%M:%S UTC"
@@ -34,15 +40,16 @@ def list_(
     if output.is_data:
         print_data(output, faults)
     elif faults:
-        print_table(("FAULT", "NODE", "CARD", "CAUSE", "PHASE", "MESSAGE"), map(_row, faults))
+        headers = ("FAULT", "NODE", "CARD", "CAUSE", "PHASE", "SOURCE", "ACTION", "MESSAGE")
+        print_columns(output, headers, map(_row, faults), wide=("SOURCE", "ACTION"))
     else:
         tell("There is no fault." if released else "No fault is open.")
 
 
 def _row(fault: "Fault") -> list[str]:
     signal = fault.spec.signal
-    cells = (fault.key, fault.spec.node, signal.card, signal.cause, fault.status.phase, fault.status.message)
-    return [cell or "-" for cell in cells]
+    cells = (fault.key, fault.spec.node, signal.card, signal.cause, fault.status.phase)
+    return [cell or "-" for cell in (*cells, fault.spec.source, signal.action, fault.status.message)]
 
 
 @group.command()

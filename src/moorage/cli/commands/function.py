@@ -1,12 +1,12 @@
 """`moorage function`."""
 
-import asyncio
 import re
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moorage.cli.function_deployment import deploy, print_version, set_bounds
 from moorage.cli.function_history import delete, rollback
 from moorage.cli.function_keys import checked_name, keys
 from moorage.cli.function_status import status
@@ -24,64 +24,38 @@ from moorage.cli.function_stops import (
     kill_all,
     undeploy,
 )
-from moorage.cli.options import Format, Kubeconfig, Namespace, Output, pairs, with_cluster
-from moorage.cli.output import print_data, print_table, say, tell
+from moorage.cli.options import AllNamespaces, Format, Kubeconfig, Namespace, Output, pairs, with_cluster
+from moorage.cli.output import print_columns, print_data, print_table, say, tell
 from moorage.errors import InputError, quoted
 
 if TYPE_CHECKING:
-    from moorage.api.v1alpha1.functions import FunctionVersion
     from moorage.functions.commands.listing import FunctionListing
     from moorage.functions.commands.lookup import Found
     from moorage.kube.client import Client
 
 _PHASES = ("ACTIVE", "DEPLOYING", "DRAINING", "FAILED", "IDLE", "INACTIVE")
+_WIDE = ("STATUS", "FUNCTION ID", "VERSION ID")
 _UUID = "[-0-9a-f]{36}"
 Pairs = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
 
 
-def _show(version: "FunctionVersion", output: Format) -> None:
-    meta, function_id = version.metadata, version.spec.function_id
-    if output.is_data:
-        print_data(
-            output,
-            {
-                "functionId": function_id,
-                "functionVersionId": version.id,
-                "name": meta.name,
-                "status": version.phase,
-            },
-        )
-    else:
-        say(f"{version.key} function={function_id} version={version.id} [{version.phase}]")
+def print_functions(rows: list["FunctionListing"], output: Format) -> None:
+    headers = ("NAMESPACE", "NAME", "VERSION", "PHASE", "INSTANCES", "TRAFFIC", *_WIDE)
+    print_columns(output, headers, map(_cells, rows), wide=_WIDE)
 
 
-def _table(rows: list["FunctionListing"]) -> None:
-    print_table(
-        (
-            "FUNCTION ID",
-            "VERSION ID",
-            "NAMESPACE",
-            "PHASE",
-            "INSTANCES",
-            "STATUS",
-            "NAME",
-            "VERSION",
-            "TRAFFIC",
-        ),
-        (
-            (
-                r.function_id or "-",
-                r.function_version_id or "-",
-                r.namespace,
-                r.phase,
-                r.instance_count,
-                r.status or r.request_status,
-                r.name or "-",
-                r.version_name or "-",
-                "-" if r.traffic_percent is None else f"{r.traffic_percent:g}%",
-            )
-            for r in rows
-        ),
+def _cells(row: "FunctionListing") -> tuple[object, ...]:
+    return (
+        row.namespace,
+        # Instances whose version is gone have no name, and can be killed only by their id.
+        row.name or row.function_id or "-",
+        row.version_name or "-",
+        "KILLED" if row.status == "KILLED" and row.phase == "INACTIVE" else row.phase,
+        row.instance_count,
+        "-" if row.traffic_percent is None else f"{row.traffic_percent:g}%",
+        row.status or row.request_status or "-",
+        row.function_id or "-",
+        row.function_version_id or "-",
     )
 
 
@@ -143,61 +117,12 @@ def create(
 
     async def run(client: "Client") -> None:
         made = await create_version(client, namespace or client.namespace, name, template)
-        _show(made, chosen_format(output, json))
+        print_version(made, chosen_format(output, json))
         if dropped := await left_behind(client, made):
             tell(f"warning: a version has only its own flags. The last one also set {', '.join(dropped)}.")
         tell(f"To run it: moorage function deploy {made.metadata.namespace}/{name} {made.metadata.name}")
 
     with_cluster(kubeconfig, context, run)
-
-
-def deploy(
-    function: FunctionName,
-    version: VersionName = "",
-    least: Annotated[int | None, typer.Option("--min", min=0, max=1000, help="Instances.")] = None,
-    most: Annotated[int | None, typer.Option("--max", min=1, max=1000, help="Instances.")] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, max=16384, help="Calls on each instance.")] = None,
-    idle_timeout: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Before it goes to zero.")
-    ] = None,
-    gpu: Annotated[str | None, typer.Option(help="The model of card.")] = None,
-    timeout: Timeout = "10m",
-    namespace: Home = "",
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    output: Output = Format.TABLE,
-    json: Json = False,
-) -> None:
-    """Deploy a version (default: the newest, and those with a weight), change its bounds, or lift a kill."""
-    from moorage.api.durations import seconds
-    from moorage.functions.commands import operations
-    from moorage.functions.mode import seen_draining
-
-    given = {"min": least, "max": most, "concurrency": concurrency, "idle_timeout": idle_timeout, "gpu": gpu}
-    changes, wait = {name: value for name, value in given.items() if value is not None}, seconds(timeout)
-
-    if idle_timeout is not None:
-        try:
-            seconds(idle_timeout)
-        except InputError as error:
-            raise InputError(f"--idle-timeout: {error}") from None
-
-    async def run(client: "Client") -> "list[FunctionVersion]":
-        deployed, notes = await operations.deploy(client, namespace, function, version, changes)
-        if draining := await seen_draining(client):
-            notes.append(
-                "Functions are drained: nothing starts or takes calls until moorage function undrain."
-            )
-        for note in notes:
-            tell(f"warning: {note}")
-        if draining or not wait:
-            return deployed
-        return await asyncio.gather(*(operations.wait_until_active(client, one, wait) for one in deployed))
-
-    *others, newest = with_cluster(kubeconfig, context, run)
-    for other in others:
-        tell(f"{other.key} has a weight in the Function's traffic, so it was deployed too.")
-    _show(newest, chosen_format(output, json))
 
 
 def invoke(
@@ -215,6 +140,8 @@ def invoke(
     context: Context = None,
 ) -> None:
     """Call a function and print its reply. With ids in place of names it needs no kubeconfig."""
+    import asyncio
+
     from moorage.api.durations import seconds
     from moorage.functions.commands import operations
 
@@ -239,16 +166,17 @@ def invoke(
 def list_functions(
     phase: Annotated[str, typer.Option(help=f"One of {', '.join(_PHASES)}.")] = "",
     namespace: Within = "",
+    all_namespaces: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
     output: Output = Format.TABLE,
     json: Json = False,
 ) -> None:
-    """List versions, with their instances."""
+    """List versions, with their instances. Their ids are in -o wide."""
     from moorage.functions.commands.lookup import everything
 
     async def look(client: "Client") -> list["FunctionListing"]:
-        return await _rows(client, await everything(client, namespace))
+        return await _rows(client, await everything(client, "" if all_namespaces else namespace))
 
     if phase and phase.upper() not in _PHASES:
         raise InputError(f"there is no phase {quoted(phase)}. Use one of: {', '.join(_PHASES)}.")
@@ -258,7 +186,7 @@ def list_functions(
     if output.is_data:
         print_data(output, found)
     else:
-        _table(found)
+        print_functions(found, output)
         say(f"Total: {len(found)}")
 
 
@@ -281,7 +209,7 @@ def get(
     if output.is_data:
         print_data(output, found)
         return
-    _table(found)
+    print_functions(found, output)
     if instances := [list(one.values()) for row in found for one in row.instances]:
         say()
         print_table(("INSTANCE", "TYPE", "STATUS", "REPORTED"), instances)
@@ -315,6 +243,7 @@ def register(app: typer.Typer) -> None:
     for name, command in (
         ("create", create),
         ("deploy", deploy),
+        ("set", set_bounds),
         ("undeploy", undeploy),
         ("rollback", rollback),
         ("delete", delete),

@@ -21,23 +21,32 @@ from moorage.cli.options import (
     Overrides,
     Yes,
     confirm,
+    confirm_at_a_terminal,
+    object_name,
     with_cluster,
 )
 from moorage.cli.output import print_data, print_result, print_table, say, tell
-from moorage.errors import InputError, MoorageError, quoted
+from moorage.cli.rollout_specs import (
+    MAY_REBOOT,
+    Name,
+    create,
+    delete,
+    find_rollout,
+    maintenance_state,
+    print_preview,
+    set_versions,
+    undo,
+)
+from moorage.errors import InputError, MoorageError, quoted, some
 
 if TYPE_CHECKING:
     from moorage.api.k8s.nodes import Node
-    from moorage.api.v1alpha1.rollouts import NodeRollout
     from moorage.kube.client import Client
     from moorage.maintenance.commands.preview import Preview
     from moorage.maintenance.commands.progress import Progress
-    from moorage.maintenance.state import MaintenanceState
-    from moorage.runtime.settings import Settings
 
 group = typer.Typer(help="Roll packages, config and reboots across nodes.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(metavar="ROLLOUT")]
 Nodes = Annotated[
     list[str] | None, typer.Option("--node", help="A name, or a regex for whole names. Default: all.")
 ]
@@ -48,25 +57,6 @@ class RerunStage(StrEnum):
     CONFIG = "config"
     INTERRUPT = "interrupt"
     POST_INTERRUPT = "post-interrupt"
-
-
-async def _rollout(client: "Client", name: str) -> "NodeRollout":
-    from moorage.api.v1alpha1.rollouts import ROLLOUTS
-
-    found = await client.list(ROLLOUTS)
-    rollout = next((rollout for rollout in found if rollout.key == name), None)
-    if rollout is None:
-        known = ", ".join(rollout.key for rollout in found[:10]) or "none"
-        raise MoorageError(f"there is no rollout {quoted(name)}. Rollouts: {known}.")
-    return rollout
-
-
-async def _state(client: "Client", settings: "Settings") -> "MaintenanceState":
-    from moorage.controller.components import snapshot
-    from moorage.maintenance.component import MaintenanceComponent
-
-    _, components = await snapshot(client, settings)
-    return next(component.state for component in components if isinstance(component, MaintenanceComponent))
 
 
 def _chosen(names: list[str], patterns: list[str] | None) -> list[str]:
@@ -82,9 +72,31 @@ def _chosen(names: list[str], patterns: list[str] | None) -> list[str]:
     return sorted(chosen)
 
 
+@group.command("list")
+def list_rollouts(
+    output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None
+) -> None:
+    """List the rollouts, and how far each has got."""
+    status(None, output=output, kubeconfig=kubeconfig, context=context)
+
+
+@group.command()
+def get(
+    name: Name, output: Output = Format.TABLE, kubeconfig: Kubeconfig = None, context: Context = None
+) -> None:
+    """Show a rollout, with each of its nodes."""
+    status(name, output=output, kubeconfig=kubeconfig, context=context)
+
+
+group.command()(create)
+group.command("set")(set_versions)
+group.command()(undo)
+group.command()(delete)
+
+
 @group.command()
 def plan(
-    name: Annotated[str | None, typer.Argument(metavar="[ROLLOUT]")] = None,
+    name: Annotated[str | None, object_name("noderollout", "[ROLLOUT]", also=["rollout"])] = None,
     file: Annotated[
         Path | None, typer.Option("--filename", "-f", help="A NodeRollout not yet applied.")
     ] = None,
@@ -104,48 +116,17 @@ def plan(
     documents, settings = list(read_documents(file)) if file else [], Settings(config, overrides or ())
 
     async def look(client: "Client") -> "Preview":
-        state = await _state(client, settings)
-        return preview(state, await _rollout(client, name) if name else written_rollout(state, documents))
+        state = await maintenance_state(client, settings)
+        return preview(state, await find_rollout(client, name) if name else written_rollout(state, documents))
 
-    print_result(output, with_cluster(kubeconfig, context, look), _print_preview)
-
-
-def _print_preview(preview: "Preview") -> None:
-    rows = [
-        (
-            b.compartment,
-            b.batch,
-            n.name,
-            ", ".join(n.work),
-            "yes" if n.drains else "no",
-            *(", ".join(names) or "-" for names in (n.evicts, n.protected, n.commitments)),
-        )
-        for b in preview.batches
-        for n in b.nodes
-    ]
-    if rows:
-        print_table(
-            (
-                "COMPARTMENT",
-                "BATCH",
-                "NODE",
-                "FIRST STAGES",
-                "DRAIN",
-                "EVICTS",
-                "WAITS FOR",
-                "MOVES SLOTS OF",
-            ),
-            rows,
-        )
-    say(f"Nodes to work on: {len(rows)}. Complete: {preview.complete}. Blocked: {len(preview.blocked)}.")
-    for line in (*(f"{node}: {why}" for node, why in preview.blocked.items()), *preview.notes):
-        say(line)
+    print_result(output, with_cluster(kubeconfig, context, look), print_preview)
 
 
 @group.command()
 def status(
     name: Annotated[
-        str | None, typer.Argument(metavar="[ROLLOUT]", help="With a name, each node is shown.")
+        str | None,
+        object_name("noderollout", "[ROLLOUT]", also=["rollout"], about="With a name, each node is shown."),
     ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Follow it; exit 0 once complete, 1 if it errs.")
@@ -154,12 +135,12 @@ def status(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Show how far rollouts have got."""
+    """Show how far rollouts have got, or with --watch wait for them."""
     from moorage.maintenance.commands.progress import follow, progress
 
     async def look(client: "Client") -> "list[Progress]":
         if name:
-            await _rollout(client, name)
+            await find_rollout(client, name)
         return await (follow(client, name, tell) if watch else progress(client, name))
 
     found = with_cluster(kubeconfig, context, look)
@@ -191,9 +172,11 @@ def _switch(verb: str, annotation: str, about: str, *, on: bool) -> None:
 
         async def act(client: "Client") -> None:
             rollout, notes = (
-                await _rollout(client, name),
+                await find_rollout(client, name),
                 {f"moorage.dev/{annotation}": "true" if on else None},
             )
+            if not (dry_run or on):
+                confirm_at_a_terminal(MAY_REBOOT, yes=yes)
             if not dry_run:
                 await client.patch(ROLLOUTS, rollout, {"metadata": {"annotations": notes}})
 
@@ -228,7 +211,10 @@ def _ignoring(verb: str, about: str, *, on: bool) -> None:
         async def act(client: "Client") -> None:
             nodes = {node.key: node for node in await client.list(NODES)}
             labels: Mapping[str, str | None] = {IGNORE: "true"} if on else dict.fromkeys(IGNORE_LABELS)
-            for name in _chosen(list(nodes), patterns):
+            chosen = _chosen(list(nodes), patterns)
+            if not (dry_run or on):
+                confirm_at_a_terminal(f"Rollouts may then drain and reboot {some(chosen)}. Go on?", yes=yes)
+            for name in chosen:
                 if not dry_run:
                     await client.patch(NODES, nodes[name], {"metadata": {"labels": labels}})
                 say(f"Node {name} {'would be' if dry_run else 'is'} {verb}d.")
@@ -287,7 +273,7 @@ def reset(
         raise InputError("--batches-only cannot be combined with --node or --skip-batch-reset")
 
     async def act(client: "Client") -> None:
-        rollout = await _rollout(client, name)
+        rollout = await find_rollout(client, name)
         if not batches_only:
             await _edit_nodes(client, name, node, lambda n: edits.reset(n, name), dry_run=dry_run, yes=yes)
         elif not dry_run:
@@ -323,7 +309,7 @@ def rerun(
         raise InputError("--stage needs a package")
 
     async def act(client: "Client") -> None:
-        packages = (await _rollout(client, name)).spec.packages
+        packages = (await find_rollout(client, name)).spec.packages
         if package and package not in packages:
             raise InputError(
                 f"rollout {name} has no package {quoted(package)}. It has: {', '.join(packages)}."
@@ -334,46 +320,6 @@ def rerun(
         await _edit_nodes(
             client, name, node, lambda n: edits.rerun(n, name, package, start), dry_run=dry_run, yes=yes
         )
-
-    with_cluster(kubeconfig, context, act)
-
-
-@group.command()
-def undo(
-    name: Name,
-    dry_run: DryRun = False,
-    yes: Yes = False,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-    config: Config = None,
-    overrides: Overrides = None,
-) -> None:
-    """Go back to the packages with which it was last complete, on the nodes that have changed since."""
-    from moorage.api.v1alpha1.rollouts import ROLLOUTS
-    from moorage.maintenance.commands.preview import preview
-    from moorage.maintenance.commands.undo import undone
-    from moorage.runtime.settings import Settings
-
-    settings = Settings(config, overrides or ())
-
-    async def act(client: "Client") -> None:
-        stored = await _rollout(client, name)
-        earlier = await undone(client, stored)
-        listed = ", ".join(
-            f"{package} uninstalled" if spec.uninstall.apply else f"{package}:{spec.version}"
-            for package, spec in earlier.spec.packages.items()
-        )
-        say(f"Back to: {listed or 'no packages'}")
-        _print_preview(preview(await _state(client, settings), earlier))
-        if dry_run:
-            return
-        confirm("They may be drained and rebooted. Go on?", yes=yes)
-        # Its status may have moved on meanwhile, which is no reason to give up.
-        latest = await _rollout(client, name)
-        if latest.metadata.generation != stored.metadata.generation:
-            raise MoorageError(f"rollout {name} was edited meanwhile. Nothing was changed.")
-        await client.replace(ROLLOUTS, await undone(client, latest))
-        say(f"Follow it with: moorage rollout status {name} --watch")
 
     with_cluster(kubeconfig, context, act)
 
@@ -395,7 +341,7 @@ def logs(
     from moorage.maintenance.commands.logs import NoLogError, latest_pods, pod_lines
 
     async def show(client: "Client") -> None:
-        await _rollout(client, name)
+        await find_rollout(client, name)
         pods = await latest_pods(client, name, package, stage)
         if not pods:
             raise MoorageError(

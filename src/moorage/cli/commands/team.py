@@ -6,7 +6,17 @@ import msgspec
 import typer
 
 from moorage.api.v1alpha1.teams import TEAMS, Team
-from moorage.cli.options import Context, DryRun, Format, Kubeconfig, Output, with_cluster
+from moorage.cli.options import (
+    Context,
+    DryRun,
+    Format,
+    Kubeconfig,
+    Output,
+    Yes,
+    confirm_at_a_terminal,
+    object_name,
+    with_cluster,
+)
 from moorage.cli.output import print_data, print_result, print_table, say
 from moorage.cli.team_output import print_teams
 from moorage.errors import InputError, MoorageError, quoted, some
@@ -19,7 +29,7 @@ commands = typer.Typer(
     help="Teams: their namespaces, quotas, weights, limits and budgets.", no_args_is_help=True
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, object_name("team")]
 Namespaces = Annotated[
     list[str] | None, typer.Option("--namespace", "-n", help="One of its namespaces; may be repeated.")
 ]
@@ -179,18 +189,26 @@ def set_team(
 
 @commands.command()
 def delete(
-    name: Name, dry_run: DryRun = False, kubeconfig: Kubeconfig = None, context: Context = None
+    name: Name,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
 ) -> None:
     """Delete a team. Its pods run on, and each of its namespaces becomes a team of its own."""
     from moorage.teams.commands.edits import children_of
 
-    async def write(client: "Client") -> None:
-        _, teams = await _one_and_all(client, name)
+    async def check(client: "Client") -> Team:
+        team, teams = await _one_and_all(client, name)
         if children := children_of(name, teams):
             raise InputError(f"team {name} is the parent of {some(children)}. Change their --parent first.")
-        await client.call("DELETE", TEAMS.path("", name), params=_trial(dry_run))
+        return team
 
-    with_cluster(kubeconfig, context, write)
+    team = with_cluster(kubeconfig, context, check)
+    if not dry_run:
+        confirm_at_a_terminal(f"Delete team {name}, with its quota, limit and budget?", yes=yes)
+    options = {"preconditions": {"uid": team.metadata.uid}, "dryRun": ["All"] if dry_run else []}
+    with_cluster(kubeconfig, context, lambda client: client.call("DELETE", TEAMS.path("", name), options))
     say(f"Team {name} {'would be' if dry_run else 'is'} deleted.")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from moorage.api.meta import ObjectMeta
+from moorage.api.meta import GROUP, ObjectMeta
 from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, FunctionVersion, Task
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
@@ -111,6 +111,17 @@ async def traffic_percents(client: Client, found: Found) -> dict[str, float]:
     return percents
 
 
+async def _without_kind(client: Client, text: str) -> str:
+    """NAMESPACE/NAME came first, so a namespace that is called "function" wins over the kind."""
+    prefix, slash, name = text.partition("/")
+    if not slash or prefix not in ("function", f"function.{GROUP}"):
+        return text
+    with suppress(ForbiddenError):
+        if prefix == "function" and await client.list(VERSIONS, prefix):
+            return text
+    return name
+
+
 async def find(
     client: Client,
     namespace: str,
@@ -120,7 +131,8 @@ async def find(
     orphans: bool = False,
     reading: bool = False,
 ) -> Found:
-    """`function` is an id, a name or NAMESPACE/NAME. A bare name is one of the context's namespace."""
+    """`function` is an id, a name NAMESPACE/NAME or function/NAME. A name is in the context's namespace."""
+    function = await _without_kind(client, function)
     if "/" in function:
         written, _, function = function.partition("/")
         if not written or written.strip("abcdefghijklmnopqrstuvwxyz0123456789-"):

@@ -12,7 +12,7 @@ from moorage import clock
 from moorage.api.fields import seconds
 from moorage.api.k8s.nodes import NODES
 from moorage.api.k8s.pods import PODS
-from moorage.api.meta import ObjectMeta, owned_by, revision
+from moorage.api.meta import ObjectMeta, moment, owned_by, revision
 from moorage.api.v1alpha1.functions import (
     FUNCTIONS,
     VERSIONS,
@@ -113,9 +113,7 @@ async def deploy(
     deployed = [await edit(client, version, lambda fresh: _deployed(fresh, changes)) for version in chosen]
     notes, keys = [], {version.key for version in chosen}
     if changes and any(APPLIED in version.metadata.annotations for version in chosen):
-        notes.append(
-            f"The next edit of the Function {owner.key} restores its spec.scale. Set the bounds there."
-        )
+        notes.append(_bounds_are_restored(owner))
     if any(split.weights.values()) and newest.key not in {version.key for version in split.weighted}:
         notes.append(f"The Function's traffic gives {newest.metadata.name} no weight.")
     for other in every if not split.weights else ():
@@ -123,6 +121,35 @@ async def deploy(
             command = f"undeploy {owner.metadata.namespace}/{other.spec.name} {other.metadata.name}"
             notes.append(f"Another version shares the calls. To end it: moorage function {command}")
     return deployed, notes
+
+
+def _bounds_are_restored(owner: Function) -> str:
+    return f"The next edit of the Function {owner.key} restores its spec.scale. Set the bounds there."
+
+
+async def set_bounds(
+    client: Client, namespace: str, function: str, version: str, changes: Mapping[str, Any], *, dry_run: bool
+) -> tuple[list[FunctionVersion], list[str]]:
+    """Returns the deployed versions that were named, and what their author should know."""
+    named, _, owner = await survey(client, namespace, function, version)
+    deployed = [one for one in named if one.deployment and not one.deployment.ending]
+    if not deployed:
+        raise MoorageError(f"{quoted(function)} is not deployed. Give the bounds to: moorage function deploy")
+
+    def bounded(fresh: FunctionVersion) -> dict[str, Any]:
+        if not fresh.deployment:
+            raise MoorageError(f"{fresh.key} was stopped meanwhile, and stays so")
+        scales = tuple(msgspec.structs.replace(scale, **changes) for scale in fresh.deployment.scales)
+        return {
+            "deployment": msgspec.structs.replace(
+                fresh.deployment, scales=scales, updated_at=moment(clock.now())
+            )
+        }
+
+    if not dry_run:
+        deployed = [await edit(client, one, bounded) for one in deployed]
+    is_applied = any(APPLIED in one.metadata.annotations for one in deployed)
+    return deployed, [_bounds_are_restored(owner)] if is_applied else []
 
 
 def _deployed(version: FunctionVersion, changes: Mapping[str, Any]) -> dict[str, Any]:

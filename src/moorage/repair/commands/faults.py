@@ -1,5 +1,7 @@
 """Finding faults by their name or their node's, and clearing them."""
 
+import re
+
 from moorage.api.v1alpha1.faults import FAULTS, Fault, FaultPhase, FaultSource
 from moorage.errors import MoorageError, quoted
 from moorage.kube.client import Client
@@ -19,7 +21,7 @@ async def find_faults(client: Client, names: list[str]) -> list[Fault]:
     still_open = [fault for fault in faults if fault.is_open]
     found: dict[str, Fault] = {}
     for name in names:
-        named = [fault for fault in faults if fault.key == name.removeprefix("fault/")]
+        named = [fault for fault in faults if fault.key == re.sub(r"^faults?(\.moorage\.dev)?/", "", name)]
         named = named or [
             fault for fault in still_open if name and fault.spec.node == name.removeprefix("node/")
         ]
