@@ -20,12 +20,22 @@ def rows_by_heading(text):
 
 
 def commands_and_flags(root):
-    for command, cells in rows_by_heading(page(root, "commands.md")):
-        yield command
-        if cells:
-            yield from (
-                f"{command} {flag}" for flag in re.findall(r"(?<![\w-])--?[\w-]+", cells[0]) or cells[:1]
-            )
+    """Which flags the page describes as shared changes with every new command, so those are spelt out."""
+    text = page(root, "commands.md")
+    rows = [(heading, flags_in(cells)) for heading, cells in rows_by_heading(text)]
+    shared = {flags[0]: flags for heading, flags in rows if heading == "Shared flags" and flags}
+    for section in text.split("\n## "):
+        for listed in re.findall(r"^\[Shared flags\].*", section, re.MULTILINE):
+            rows += [(section.partition("\n")[0], shared[flag]) for flag in re.findall("`(.+?)`", listed)]
+    for command, flags in rows:
+        if command != "Shared flags":
+            yield command
+            yield from (f"{command} {flag}" for flag in flags)
+
+
+def flags_in(cells):
+    """Or else the name of the argument."""
+    return re.findall(r"(?<![\w-])--?[\w-]+", cells[0]) or cells[:1] if cells else []
 
 
 def fields_and_types(root):

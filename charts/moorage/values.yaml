@@ -150,6 +150,40 @@ functions:
   chartSources: []
   region: local
   enabled: true
+history:
+  enabled: false
+  saveSeconds: 2
+  bufferPods: 100000
+  controllers:
+  - system:kube-controller-manager
+  - system:serviceaccount:kube-system:*
+  - system:serviceaccount:moorage-system:*
+  - system:serviceaccount:jobset-system:*
+  - system:serviceaccount:lws-system:*
+  - system:serviceaccount:kubeflow:*
+  - system:serviceaccount:kubeflow-system:*
+  - system:serviceaccount:mpi-operator:*
+  - system:serviceaccount:ray-system:*
+  - system:serviceaccount:volcano-system:*
+  ownerGroups:
+  - jobset.x-k8s.io
+  - leaderworkerset.x-k8s.io
+  - kubeflow.org
+  - trainer.kubeflow.org
+  - ray.io
+  - batch.volcano.sh
+  ownerResources:
+  - jobsets
+  - leaderworkersets
+  - pytorchjobs
+  - tfjobs
+  - mpijobs
+  - trainjobs
+  - notebooks
+  - rayclusters
+  - rayjobs
+  - rayservices
+  - jobs
 maintenance:
   maxNodes: 0
   maxGpus: 0

@@ -5,13 +5,14 @@ import contextlib
 from moorage.errors import MoorageError
 from moorage.placement.engine.engine import warm_up
 from moorage.sandbox.binaries import ensure_binaries
-from tests.support import llama, nginx
+from tests.support import llama, nginx, postgres
 
 
 def prepare():
     warm_up()
     ensure_binaries()
     nginx.programs()
+    postgres.programs()
     llama.llama_server()
     for model in (llama.CHAT, llama.EMBEDDING):
         # The test that needs the model asks again, and decides whether a refusal skips or fails it.

@@ -715,6 +715,14 @@ spec:
                   name: "moorage-extender"
                   key: "token"
                   optional: true
+            {{- if and .Values.history.enabled }}
+            - name: "MOORAGE_HISTORY_URL"
+              valueFrom:
+                secretKeyRef:
+                  name: "moorage-history"
+                  key: "url"
+                  optional: true
+            {{- end }}
           {{- if and .Values.install.envFrom }}
           envFrom: {{ toJson .Values.install.envFrom }}
           {{- end }}

@@ -115,6 +115,74 @@ spec:
 {{- end }}
 {{- end }}
 {{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+{{- if and .Values.scheduling.policies .Values.history.enabled }}
+---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicy"
+metadata:
+  name: "moorage-users"
+spec:
+  failurePolicy: "Fail"
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: ["CREATE"]
+        resources: ["pods"]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: ["UPDATE"]
+        resources: ["pods"]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: ["UPDATE"]
+        resources: ["pods/status"]
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: ["apps"]
+        resources: ["deployments", "deployments/status", "replicasets", "replicasets/status", "statefulsets", "statefulsets/status", "daemonsets", "daemonsets/status"]
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: ["batch"]
+        resources: ["jobs", "jobs/status", "cronjobs", "cronjobs/status"]
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: {{ toJson .Values.history.ownerGroups }}
+        resources: {{ toJson .Values.history.ownerResources }}
+  matchConditions:
+    - name: "names-a-user"
+      expression: "object.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('') != '' || (oldObject == null ? '' : oldObject.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('')) != ''"
+  variables:
+    - name: "new"
+      expression: "object.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('')"
+    - name: "old"
+      expression: "(oldObject == null ? '' : oldObject.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue(''))"
+    - name: "renewed"
+      expression: "(oldObject != null && request.kind.group in ['apps', 'batch'] && (request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.containers != (request.kind.kind == 'CronJob' ? oldObject.spec.jobTemplate : oldObject).spec.template.spec.containers)"
+    - name: "controllers"
+      expression: "object.metadata.?ownerReferences.orValue([]).filter(o, o.?controller.orValue(false))"
+  validations:
+    - expression: "(variables.new == variables.old && !variables.renewed) || ((oldObject == null || variables.renewed) && variables.new == request.userInfo.username + (size(variables.controllers) == 0 ? '' : ' for owner ' + variables.controllers[0].uid)) || (variables.new == '' && request.kind.kind != 'Pod')"
+      messageExpression: "'the annotation ' + ('user.moorage.dev/' + request.kind.kind.lowerAscii()) + ' says whose work this is, and only the webhook may write it. Leave it out of manifests. To change the containers while the webhook is down or skipped, remove it.'"
+      reason: "Forbidden"
+{{- end }}
+{{- end }}
+{{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
+{{- if and .Values.scheduling.policies .Values.history.enabled }}
+---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicyBinding"
+metadata:
+  name: "moorage-users"
+spec:
+  policyName: "moorage-users"
+  validationActions: ["Deny"]
+{{- end }}
+{{- end }}
+{{- if and .Values.scheduling.enabled (not .Values.install.shadow) }}
 {{- if and .Values.scheduling.podGroupDefinition }}
 ---
 apiVersion: "apiextensions.k8s.io/v1"
@@ -260,7 +328,7 @@ webhooks:
           values: ["ignore"]
     matchConditions:
       - name: "wants-cards-or-opts-in"
-        expression: {{ printf "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r, r in [\"birentech.com/gpu\", \"hygon.com/dcucores\", \"hygon.com/dcumem\", \"hygon.com/dcunum\", \"nvidia.com/gpu\", \"nvidia.com/gpucores\", \"nvidia.com/gpumem\", \"nvidia.com/gpumem-percentage\", \"nvidia.com/priority\", \"vastaitech.com/va\"])) || object.metadata.?labels.orValue({}).exists(k, k in [\"moorage.dev/schedule\", \"moorage.dev/burst\", \"nebula.inftyai.com/enabled\"] && object.metadata.labels[k] != 'false') || (%s && [object.metadata.?labels.orValue({}), object.metadata.?annotations.orValue({})].exists(notes, notes.exists(k, k in [\"gang.scheduling.koordinator.sh/name\", \"jobset.sigs.k8s.io/jobset-name\", \"kai.scheduler/segment-size\", \"kai.scheduler/segment-topology-preferred-placement\", \"kai.scheduler/segment-topology-required-placement\", \"kai.scheduler/topology-preferred-placement\", \"kai.scheduler/topology-required-placement\", \"kueue.x-k8s.io/pod-group-name\", \"kueue.x-k8s.io/podset-preferred-topology\", \"kueue.x-k8s.io/podset-required-topology\", \"kueue.x-k8s.io/podset-slice-required-topology\", \"kueue.x-k8s.io/podset-slice-required-topology-constraints\", \"kueue.x-k8s.io/podset-slice-size\", \"leaderworkerset.sigs.k8s.io/name\", \"moorage.dev/gang\", \"moorage.dev/preferred-topology\", \"moorage.dev/required-topology\", \"moorage.dev/slice-size\", \"moorage.dev/slice-topology\", \"pod-group-name\", \"pod-group.scheduling.sigs.k8s.io\", \"pod-group.scheduling.sigs.k8s.io/name\", \"ray.io/cluster\", \"scheduling.k8s.io/group-name\", \"scheduling.volcano.sh/group-name\", \"scheduling.x-k8s.io/pod-group\", \"training.kubeflow.org/job-name\"]))) || (%s && (has(object.spec.resourceClaims) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r, r.contains('/')))))" (toJson .Values.scheduling.gangsFromOwners) (toJson .Values.scheduling.webhook.takeOverClaims) | toJson }}
+        expression: {{ printf "(object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r, r in [\"birentech.com/gpu\", \"hygon.com/dcucores\", \"hygon.com/dcumem\", \"hygon.com/dcunum\", \"nvidia.com/gpu\", \"nvidia.com/gpucores\", \"nvidia.com/gpumem\", \"nvidia.com/gpumem-percentage\", \"nvidia.com/priority\", \"vastaitech.com/va\"])) || object.metadata.?labels.orValue({}).exists(k, k in [\"moorage.dev/schedule\", \"moorage.dev/burst\", \"nebula.inftyai.com/enabled\"] && object.metadata.labels[k] != 'false') || (%s && [object.metadata.?labels.orValue({}), object.metadata.?annotations.orValue({})].exists(notes, notes.exists(k, k in [\"gang.scheduling.koordinator.sh/name\", \"jobset.sigs.k8s.io/jobset-name\", \"kai.scheduler/segment-size\", \"kai.scheduler/segment-topology-preferred-placement\", \"kai.scheduler/segment-topology-required-placement\", \"kai.scheduler/topology-preferred-placement\", \"kai.scheduler/topology-required-placement\", \"kueue.x-k8s.io/pod-group-name\", \"kueue.x-k8s.io/podset-preferred-topology\", \"kueue.x-k8s.io/podset-required-topology\", \"kueue.x-k8s.io/podset-slice-required-topology\", \"kueue.x-k8s.io/podset-slice-required-topology-constraints\", \"kueue.x-k8s.io/podset-slice-size\", \"leaderworkerset.sigs.k8s.io/name\", \"moorage.dev/gang\", \"moorage.dev/preferred-topology\", \"moorage.dev/required-topology\", \"moorage.dev/slice-size\", \"moorage.dev/slice-topology\", \"pod-group-name\", \"pod-group.scheduling.sigs.k8s.io\", \"pod-group.scheduling.sigs.k8s.io/name\", \"ray.io/cluster\", \"scheduling.k8s.io/group-name\", \"scheduling.volcano.sh/group-name\", \"scheduling.x-k8s.io/pod-group\", \"training.kubeflow.org/job-name\"]))) || (%s && (has(object.spec.resourceClaims) || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r, r.contains('/'))))) || (%s && object.spec.schedulerName in %s)" (toJson .Values.scheduling.gangsFromOwners) (toJson .Values.scheduling.webhook.takeOverClaims) (toJson .Values.history.enabled) (toJson .Values.scheduling.schedulerNames) | toJson }}
       - name: "names-no-other-scheduler"
         expression: {{ printf "object.spec.schedulerName in %s + %s + [%s]" (toJson .Values.scheduling.schedulerNames) (toJson .Values.scheduling.webhook.takeOver) (toJson .Values.scheduling.webhook.schedulerName) | toJson }}
     rules:
@@ -384,6 +452,68 @@ webhooks:
     matchConditions:
       - name: "not-by-moorage"
         expression: "request.userInfo.username != 'system:serviceaccount:moorage-system:moorage-controller'"
+  {{- end }}
+  {{- if and .Values.history.enabled }}
+  - name: "users.moorage.dev"
+    admissionReviewVersions: ["v1"]
+    sideEffects: "None"
+    failurePolicy: "Ignore"
+    timeoutSeconds: 3
+    clientConfig:
+      {{- if and (not .Values.scheduling.webhook.url) }}
+      service:
+        namespace: "moorage-system"
+        name: "moorage-controller"
+        path: "/webhook"
+        port: 9443
+      {{- end }}
+      {{- if and .Values.scheduling.webhook.url }}
+      url: {{ toJson .Values.scheduling.webhook.url }}
+      {{- end }}
+    rules:
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: ["apps"]
+        resources: ["deployments", "replicasets", "statefulsets", "daemonsets"]
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: ["batch"]
+        resources: ["jobs", "cronjobs"]
+      - apiVersions: ["*"]
+        operations: ["CREATE", "UPDATE"]
+        scope: "Namespaced"
+        apiGroups: {{ toJson .Values.history.ownerGroups }}
+        resources: {{ toJson .Values.history.ownerResources }}
+    reinvocationPolicy: "IfNeeded"
+    namespaceSelector:
+      matchExpressions:
+        - key: "hami.io/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+        - key: "moorage.dev/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+        - key: "kubernetes.io/metadata.name"
+          operator: "NotIn"
+          values: ["kube-system", "moorage-system"]
+        {{- if and (not .Values.scheduling.webhook.allNamespaces) }}
+        - key: "moorage.dev/webhook"
+          operator: "In"
+          values: ["enabled"]
+        {{- end }}
+    objectSelector:
+      matchExpressions:
+        - key: "hami.io/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+        - key: "moorage.dev/webhook"
+          operator: "NotIn"
+          values: ["ignore"]
+    matchConditions:
+      - name: "has-a-new-author"
+        expression: {{ printf "object.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('') != (oldObject == null ? '' : oldObject.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('')) || ((oldObject == null || (oldObject != null && request.kind.group in ['apps', 'batch'] && (request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.containers != (request.kind.kind == 'CronJob' ? oldObject.spec.jobTemplate : oldObject).spec.template.spec.containers)) && (!(request.kind.group in ['apps', 'batch']) || (oldObject == null ? '' : oldObject.metadata.?annotations.orValue({})[?('user.moorage.dev/' + request.kind.kind.lowerAscii())].orValue('')) != '' || has((request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.resourceClaims) || ((request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.?containers.orValue([]) + (request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(r, r.contains('/'))) || (request.kind.kind == 'CronJob' ? object.spec.jobTemplate : object).spec.template.spec.?schedulerName.orValue('') in %s))" (toJson .Values.scheduling.schedulerNames) | toJson }}
   {{- end }}
 {{- end }}
 {{- end }}

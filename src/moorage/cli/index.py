@@ -23,6 +23,7 @@ SECTIONS = {
         Entry("run", "Run a command on GPUs, and follow its logs"),
         Entry("queue", "Show what waits, why, and when it starts"),
         Entry("explain", "Say why a pod waits, or why it is where it is"),
+        Entry("history", "Show what has run, or export it for the simulator"),
         Entry("function", "Deploy, call and stop GPU functions"),
     ),
     "Look at the fleet": (

@@ -7,6 +7,7 @@ from moorage.cli.output import print_table, say
 if TYPE_CHECKING:
     from moorage.simulator.summary import Summary
     from moorage.simulator.waits import WaitReport, Waits
+    from moorage.simulator.what_if import Comparison, TeamWaits
 
 _WAIT_HEADS = ("JOBS", "STARTED", "MEAN WAIT s", "p50 s", "p99 s")
 
@@ -49,6 +50,28 @@ def print_summaries(summaries: "list[Summary]") -> None:
                 else f"{summary.policy}:"
             )
         _print_waits(summary.waits, summary.teams or {})
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    rows = []
+    for team in comparison.teams:
+        rows += [(team.team, name, *_wait_cells(waits)) for name, waits in series_of(team).items()]
+    print_table(("TEAM", "WAITS", *_WAIT_HEADS), rows)
+    if comparison.mean_error_seconds is not None:
+        say()
+        say(
+            f"Replayed unchanged, a job's wait is {comparison.mean_error_seconds:.1f} s from its recorded "
+            f"one on average, and {comparison.largest_error_seconds:.0f} s at most."
+        )
+
+
+def series_of(team: "TeamWaits") -> "dict[str, Waits]":
+    named = {
+        "recorded": team.recorded,
+        "before" if team.after else "replayed": team.before,
+        "after": team.after,
+    }
+    return {name: waits for name, waits in named.items() if waits}
 
 
 def _print_waits(report: "WaitReport", gpu_time: dict[str, float]) -> None:

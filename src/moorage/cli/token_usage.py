@@ -5,11 +5,11 @@ from datetime import date
 
 import msgspec
 
+from moorage.api.periods import period_label
 from moorage.api.v1alpha1.language_models import TOKEN_RECORDS, TokenRecord
 from moorage.api.v1alpha1.teams import Period
 from moorage.kube.client import Client
 from moorage.kube.errors import ForbiddenError, NotFoundError
-from moorage.teams.decisions.usage import period_label
 
 
 class TokenRow(msgspec.Struct, rename="camel"):

@@ -7,6 +7,7 @@ import msgspec
 from moorage.api.crd import Manifest
 from moorage.api.meta import SYSTEM_NAMESPACE
 from moorage.controller.components import all_components, sections
+from moorage.history.settings import URL_SECRET, URL_VARIABLE
 from moorage.install.monitoring import monitoring_manifests
 from moorage.install.user_roles import user_roles
 from moorage.runtime.manifest_builders import (
@@ -100,8 +101,13 @@ def _deployment() -> Manifest:
         When("install.shadow", "--shadow"),
     ]
     token = {"secretKeyRef": {"name": "moorage-extender", "key": "token", "optional": True}}
+    database = {"secretKeyRef": {"name": URL_SECRET, "key": "url", "optional": True}}
     container = {
-        "env": [from_field("POD_IP", "status.podIP"), {"name": TOKEN_VARIABLE, "valueFrom": token}],
+        "env": [
+            from_field("POD_IP", "status.podIP"),
+            {"name": TOKEN_VARIABLE, "valueFrom": token},
+            When("history.enabled", {"name": URL_VARIABLE, "valueFrom": database}),
+        ],
         "envFrom": if_set("install.envFrom"),
         "resources": Setting("install.resources"),
         # The Service needs a moment to stop sending admission requests here.

@@ -5,7 +5,7 @@ import hmac
 import json
 import secrets
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from moorage import clock
@@ -87,7 +87,7 @@ class ControlPlane:
         )
         self.controller_manager = self.process(
             "kube-controller-manager",
-            f"--kubeconfig={self.kubeconfig}",
+            f"--kubeconfig={self._controller_manager_kubeconfig()}",
             f"--service-account-private-key-file={pki / 'accounts.key'}",
             f"--root-ca-file={pki / 'ca.crt'}",
             f"--flex-volume-plugin-dir={folder / 'volume-plugins'}",
@@ -123,14 +123,21 @@ class ControlPlane:
         self.apiserver.stop(0)
         self.etcd.stop()
 
-    def write_kubeconfig(self, path: Path, token: str, server: str | None = None) -> Path:
+    def _controller_manager_kubeconfig(self) -> Path:
+        """With the administrator's rights under its usual name, which tells history whose pods it makes."""
+        acting = {"as": "system:kube-controller-manager", "as-groups": ["system:masters"]}
+        return self.write_kubeconfig(self.pki / "controller-manager.kubeconfig", self.token, acting=acting)
+
+    def write_kubeconfig(
+        self, path: Path, token: str, server: str | None = None, acting: Mapping[str, object] | None = None
+    ) -> Path:
         authority = base64.b64encode((self.pki / "ca.crt").read_bytes()).decode()
         cluster = {"server": server or self.url, "certificate-authority-data": authority}
         config = {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "sandbox", "cluster": cluster}],
-            "users": [{"name": "sandbox", "user": {"token": token}}],
+            "users": [{"name": "sandbox", "user": {"token": token, **(acting or {})}}],
             "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
             "current-context": "sandbox",
         }

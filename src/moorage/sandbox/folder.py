@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
@@ -33,6 +34,7 @@ class Folder:
         self.kubeconfig = self.path / "kubeconfig"
         self.endpoints = self.path / "endpoints.json"
         self.env = self.path / "env"
+        self.history_url = f"sqlite:///{quote(str(self.path))}/history.db"
         self.logs = self.path / "logs"
         self._state, self._lock = self.path / "sandbox.json", self.path / "sandbox.lock"
 

@@ -25,6 +25,7 @@ from moorage.dashboard.routes import PATH
 from moorage.documents import parse_documents
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions import component as functions
+from moorage.history.settings import URL_VARIABLE
 from moorage.kube.client import Client, connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import ConflictError
@@ -104,6 +105,7 @@ class LocalSandbox:
             settings = [
                 "install.replicas=0",
                 "functions.gateways=0",
+                "history.enabled=true",
                 "scheduling.podGroupDefinition=true",
                 "scheduling.gangsFromOwners=true",
                 "scheduling.schedulerNames=[moorage, volcano]",
@@ -144,9 +146,8 @@ class LocalSandbox:
         address = f"127.0.0.1:{self.port('controller')}"
         kubeconfig = await account_kubeconfig(client, self.plane, install.CONTROLLER_ACCOUNT)
         flags = (f"--kubeconfig={kubeconfig}", f"--listen={address}", *(f"--set={s}" for s in settings))
-        controller = self.run_module(
-            "controller", "moorage", "controller", *flags, RUNPOD_API_KEY=self.plane.token
-        )
+        env = {"RUNPOD_API_KEY": self.plane.token, URL_VARIABLE: self.folder.history_url}
+        controller = self.run_module("controller", "moorage", "controller", *flags, **env)
         self.endpoints["controller"] = f"http://{address}"
         # A browser sends a fragment to nobody, so the token reaches no server's log and no referrer.
         self.endpoints["dashboard"] = f"http://{address}{PATH}#token={self._viewer_token}"

@@ -17,6 +17,7 @@ from moorage.api.v1alpha1.routing import SCHEDULERS_ALONE
 from moorage.runtime.manifest_builders import CONTROLLER, manifest, policy, user_of
 from moorage.runtime.runtime import LEASE_NAME
 from moorage.runtime.template import Template, Text, When
+from moorage.scheduling.creator_manifests import creator_policy
 from moorage.scheduling.webhook_manifests import WANTS_CARDS, WEBHOOK, webhook_configuration
 
 GUARD = "moorage-allocations"
@@ -39,6 +40,7 @@ _OLD_NOTES = "(oldObject == null ? {} : oldObject.metadata.?annotations.orValue(
 def scheduling_manifests() -> list[Template]:
     return [
         *(When("scheduling.policies", part) for part in (*_guard(), *_fence())),
+        *(When("scheduling.policies history.enabled", part) for part in creator_policy()),
         When("scheduling.podGroupDefinition", _kept(pod_group_definition())),
         # The controller keeps its authority here. With the Secret made for it, it needs no right to make any.
         When("scheduling.webhook.enabled", manifest("v1", "Secret", WEBHOOK)),

@@ -1,4 +1,4 @@
-"""The webhook's configuration: four hooks that call the same route.
+"""The webhook's configuration: five hooks that call the same route.
 
 - `pods` does the work, and fails open. So an install whose controllers never start blocks no pod.
 - `enforce` fails closed, for the pods that `pods` has left as they were. It is installed with no rules, and
@@ -7,6 +7,7 @@
   can place those, and the claim may be for a network card.
 - `probe` matches only a dry run that is made to find out whether the API server reaches the webhook.
 - `evictions` puts off others' evictions of a function's instance until it is replaced. It fails open.
+- `users` writes on what makes pods who made it, while history is on. It fails open.
 """
 
 import json
@@ -22,6 +23,7 @@ from moorage.api.v1alpha1 import handover
 from moorage.api.v1alpha1.routing import OPT_IN_LABELS
 from moorage.runtime.manifest_builders import CONTROLLER, manifest, user_of
 from moorage.runtime.template import Template, Text, When, if_set
+from moorage.scheduling.creator_manifests import owner_needs_the_webhook, owner_rules
 
 WEBHOOK = "moorage-webhook"
 WEBHOOK_PORT = 9443
@@ -69,6 +71,7 @@ def webhook_configuration() -> Manifest:
         _pod_hook(ENFORCING_HOOK, {"name": "not-yet-admitted", "expression": not_yet_admitted}),
         _probe_hook(),
         When("functions.enabled", _eviction_hook()),
+        When("history.enabled", _user_hook()),
     ]
     return manifest(CONFIGURATIONS.api_version, CONFIGURATIONS.name, WEBHOOK, local=False, webhooks=hooks)
 
@@ -106,6 +109,9 @@ def _pod_hook(name: str, *conditions: Manifest, with_claims: bool = False) -> Ma
     if with_claims:
         expression += f" || (%s && ({_MAY_WANT_DEVICES}))"
         settings.append("scheduling.webhook.takeOverClaims")
+        # History also records the pods that name this scheduler and ask for no card.
+        expression += " || (%s && object.spec.schedulerName in %s)"
+        settings += ["history.enabled", "scheduling.schedulerNames"]
     wanted = Text(expression, *settings)
     ours = Text(
         "object.spec.schedulerName in %s + %s + [%s]",
@@ -146,6 +152,18 @@ def _eviction_hook() -> Manifest:
         "rules": [POD_RULE | {"resources": ["pods/eviction"]}],
         "namespaceSelector": _pod_hook("")["namespaceSelector"],
         "matchConditions": [{"name": "not-by-moorage", "expression": by_another}],
+    }
+
+
+def _user_hook() -> Manifest:
+    for_pods = _pod_hook("")
+    needed = Text(owner_needs_the_webhook(), "scheduling.schedulerNames")
+    return _hook(f"users.{GROUP}") | {
+        "failurePolicy": "Ignore",
+        "timeoutSeconds": 3,
+        "rules": owner_rules(),
+        **{key: for_pods[key] for key in ("reinvocationPolicy", "namespaceSelector", "objectSelector")},
+        "matchConditions": [{"name": "has-a-new-author", "expression": needed}],
     }
 
 

@@ -1,4 +1,4 @@
-"""Allocation curves as an SVG that needs nothing else to be shown."""
+"""Allocation curves, and bars of waits, as SVG that needs nothing else to be shown."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,10 @@ from moorage.simulator.summary import Curve
 _WIDTH, _HEIGHT = 760, 440
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 620, 44, 384
 _MOST_POINTS = 1200
+_BARS_LEFT = 200
+_BAR = 16
+_LONGEST_LABEL = 26
+_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 # Okabe and Ito's palette, which stays distinct to colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 
@@ -45,7 +49,49 @@ def draw(title: str, across: str, curves: Mapping[str, Curve]) -> str:
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(f'<path d="M{_RIGHT + 16} {row - 4}h22" stroke="{colour}" stroke-width="3"/>')
         parts.append(_text(_RIGHT + 44, row, name))
-    frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12" role="img"'
+    return _svg(parts, _HEIGHT)
+
+
+def draw_waits(title: str, seconds: Mapping[str, Mapping[str, float | None]]) -> str:
+    """A group of bars for each team. `seconds` is by team and then by series, and None if nothing started."""
+    series = list(next(iter(seconds.values())))
+    longest = max([value or 0 for own in seconds.values() for value in own.values()] + [1.0])
+    unit, size = next((unit, size) for unit, size in _UNITS if longest >= 3 * size or size == 1)
+    step = _round_step(longest / size)
+    ticks = math.ceil(longest / size / step)
+    pixels_a_unit = (_RIGHT - _BARS_LEFT) / (ticks * step)
+    group_height = _BAR * len(series) + 14
+    bottom = _TOP + 20 + group_height * len(seconds)
+
+    parts = [
+        f'<rect width="{_WIDTH}" height="{bottom + 56}" fill="white"/>',
+        _text(16, 26, title, 'font-size="15" font-weight="bold"'),
+        _text((_BARS_LEFT + _RIGHT) / 2, bottom + 42, f"Mean wait, {unit}", 'text-anchor="middle"'),
+    ]
+    for tick in (step * n for n in range(ticks + 1)):
+        x = round(_BARS_LEFT + tick * pixels_a_unit, 1)
+        parts.append(f'<path d="M{x} {_TOP + 14}V{bottom}" stroke="#ddd"/>')
+        parts.append(_text(x, bottom + 18, f"{tick:g}", 'text-anchor="middle"'))
+    for index, name in enumerate(series):
+        x = _BARS_LEFT + 110 * index
+        parts.append(f'<rect x="{x}" y="{_TOP - 6}" width="12" height="12" fill="{_COLOURS[index]}"/>')
+        parts.append(_text(x + 18, _TOP + 4, name))
+    for row, (team, own) in enumerate(seconds.items()):
+        top = _TOP + 24 + group_height * row
+        label = team if len(team) <= _LONGEST_LABEL else f"{team[:11]}...{team[-12:]}"
+        parts.append(_text(_BARS_LEFT - 8, top + _BAR * len(series) / 2 + 3, label, 'text-anchor="end"'))
+        for index, value in enumerate(own.values()):
+            y = top + _BAR * index
+            width = round((value or 0) / size * pixels_a_unit, 1)
+            shown = "none started" if value is None else f"{value / size:.1f}"
+            box = f'x="{_BARS_LEFT}" y="{y}" width="{width}" height="{_BAR - 2}"'
+            parts.append(f'<rect {box} fill="{_COLOURS[index]}"/>')
+            parts.append(_text(_BARS_LEFT + width + 6, y + _BAR - 4, shown))
+    return _svg(parts, bottom + 56)
+
+
+def _svg(parts: list[str], height: int) -> str:
+    frame = f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12" role="img"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *parts, "</svg>\n"])
 
 

@@ -1,5 +1,6 @@
 """Nodes and pods in the format of Alibaba's openb trace."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,10 +24,20 @@ MOST_ARRIVALS = 2_000_000
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIME_COLUMNS = ("creation_time", "deletion_time")
-_WORK_COLUMNS = ("team", "gang", "priority", "duration", "deadline")
+_WORK_COLUMNS = ("team", "gang", "priority", "duration", "deadline", "preemptible")
 NO_TEAM = "(none)"
 
-_TEAM_COLUMNS = ("weight", "gpus", "quota", "parent", "min_runtime")
+_TEAM_COLUMNS = (
+    "weight",
+    "gpus",
+    "quota",
+    "parent",
+    "min_runtime",
+    "quota_models",
+    "gpus_models",
+    "preempt_within_team",
+)
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _MOST_TEAM_GPUS = 10**9
 
 
@@ -42,6 +53,8 @@ class TracePod(NamedTuple):
     team: str = ""
     gang: str = ""
     priority: int = 0
+    waited: float | None = None
+    """In the cluster that the trace is from, if it started there."""
 
 
 def read_nodes(path: Path, levels: Sequence[str] = ()) -> list[Host]:
@@ -65,7 +78,9 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
     pods = []
     rows = list(
         read_table(
-            path, _POD_COLUMNS + _TIME_COLUMNS[:timed], ("gpu_spec", *_TIME_COLUMNS[1:], *_WORK_COLUMNS)
+            path,
+            _POD_COLUMNS + _TIME_COLUMNS[:timed],
+            ("gpu_spec", "waited", *_TIME_COLUMNS[1:], *_WORK_COLUMNS),
         )
     )
     if (
@@ -83,8 +98,10 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
         models = sorted({model.strip().casefold() for model in row.optional("gpu_spec").split("|")} - {""})
         team, gang = row.optional("team") or NO_TEAM, row.optional("gang")
         gang = gang and f"{team}/{gang}"
+        preemptible = _flag(row, "preemptible") if timed else None
         request = Request(
-            pod_info=PodInfo(team, gang=gang) if pod_infos else None,
+            pod_info=PodInfo(team, gang=gang, guaranteed=preemptible is False) if pod_infos else None,
+            evictable=preemptible is True,
             seconds=deadline_of(row) if timed else math.inf,
             resources=_resources(row),
             card_requests=(CardRequest(count, memory_mib=milli),) if count else (),
@@ -94,7 +111,8 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
         pod = TracePod(row.text("name"), request, count * milli)
         if timed:
             (arrives, leaves), runs = _times(row), min(_seconds(row, "duration"), request.seconds)
-            pod = TracePod(*pod[:3], arrives, leaves, runs, team, gang, priority_of(row))
+            waited = row.integer("waited", most=2**53) if row.optional("waited") else None
+            pod = TracePod(*pod[:3], arrives, leaves, runs, team, gang, priority_of(row), waited)
         pods.append(pod)
     if not pods:
         raise InputError(f"{path}: it lists no pod")
@@ -120,11 +138,14 @@ def _allowance(row: Row) -> Allowance:
         raise row.error("weight", "it must be above 0")
     limit = _gpus(row, "gpus")
     quota = _gpus(row, "quota")
+    owed = _by_model(row, "quota_models")
     return Allowance(
         weight,
         math.inf if limit is None else limit,
+        tuple(sorted(_by_model(row, "gpus_models").items())),
+        preempts_within=_flag(row, "preempt_within_team"),
         parent=row.optional("parent"),
-        quota=None if quota is None else GpuQuota.written(quota, {}),
+        quota=None if quota is None and not owed else GpuQuota.written(quota, owed),
         min_runtime_seconds=row.integer("min_runtime", most=2**53) if row.optional("min_runtime") else None,
     )
 
@@ -136,6 +157,25 @@ def _gpus(row: Row, column: str) -> float | None:
     if not 0 <= gpus <= _MOST_TEAM_GPUS:
         raise row.error(column, "it is below 0" if gpus < 0 else f"it is above {_MOST_TEAM_GPUS}")
     return gpus
+
+
+def _by_model(row: Row, column: str) -> dict[str, float]:
+    """As `H100=16|A10=2`."""
+    amounts = {}
+    for part in filter(None, map(str.strip, row.optional(column).split("|"))):
+        words, _, text = map(str.strip, part.rpartition("="))
+        gpus = _gpus(dataclasses.replace(row, cells={column: text}), column) if words else None
+        if gpus is None:
+            raise row.error(column, f"{quoted(part)} is not a model and its GPUs. Write H100=16|A10=2.")
+        amounts[words] = gpus
+    return amounts
+
+
+def _flag(row: Row, column: str) -> bool | None:
+    text = row.optional(column)
+    if text and text.casefold() not in _FLAGS:
+        raise row.error(column, f"{quoted(text)} is neither true nor false")
+    return _FLAGS.get(text.casefold())
 
 
 def deadline_of(row: Row) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from moorage.simulator.replay import Run
+from moorage.simulator.replay import PlacedPod, Run
 from moorage.simulator.trace import MILLI, NO_TEAM
 
 
@@ -47,6 +47,18 @@ def report_waits(run: Run) -> WaitReport:
         {team: _waits(own) for team, own in sorted(by_team.items())},
         {size: _waits(own) for size, own in by_size.items()},
     )
+
+
+def job_waits(run: Run) -> list[float | None]:
+    """In the order of the trace. None for a job that never started."""
+    return [job.waited for job in _jobs(run)]
+
+
+def recorded_waits(run: Run) -> Run:
+    """The same jobs, with the waits that the trace says they had."""
+    waited = ((position, pod.waited) for position, pod in enumerate(run.arrivals))
+    seats = {position: PlacedPod("", (), seconds) for position, seconds in waited if seconds is not None}
+    return Run(run.arrivals, seats, run.curve)
 
 
 def _jobs(run: Run) -> list[_Job]:

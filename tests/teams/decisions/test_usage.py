@@ -3,12 +3,12 @@ from datetime import UTC, date, datetime
 import msgspec
 import pytest
 
+from moorage.api.periods import midnight, next_period
 from moorage.api.v1alpha1.node_claims import NodeClaim
 from moorage.api.v1alpha1.teams import Period, Team, UsageRecord, Used
 from moorage.placement.model.pausable import finish
 from moorage.teams.commands.overview import overviews
 from moorage.teams.decisions.meter import Meter
-from moorage.teams.decisions.periods import midnight, next_period
 from moorage.teams.decisions.status import allowance, team_status
 from moorage.teams.decisions.usage import MOST_TEAMS_A_DAY, OTHERS, Usage
 from tests.support.builders import node, pod

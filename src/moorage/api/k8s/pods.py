@@ -202,6 +202,7 @@ class PodSpec(Wire):
 
 class Terminated(Wire):
     exit_code: int = 0
+    finished_at: datetime | None = None
 
 
 class ContainerState(Wire):
@@ -228,6 +229,7 @@ class ExtendedResourceClaimStatus(Wire):
 
 class PodStatus(Wire):
     phase: str = ""
+    reason: str = ""
     conditions: tuple[Condition, ...] = ()
     start_time: datetime | None = None
     nominated_node_name: str = ""

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moorage import clock
-from moorage.cli.options import Context, Format, Kubeconfig, Output
+from moorage.cli.options import Context, Format, Kubeconfig, Output, pairs
 from moorage.cli.output import print_result, tell
-from moorage.cli.simulate_output import print_summaries
+from moorage.cli.simulate_output import print_comparison, print_summaries, series_of
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
     from moorage.placement.model.requests import NodePolicy
     from moorage.simulator.replay import Run
+    from moorage.simulator.what_if import Comparison
 
 _MOST_LOAD = 10
 _PROGRESS_SECONDS = 5
@@ -28,7 +29,9 @@ _BACKFILL = ("on", "hold", "off")
 
 
 def simulate(
-    nodes: Annotated[Path, typer.Option(metavar="CSV", help="Columns: sn,cpu_milli,memory_mib,gpu,model.")],
+    nodes: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="Columns: sn,cpu_milli,memory_mib,gpu,model.")
+    ] = None,
     pods: Annotated[
         Path | None,
         typer.Option(
@@ -41,6 +44,19 @@ def simulate(
             metavar="CSV",
             help="With --timed, in place of --pods. Columns: submission_time,duration,num_gpu, and team.",
         ),
+    ] = None,
+    history: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="From `history export`, in place of --nodes, --pods and --teams."
+        ),
+    ] = None,
+    add_nodes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIKE=COUNT", help="What if there were more of a node or a model: H100=2."),
+    ] = None,
+    quota: Annotated[
+        list[str] | None, typer.Option(metavar="TEAM=GPUS", help="What if a team had this quota: vision=16.")
     ] = None,
     cpus_per_gpu: Annotated[
         int, typer.Option(min=0, max=10_000, help="With --jobs: the CPUs that a pod asks for with each GPU.")
@@ -85,7 +101,9 @@ def simulate(
     ] = 0,
     until: Annotated[int | None, typer.Option(min=0, help="With --timed: stop at this second.")] = None,
     placements: Annotated[Path | None, typer.Option(metavar="CSV", help="Write pod,node,cards here.")] = None,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve here.")] = None,
+    svg: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the allocation curve, or the compared waits.")
+    ] = None,
     output: Output = Format.TABLE,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -98,7 +116,21 @@ def simulate(
     from moorage.simulator.replay import Network, Replay, packer_for, sample
     from moorage.simulator.summary import summarise
     from moorage.simulator.trace import read_nodes, read_pods, read_teams
+    from moorage.simulator.what_if import compare, with_nodes, with_quotas
 
+    if history:
+        if pods or jobs:
+            raise InputError("--history has its own pods. Leave out --pods and --jobs.")
+        timed = True
+        pods = history / "pods.csv"
+        nodes = nodes or history / "nodes.csv"
+        if teams is None and (history / "teams.csv").exists():
+            teams = history / "teams.csv"
+    if nodes is None:
+        raise InputError("give --nodes, or --history")
+    is_what_if = bool(add_nodes or quota)
+    if is_what_if and not timed:
+        raise InputError("--add-nodes and --quota compare waits, so they need --timed or --history")
     policies, ratio = _policies(policy or ["default"]), None if load is None else _ratio(load)
     source = pods or jobs
     if source is None or (pods and jobs):
@@ -112,6 +144,9 @@ def simulate(
         raise InputError("--seeds needs --load: without it pods arrive in file order, the same every time")
     if placements and len(policies) * len(modes) * seeds > 1:
         raise InputError("--placements describes one run. Give one --policy, and leave --seeds out.")
+    is_one_run = len(policies) * len(modes) == 1
+    if is_what_if and not is_one_run:
+        raise InputError("--add-nodes and --quota compare two runs. Give one --policy and one --backfill.")
     for path in filter(None, (placements, svg)):
         _check_target(path, inputs=(nodes, source, teams or source))
     levels = tuple(dict.fromkeys(filter(None, map(str.strip, topology.lower().split(",")))))
@@ -133,8 +168,11 @@ def simulate(
     parents = {allowance.parent for allowance in allowances.values()}
     if mixed := parents & {pod.team for pod in trace} - {""}:
         raise InputError(f"{teams}: the team {quoted(min(mixed))} has both pods and children")
-    if strangers := allowances.keys() - {pod.team for pod in trace} - parents:
+    strangers = allowances.keys() - {pod.team for pod in trace} - parents
+    if strangers and not history:
         tell(f"{teams}: no pod is in the team {quoted(min(strangers))}")
+    more_hosts = with_nodes(hosts, pairs(add_nodes, "--add-nodes"))
+    new_allowances = with_quotas(allowances, pairs(quota, "--quota"), trace)
 
     summaries, curves = [], {}
     for chosen, mode in itertools.product(policies, modes):
@@ -162,6 +200,19 @@ def simulate(
         summary.backfill = mode if backfill else None
         summary.gangs_in_fewest_domains = percent_in_fewest(runs[0], hosts, levels) if levels else None
         summaries.append(summary)
+    if is_what_if or (history and is_one_run):
+        after = None
+        if is_what_if:
+            with _progress("what if", len(trace)) as tick:
+                packer = packer_for(chosen, trace)
+                saves = save_every or math.inf
+                after = Replay(more_hosts, trace, packer, tick, new_allowances, rules, saves, network).timed(
+                    end
+                )
+        if placements:
+            _write(placements, _placements(after or runs[0]))
+        _show_comparison(compare(runs[0], after), add_nodes or [], quota or [], svg, output)
+        return
     if placements:
         _write(placements, _placements(runs[0]))
     if svg:
@@ -173,6 +224,21 @@ def simulate(
             else draw(source.name, "GPU asked for, % of capacity", curves),
         )
     print_result(output, summaries, print_summaries)
+
+
+def _show_comparison(
+    comparison: "Comparison", add_nodes: list[str], quotas: list[str], svg: Path | None, output: Format
+) -> None:
+    from moorage.simulator.chart import draw_waits
+
+    if svg:
+        changes = [*(f"more nodes {one}" for one in add_nodes), *(f"quota {one}" for one in quotas)]
+        seconds = {
+            team.team: {name: waits.mean_seconds for name, waits in series_of(team).items()}
+            for team in comparison.teams
+        }
+        _write(svg, draw_waits(f"Waits with {', '.join(changes)}" if changes else "Waits", seconds))
+    print_result(output, comparison, print_comparison)
 
 
 def _policies(texts: list[str]) -> "list[NodePolicy]":

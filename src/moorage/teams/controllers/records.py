@@ -6,9 +6,9 @@ from datetime import UTC, date, datetime, timedelta
 
 from moorage import clock
 from moorage.api.meta import ObjectMeta
+from moorage.api.periods import day_of, midnight
 from moorage.api.v1alpha1.teams import USAGE_RECORDS, UsageRecord, UsageSpec
 from moorage.runtime.runtime import Runtime
-from moorage.teams.decisions.periods import day_of, midnight
 from moorage.teams.decisions.usage import Usage
 
 

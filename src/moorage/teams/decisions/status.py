@@ -10,6 +10,7 @@ from moorage.api import durations
 from moorage.api.fields import ready_condition
 from moorage.api.meta import Condition, moment, with_condition
 from moorage.api.models import is_model
+from moorage.api.periods import day_of, first_day, midnight, next_period
 from moorage.api.v1alpha1.teams import BudgetUse, PastUse, Team, TeamLimit, TeamQuota, TeamStatus
 from moorage.errors import InputError
 from moorage.ledger.allowances import MICRO, Allowance, GpuQuota
@@ -18,7 +19,6 @@ from moorage.ledger.team_tree import TeamTree, overpromise
 from moorage.ledger.teams import Teams
 from moorage.placement.teams.holdings import Holdings
 from moorage.placement.teams.past_use import HALF_LIFE_HOURS, averaged, sample_seconds
-from moorage.teams.decisions.periods import day_of, first_day, midnight, next_period
 from moorage.teams.decisions.usage import Usage
 
 WITHIN_BUDGET = "WithinBudget"

@@ -6,8 +6,8 @@ from datetime import date, timedelta
 
 import msgspec
 
+from moorage.api.periods import day_of, midnight, period_label
 from moorage.api.v1alpha1.teams import Period, UsageRecord, Used
-from moorage.teams.decisions.periods import day_of, first_day, midnight
 
 MOST_TEAMS_A_DAY = 2000
 OTHERS = "(others)"
@@ -70,9 +70,3 @@ class Usage:
 def _merge(totals: dict[tuple[str, str], Used], label: str, teams: Mapping[str, Used]) -> None:
     for team, used in teams.items():
         totals[label, team] = totals.get((label, team), _NOTHING).plus(used)
-
-
-def period_label(period: Period | None, day: date) -> str:
-    if period is None:
-        return "all"
-    return f"{day:%Y-%m}" if period is Period.MONTH else first_day(period, day).isoformat()

@@ -24,3 +24,9 @@ def next_period(period: Period, day: date) -> date:
     """The first day of the period after the one that `day` is in."""
     length = {Period.DAY: 1, Period.WEEK: 7, Period.MONTH: 31}[period]
     return first_day(period, first_day(period, day) + timedelta(length))
+
+
+def period_label(period: Period | None, day: date) -> str:
+    if period is None:
+        return "all"
+    return f"{day:%Y-%m}" if period is Period.MONTH else first_day(period, day).isoformat()

@@ -1,0 +1,1 @@
+"""What `moorage history` and `moorage usage --by` do."""

@@ -1,0 +1,1 @@
+"""Pure functions: what a pod's record is, how records merge and add up, and what an export holds."""

@@ -1,0 +1,1 @@
+"""Answers questions about history for whoever asks by a Query."""

@@ -1,0 +1,1 @@
+"""The database. Every call here blocks, so the controller makes it in a thread."""

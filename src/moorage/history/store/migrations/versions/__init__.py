@@ -1,0 +1,1 @@
+"""One file for each revision. One that was released is never edited."""
