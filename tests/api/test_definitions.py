@@ -31,3 +31,22 @@ def test_every_rule_written_on_a_type_reaches_its_definition(custom):
     ]
 
     assert lost == []
+
+
+def undescribed(schema, path):
+    for name, field in schema.get("properties", {}).items():
+        if not field.get("description"):
+            yield f"{path}.{name}"
+        yield from undescribed(field, f"{path}.{name}")
+    for inner in (schema.get("items"), schema.get("additionalProperties")):
+        if isinstance(inner, dict):
+            yield from undescribed(inner, path)
+
+
+@pytest.mark.parametrize("custom", KINDS, ids=lambda custom: custom.kind.name)
+def test_kubectl_explain_describes_the_kind_and_each_of_its_fields(custom):
+    schema = custom.definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+
+    assert schema.get("description"), "give its struct a docstring"
+    # The API server refuses a description of the metadata, and adds its own.
+    assert list(undescribed(schema, "")) == [".metadata"], "write a docstring under the field"

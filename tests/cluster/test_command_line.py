@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import subprocess
 import sys
 
 import pytest
@@ -133,3 +134,17 @@ async def test_a_claim_that_ended_with_its_pod_does_not_say_terminated_twice(clu
     assert json.loads(await run("burst list -n default -o json")) == []
     assert "OverBudget" in await run("burst get pod/train -n vision")
     assert await run("burst get nodeclaim/c1") == await run("burst get vision/train")
+
+
+def test_kubectl_explain_shows_the_descriptions(plane):
+    command = [
+        plane.binaries / "kubectl",
+        f"--kubeconfig={plane.kubeconfig}",
+        "explain",
+        "function.spec.scale",
+    ]
+
+    shown = subprocess.check_output([*command, f"--cache-dir={plane.pki}/cache"], text=True)
+
+    assert "The most instances." in shown
+    assert "<no description>" not in shown

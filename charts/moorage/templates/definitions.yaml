@@ -22,6 +22,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "Where pods may be rented in a cloud, by whom, and for how much."
           type: "object"
           properties:
             metadata:
@@ -41,10 +42,12 @@ spec:
                         type: "string"
                         maxLength: 63
                         minLength: 1
+                        description: "Such as runpod, aws or modal."
                       weight:
                         type: "integer"
                         minimum: 1
                         maximum: 1000000
+                        description: "Its share, under the strategy Weighted."
                       regions:
                         description: "Regions, or groups such as us, eu and ap. Default: all."
                         type: "array"
@@ -56,6 +59,7 @@ spec:
                     required: ["name"]
                   maxItems: 8
                   minItems: 1
+                  description: "The clouds to rent from."
                 capacityTypes:
                   type: "array"
                   items:
@@ -64,10 +68,12 @@ spec:
                   maxItems: 2
                   minItems: 1
                   default: ["OnDemand", "Spot"]
+                  description: "The tiers to rent, in the order in which they are tried."
                 strategy:
                   enum: ["LowestPrice", "Ordered", "Weighted"]
                   default: "Ordered"
                   type: "string"
+                  description: "How a provider is chosen: as listed, by price, or by weight."
                 failover:
                   type: "object"
                   properties:
@@ -76,6 +82,7 @@ spec:
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "30s"
+                      description: "How long a refused offer is left alone."
                     startDeadline:
                       description: "An instance that is not running by then is deleted, and the next tried."
                       type: "string"
@@ -83,6 +90,7 @@ spec:
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "15m"
                   required: []
+                  description: "When the next offer is tried."
                 egress:
                   type: "object"
                   properties:
@@ -90,6 +98,7 @@ spec:
                       enum: ["Allowlist", "Blocked", "Open"]
                       default: "Open"
                       type: "string"
+                      description: "Providers that cannot enforce it are skipped."
                     targets:
                       description: "CIDRs, addresses, and domains with an optional *."
                       type: "array"
@@ -103,6 +112,7 @@ spec:
                   x-kubernetes-validations:
                     - rule: "(has(self.mode) && self.mode == 'Allowlist') == has(self.targets)"
                       message: "targets is required with mode Allowlist, and forbidden with any other"
+                  description: "What its instances may connect to."
                 burstAfter:
                   description: "How long a pod waits for the fleet first."
                   type: "string"
@@ -128,6 +138,7 @@ spec:
                             type: "number"
                             minimum: 0
                             maximum: 1000000000.0
+                            description: "The most that its instances may cost together for an hour."
                           maxMonthlyUSD:
                             type: "number"
                             minimum: 0
@@ -138,10 +149,12 @@ spec:
                           - rule: "has(self.maxHourlyUSD) || has(self.maxMonthlyUSD)"
                             message: "give maxHourlyUSD, maxMonthlyUSD or both"
                       maxItems: 1024
+                      description: "The same limits for single teams."
                     maxHourlyUSD:
                       type: "number"
                       minimum: 0
                       maximum: 1000000000.0
+                      description: "The most that its instances may cost together for an hour."
                     maxMonthlyUSD:
                       type: "number"
                       minimum: 0
@@ -151,6 +164,7 @@ spec:
                   x-kubernetes-validations:
                     - rule: "has(self.maxHourlyUSD) || has(self.maxMonthlyUSD) || has(self.teams)"
                       message: "give maxHourlyUSD, maxMonthlyUSD or teams"
+                  description: "The most that it may spend."
                 teams:
                   description: "Teams, or namespace/NAME, that may use the pool. Default: all."
                   type: "array"
@@ -179,6 +193,7 @@ spec:
                         type: "string"
                         maxLength: 63
                         minLength: 1
+                        description: "The provider that mounts it."
                       source:
                         description: "A RunPod network volume's id, a Modal volume's name, s3://BUCKET or an EFS id."
                         type: "string"
@@ -202,6 +217,7 @@ spec:
                       - rule: "has(self.region) || !(self.provider == 'runpod' || self.provider == 'aws' && self.source.startsWith('fs-'))"
                         message: "a RunPod volume or an EFS file system needs its region"
                   maxItems: 256
+                  description: "What providers mount in place of PersistentVolumeClaims."
                 comeHome:
                   type: "object"
                   properties:
@@ -217,11 +233,13 @@ spec:
               x-kubernetes-validations:
                 - rule: "!has(self.strategy) || self.strategy != 'Weighted' || self.providers.all(p, has(p.weight))"
                   message: "strategy Weighted needs a weight on every provider"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -229,51 +247,69 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 nodeName:
                   type: "string"
+                  description: "The virtual node that its pods are bound to."
                 placed:
                   type: "object"
                   additionalProperties:
                     type: "integer"
+                  description: "How many bound instances it has, by provider."
                 hourlyUSD:
                   type: "number"
+                  description: "What it costs for an hour at present."
                 blocks:
                   type: "array"
                   items:
                     type: "object"
                     properties:
                       scope:
-                        description: "What a block covers. With no tier it covers the whole provider."
+                        description: "The offers that are left alone."
                         type: "object"
                         properties:
                           provider:
                             type: "string"
+                            description: "The cloud."
                           capacityType:
                             enum: ["OnDemand", "Spot"]
                             type: "string"
+                            description: "The tier. With none, the whole provider is meant."
                           region:
                             type: "string"
+                            description: "The region."
                           accelerator:
                             type: "string"
+                            description: "The type and number of cards."
                           acceleratorID:
                             type: "string"
+                            description: "The provider's name for that type."
                         required: ["provider"]
                       reason:
                         type: "string"
+                        description: "The refusal that led to it."
                       until:
                         type: "string"
+                        description: "When it ends. One of a claim's own may have no end."
                     required: ["scope", "reason"]
+                  description: "The offers that are left alone for now, after a refusal."
                 offers:
                   type: "array"
                   items:
@@ -281,26 +317,37 @@ spec:
                     properties:
                       provider:
                         type: "string"
+                        description: "The cloud."
                       capacityType:
                         enum: ["OnDemand", "Spot"]
                         type: "string"
+                        description: "The tier."
                       acceleratorType:
                         type: "string"
+                        description: "The type of card."
                       acceleratorID:
                         type: "string"
+                        description: "The provider's name for that type."
                       hourlyUSD:
                         type: "number"
+                        description: "The price for an hour."
                       gpuCount:
                         type: "integer"
+                        description: "0: any count, and the price is for one."
                       memoryMib:
                         type: "integer"
+                        description: "The memory of each card."
                       region:
                         type: "string"
+                        description: "Empty if it is the same in all."
                       available:
                         type: "boolean"
+                        description: "Whether the provider has any."
                       updated:
                         type: "string"
+                        description: "The date of the price."
                     required: ["provider", "capacityType", "acceleratorType", "acceleratorID", "hourlyUSD"]
+                  description: "What its providers sell, cheapest first."
                 orphans:
                   type: "array"
                   items:
@@ -308,43 +355,58 @@ spec:
                     properties:
                       provider:
                         type: "string"
+                        description: "The cloud that it runs in."
                       instanceID:
                         type: "string"
+                        description: "The provider's id for it."
                       name:
                         type: "string"
+                        description: "Its name there."
                       region:
                         type: "string"
+                        description: "Where it runs."
                       hourlyUSD:
                         type: "number"
+                        description: "What it costs for an hour."
                       deleteAt:
                         type: "string"
+                        description: "When it is deleted. Absent if it is only reported."
                     required: ["provider", "instanceID", "name"]
+                  description: "This installation's instances that no claim accounts for."
                 spending:
-                  description: "One month's cost. Claims go with their pods, so each is added here before it is let go."
+                  description: "Kept while the pool or one of its teams has a monthly budget."
                   type: "object"
                   properties:
                     month:
                       type: "string"
+                      description: "The calendar month, in UTC."
                     totalUSD:
                       type: "number"
+                      description: "What the pool has cost in it."
                     teamUSD:
                       type: "object"
                       additionalProperties:
                         type: "number"
+                      description: "The same, by team."
                     settledUSD:
                       type: "object"
                       additionalProperties:
                         type: "number"
+                      description: "By team, the part that deleted claims make up."
                     settledClaims:
                       type: "array"
                       items:
                         type: "string"
+                      description: "The UIDs of those among them that still exist, so that none is counted twice."
                   required: []
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -389,12 +451,13 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "The record of all that is tried and rented in a cloud for one pod. The controller writes it."
           type: "object"
           properties:
             metadata:
               type: "object"
             spec:
-              description: "The last four fields are filled in from the attempt that holds an instance."
+              description: "Whom it rents for, and what it has rented."
               type: "object"
               properties:
                 podRef:
@@ -402,34 +465,44 @@ spec:
                   properties:
                     namespace:
                       type: "string"
+                      description: "The pod's namespace."
                     name:
                       type: "string"
+                      description: "The pod's name."
                     uid:
                       type: "string"
+                      description: "The pod's UID."
                   required: ["namespace", "name", "uid"]
                   x-kubernetes-validations:
                     - rule: "self == oldSelf"
                       message: "podRef cannot be changed"
+                  description: "The pod that it rents for."
                 poolRef:
                   x-kubernetes-validations:
                     - rule: "self == oldSelf"
                       message: "poolRef cannot be changed"
                   type: "string"
+                  description: "The NodePool that it rents from."
                 provider:
                   type: "string"
+                  description: "The provider of its instance."
                 capacityType:
                   enum: ["OnDemand", "Spot"]
                   type: "string"
+                  description: "The tier of its instance."
                 region:
                   type: "string"
+                  description: "The region of its instance."
                 accelerator:
                   type: "string"
+                  description: "The type and number of its instance's cards."
               required: ["podRef", "poolRef"]
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -437,99 +510,140 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 phase:
                   enum: ["Bound", "Provisioning", "Terminated", "Terminating"]
                   type: "string"
+                  description: "How far it has got."
                 reason:
                   type: "string"
+                  description: "Why it is in that phase, in one word."
                 message:
                   type: "string"
+                  description: "The same, for people."
                 instanceID:
                   type: "string"
+                  description: "The provider's id for its instance."
                 nodeName:
                   type: "string"
+                  description: "The virtual node that its pod is bound to."
                 endpoint:
                   type: "string"
+                  description: "The address of its instance."
                 hourlyUSD:
                   type: "number"
+                  description: "What it costs for an hour at present."
                 costUSD:
                   type: "number"
+                  description: "What it had cost when this status was written."
                 closedCostUSD:
                   type: "number"
+                  description: "The part of the cost that closed attempts make up."
                 month:
                   type: "string"
+                  description: "The calendar month that monthCostUSD is for."
                 monthCostUSD:
                   type: "number"
+                  description: "The part of `closedCostUSD` that fell in that month."
                 team:
                   type: "string"
+                  description: "Whose budget pays."
                 publicPorts:
                   type: "object"
                   additionalProperties:
                     type: "string"
+                  description: "The public address of each port of the container."
                 fleetRoomSince:
                   type: "string"
+                  description: "Since when the fleet has had room for the pod again."
                 attempt:
                   description: "One request for an instance. It is stored before the request is sent, and counts until it is closed."
                   type: "object"
                   properties:
                     offer:
-                      description: "What a block covers. With no tier it covers the whole provider."
+                      description: "What was asked for."
                       type: "object"
                       properties:
                         provider:
                           type: "string"
+                          description: "The cloud."
                         capacityType:
                           enum: ["OnDemand", "Spot"]
                           type: "string"
+                          description: "The tier. With none, the whole provider is meant."
                         region:
                           type: "string"
+                          description: "The region."
                         accelerator:
                           type: "string"
+                          description: "The type and number of cards."
                         acceleratorID:
                           type: "string"
+                          description: "The provider's name for that type."
                       required: ["provider"]
                     hourlyUSD:
                       type: "number"
+                      description: "Its price for an hour."
                     instanceName:
                       type: "string"
+                      description: "The name by which the instance is found again."
                     requestedAt:
                       type: "string"
+                      description: "When it was asked for."
                     settleAt:
                       type: "string"
+                      description: "Until then, that the provider shows no instance proves nothing."
                     startBy:
                       type: "string"
+                      description: "If it is not running by then, it is deleted."
                     instanceID:
                       type: "string"
+                      description: "The provider's id for the instance."
                     region:
                       type: "string"
+                      description: "Where the instance is, once that is known."
                     createdAt:
                       type: "string"
+                      description: "When the instance was known to exist."
                     startedAt:
                       type: "string"
+                      description: "When its container started."
                     endedAt:
                       type: "string"
+                      description: "When its cost stopped."
                     connectPort:
                       type: "integer"
+                      description: "A port for which the provider has still to give an address."
                     outcome:
                       type: "string"
+                      description: "Set once the attempt is given up. It then stays open until its instance is known to be gone."
                     message:
                       type: "string"
+                      description: "The details of the outcome."
                     failedDeletes:
                       type: "integer"
+                      description: "How often deleting the instance has failed."
                   required: ["offer", "hourlyUSD", "instanceName", "requestedAt", "settleAt", "startBy"]
                 attempts:
                   type: "integer"
+                  description: "How many attempts have been made."
                 history:
                   type: "array"
                   items:
@@ -537,50 +651,70 @@ spec:
                     type: "object"
                     properties:
                       offer:
-                        description: "What a block covers. With no tier it covers the whole provider."
+                        description: "What was asked for."
                         type: "object"
                         properties:
                           provider:
                             type: "string"
+                            description: "The cloud."
                           capacityType:
                             enum: ["OnDemand", "Spot"]
                             type: "string"
+                            description: "The tier. With none, the whole provider is meant."
                           region:
                             type: "string"
+                            description: "The region."
                           accelerator:
                             type: "string"
+                            description: "The type and number of cards."
                           acceleratorID:
                             type: "string"
+                            description: "The provider's name for that type."
                         required: ["provider"]
                       hourlyUSD:
                         type: "number"
+                        description: "Its price for an hour."
                       instanceName:
                         type: "string"
+                        description: "The name by which the instance is found again."
                       requestedAt:
                         type: "string"
+                        description: "When it was asked for."
                       settleAt:
                         type: "string"
+                        description: "Until then, that the provider shows no instance proves nothing."
                       startBy:
                         type: "string"
+                        description: "If it is not running by then, it is deleted."
                       instanceID:
                         type: "string"
+                        description: "The provider's id for the instance."
                       region:
                         type: "string"
+                        description: "Where the instance is, once that is known."
                       createdAt:
                         type: "string"
+                        description: "When the instance was known to exist."
                       startedAt:
                         type: "string"
+                        description: "When its container started."
                       endedAt:
                         type: "string"
+                        description: "When its cost stopped."
                       connectPort:
                         type: "integer"
+                        description: "A port for which the provider has still to give an address."
                       outcome:
                         type: "string"
+                        description: "Set once the attempt is given up. It then stays open until its instance is known to be gone."
                       message:
                         type: "string"
+                        description: "The details of the outcome."
                       failedDeletes:
                         type: "integer"
+                        description: "How often deleting the instance has failed."
                     required: ["offer", "hourlyUSD", "instanceName", "requestedAt", "settleAt", "startBy"]
+                  description: "The latest closed attempts."
                 skipped:
                   type: "array"
                   items:
@@ -588,80 +722,112 @@ spec:
                     properties:
                       offer:
                         type: "string"
+                        description: "The offer that was passed over."
                       reason:
                         type: "string"
+                        description: "Why, in one word."
                       message:
                         type: "string"
+                        description: "Why, for people."
                     required: ["offer", "reason"]
+                  description: "The offers that were passed over, and why."
                 blocks:
                   type: "array"
                   items:
                     type: "object"
                     properties:
                       scope:
-                        description: "What a block covers. With no tier it covers the whole provider."
+                        description: "The offers that are left alone."
                         type: "object"
                         properties:
                           provider:
                             type: "string"
+                            description: "The cloud."
                           capacityType:
                             enum: ["OnDemand", "Spot"]
                             type: "string"
+                            description: "The tier. With none, the whole provider is meant."
                           region:
                             type: "string"
+                            description: "The region."
                           accelerator:
                             type: "string"
+                            description: "The type and number of cards."
                           acceleratorID:
                             type: "string"
+                            description: "The provider's name for that type."
                         required: ["provider"]
                       reason:
                         type: "string"
+                        description: "The refusal that led to it."
                       until:
                         type: "string"
+                        description: "When it ends. One of a claim's own may have no end."
                     required: ["scope", "reason"]
+                  description: "Refusals that concern this pod alone."
                 retryAt:
                   type: "string"
+                  description: "When it is tried again."
                 boundAt:
                   type: "string"
+                  description: "When its pod was bound."
                 restarts:
                   type: "integer"
+                  description: "How often its container has been started again."
                 lastExit:
                   type: "object"
                   properties:
                     reason:
                       type: "string"
+                      description: "The cause, in one word."
                     at:
                       type: "string"
+                      description: "When it ended."
                     message:
                       type: "string"
+                      description: "The cause, for people."
                     exitCode:
                       type: "integer"
+                      description: "The container's, if it is known."
                     startedAt:
                       type: "string"
+                      description: "When that run had started."
                     disruption:
                       type: "string"
+                      description: "The reason of the pod's DisruptionTarget condition, if the end was not the pod's own doing."
                   required: ["reason", "at"]
+                  description: "How its container's last run ended."
                 ending:
                   type: "object"
                   properties:
                     reason:
                       type: "string"
+                      description: "The cause, in one word."
                     at:
                       type: "string"
+                      description: "When it ended."
                     message:
                       type: "string"
+                      description: "The cause, for people."
                     exitCode:
                       type: "integer"
+                      description: "The container's, if it is known."
                     startedAt:
                       type: "string"
+                      description: "When that run had started."
                     disruption:
                       type: "string"
+                      description: "The reason of the pod's DisruptionTarget condition, if the end was not the pod's own doing."
                   required: ["reason", "at"]
+                  description: "Why the claim is over. Nothing more is rented once this is set."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -715,6 +881,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "An idle pod in a cloud, to exec into."
           type: "object"
           properties:
             metadata:
@@ -726,15 +893,18 @@ spec:
                   type: "string"
                   maxLength: 63
                   pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  description: "The NodePool to rent from."
                 image:
                   type: "string"
                   maxLength: 1024
                   minLength: 1
                   default: "ubuntu:24.04"
+                  description: "The container's image."
                 acceleratorType:
                   type: "string"
                   maxLength: 63
                   pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  description: "The type of card, such as h100."
                 resources:
                   type: "object"
                   properties:
@@ -742,11 +912,14 @@ spec:
                       type: "object"
                       additionalProperties:
                         x-kubernetes-int-or-string: true
+                      description: "As in a container."
                     limits:
                       type: "object"
                       additionalProperties:
                         x-kubernetes-int-or-string: true
+                      description: "As in a container, with the number of cards."
                   required: []
+                  description: "What its container asks for."
                 env:
                   description: "As in a container."
                   type: "array"
@@ -763,11 +936,13 @@ spec:
               x-kubernetes-validations:
                 - rule: "(has(self.nodePoolRef) ? has(oldSelf.nodePoolRef) && self.nodePoolRef == oldSelf.nodePoolRef : !has(oldSelf.nodePoolRef)) && (has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) && (has(self.acceleratorType) ? has(oldSelf.acceleratorType) && self.acceleratorType == oldSelf.acceleratorType : !has(oldSelf.acceleratorType)) && (has(self.resources) ? has(oldSelf.resources) && self.resources == oldSelf.resources : !has(oldSelf.resources)) && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env))"
                   message: "only ttl can be changed; make a new Sandbox"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -775,29 +950,42 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 phase:
                   enum: ["Expired", "Failed", "Initializing", "Pending", "Provisioning", "Ready"]
                   type: "string"
+                  description: "How far it has got."
                 podName:
                   type: "string"
+                  description: "The pod to exec into."
                 readyAt:
                   type: "string"
+                  description: "When it was first Ready."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -836,6 +1024,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A number of equal Sandboxes."
           type: "object"
           properties:
             metadata:
@@ -853,15 +1042,18 @@ spec:
                           type: "string"
                           maxLength: 63
                           pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                          description: "The NodePool to rent from."
                         image:
                           type: "string"
                           maxLength: 1024
                           minLength: 1
                           default: "ubuntu:24.04"
+                          description: "The container's image."
                         acceleratorType:
                           type: "string"
                           maxLength: 63
                           pattern: "^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                          description: "The type of card, such as h100."
                         resources:
                           type: "object"
                           properties:
@@ -869,11 +1061,14 @@ spec:
                               type: "object"
                               additionalProperties:
                                 x-kubernetes-int-or-string: true
+                              description: "As in a container."
                             limits:
                               type: "object"
                               additionalProperties:
                                 x-kubernetes-int-or-string: true
+                              description: "As in a container, with the number of cards."
                           required: []
+                          description: "What its container asks for."
                         env:
                           description: "As in a container."
                           type: "array"
@@ -887,6 +1082,7 @@ spec:
                           maxLength: 64
                           pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       required: ["nodePoolRef"]
+                      description: "The spec of each Sandbox."
                     metadata:
                       type: "object"
                       properties:
@@ -894,23 +1090,30 @@ spec:
                           type: "object"
                           additionalProperties:
                             type: "string"
+                          description: "For each Sandbox."
                         annotations:
                           type: "object"
                           additionalProperties:
                             type: "string"
+                          description: "For each Sandbox."
                       required: []
+                      description: "The labels and annotations of each Sandbox."
                   required: ["spec"]
+                  description: "What each Sandbox is made from."
                 replicas:
                   type: "integer"
                   minimum: 0
                   maximum: 1000
                   default: 1
+                  description: "How many Sandboxes to keep."
               required: ["template"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -918,28 +1121,41 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 replicas:
                   type: "integer"
+                  description: "How many Sandboxes it has."
                 readyReplicas:
                   type: "integer"
+                  description: "How many of them are Ready."
                 selector:
                   type: "string"
+                  description: "The label selector of its Sandboxes, for kubectl scale."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -979,6 +1195,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A promise of GPUs to a team, or of room for VMs to a project, for a window of time."
           type: "object"
           properties:
             metadata:
@@ -1032,6 +1249,7 @@ spec:
                       description: "With each card. Default: the node's share."
                       x-kubernetes-int-or-string: true
                   required: ["count"]
+                  description: "The cards to promise."
                 start:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                   description: "Default: now."
@@ -1054,6 +1272,7 @@ spec:
                   additionalProperties:
                     type: "string"
                   maxProperties: 32
+                  description: "The labels that its nodes must have."
                 tolerations:
                   type: "array"
                   items:
@@ -1061,15 +1280,20 @@ spec:
                     properties:
                       key:
                         type: "string"
+                        description: "The key of the taint. Empty matches every taint."
                       operator:
                         type: "string"
                         default: "Equal"
+                        description: "Equal or Exists."
                       value:
                         type: "string"
+                        description: "What the taint's value must be, with Equal."
                       effect:
                         type: "string"
+                        description: "The effect of the taint. Empty matches all."
                     required: []
                   maxItems: 32
+                  description: "The taints that its nodes may have. nvidia.com/gpu is always tolerated."
                 topology:
                   type: "object"
                   properties:
@@ -1084,6 +1308,7 @@ spec:
                       maxLength: 316
                       pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                   required: []
+                  description: "How close together its cards are."
                 splitFrom:
                   description: "Take the cards from this Commitment, which shrinks."
                   type: "string"
@@ -1091,6 +1316,7 @@ spec:
                 availabilityZone:
                   type: "string"
                   maxLength: 253
+                  description: "Only hosts in this zone."
                 allowRejection:
                   description: "If false, hold what fits and keep trying."
                   type: "boolean"
@@ -1098,25 +1324,31 @@ spec:
                 commitmentUUID:
                   type: "string"
                   pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                  description: "Its id in the LIQUID API."
                 flavorGroupName:
                   type: "string"
                   maxLength: 253
+                  description: "For VMs: the FlavorGroup."
                 resourceType:
                   enum: ["cores", "memory"]
                   type: "string"
+                  description: "For VMs: what the amount counts."
                 amount:
                   pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                   minimum: 0
                   maximum: 1000000000000000
                   x-kubernetes-int-or-string: true
+                  description: "For VMs: how much memory, or how many cores."
                 projectID:
                   type: "string"
                   maxLength: 253
+                  description: "For VMs: the OpenStack project that it is promised to."
                 domainID:
                   type: "string"
                   maxLength: 253
+                  description: "For VMs: that project's domain."
                 state:
-                  description: "The life cycle of LIQUID."
+                  description: "Its state in LIQUID. Planned, superseded and expired hold nothing."
                   enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                   default: "confirmed"
                   type: "string"
@@ -1146,11 +1378,13 @@ spec:
                   message: "splitFrom, nodeSelector, tolerations and lend need gpus"
                 - rule: "has(self.gpus) || !has(self.topology)"
                   message: "topology needs gpus"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -1158,17 +1392,24 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 acceptedSpec:
                   type: "object"
                   properties:
@@ -1218,6 +1459,7 @@ spec:
                           description: "With each card. Default: the node's share."
                           x-kubernetes-int-or-string: true
                       required: ["count"]
+                      description: "The cards to promise."
                     start:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       description: "Default: now."
@@ -1240,6 +1482,7 @@ spec:
                       additionalProperties:
                         type: "string"
                       maxProperties: 32
+                      description: "The labels that its nodes must have."
                     tolerations:
                       type: "array"
                       items:
@@ -1247,15 +1490,20 @@ spec:
                         properties:
                           key:
                             type: "string"
+                            description: "The key of the taint. Empty matches every taint."
                           operator:
                             type: "string"
                             default: "Equal"
+                            description: "Equal or Exists."
                           value:
                             type: "string"
+                            description: "What the taint's value must be, with Equal."
                           effect:
                             type: "string"
+                            description: "The effect of the taint. Empty matches all."
                         required: []
                       maxItems: 32
+                      description: "The taints that its nodes may have. nvidia.com/gpu is always tolerated."
                     topology:
                       type: "object"
                       properties:
@@ -1270,6 +1518,7 @@ spec:
                           maxLength: 316
                           pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                       required: []
+                      description: "How close together its cards are."
                     splitFrom:
                       description: "Take the cards from this Commitment, which shrinks."
                       type: "string"
@@ -1277,6 +1526,7 @@ spec:
                     availabilityZone:
                       type: "string"
                       maxLength: 253
+                      description: "Only hosts in this zone."
                     allowRejection:
                       description: "If false, hold what fits and keep trying."
                       type: "boolean"
@@ -1284,25 +1534,31 @@ spec:
                     commitmentUUID:
                       type: "string"
                       pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                      description: "Its id in the LIQUID API."
                     flavorGroupName:
                       type: "string"
                       maxLength: 253
+                      description: "For VMs: the FlavorGroup."
                     resourceType:
                       enum: ["cores", "memory"]
                       type: "string"
+                      description: "For VMs: what the amount counts."
                     amount:
                       pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                       minimum: 0
                       maximum: 1000000000000000
                       x-kubernetes-int-or-string: true
+                      description: "For VMs: how much memory, or how many cores."
                     projectID:
                       type: "string"
                       maxLength: 253
+                      description: "For VMs: the OpenStack project that it is promised to."
                     domainID:
                       type: "string"
                       maxLength: 253
+                      description: "For VMs: that project's domain."
                     state:
-                      description: "The life cycle of LIQUID."
+                      description: "Its state in LIQUID. Planned, superseded and expired hold nothing."
                       enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                       default: "confirmed"
                       type: "string"
@@ -1315,12 +1571,15 @@ spec:
                       type: "string"
                       maxLength: 253
                   required: []
+                  description: "What is promised."
                 acceptedAt:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                   type: "string"
                   format: "date-time"
+                  description: "When that spec was accepted."
                 slots:
                   type: "integer"
+                  description: "How many Reservations hold it."
                 short:
                   description: "Cards, or MiB for VMs, that are promised and not held."
                   type: "integer"
@@ -1328,6 +1587,7 @@ spec:
                   type: "object"
                   additionalProperties:
                     type: "string"
+                  description: "How much of it is in use, by resource."
                 assignedInstances:
                   description: "The first 100 pods or VMs."
                   type: "array"
@@ -1341,14 +1601,19 @@ spec:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "The first time at which all of it would fit."
                     largestCount:
                       type: "integer"
+                      description: "The most that would fit in its window."
                   required: []
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -1402,6 +1667,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "One slot on one host: room that is held for a commitment, a failover or a VM on its way."
           type: "object"
           properties:
             metadata:
@@ -1413,6 +1679,7 @@ spec:
                   enum: ["CommittedResourceReservation", "FailoverReservation", "InFlightReservation"]
                   default: "CommittedResourceReservation"
                   type: "string"
+                  description: "What it holds room for: a commitment, a failover, or a VM on its way."
                 commitment:
                   description: "The Commitment that this slot was cut from."
                   type: "string"
@@ -1421,9 +1688,11 @@ spec:
                   type: "string"
                   maxLength: 253
                   pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                  description: "Whose pods may use it."
                 availabilityZone:
                   type: "string"
                   maxLength: 253
+                  description: "Only hosts in this zone."
                 resources:
                   type: "object"
                   additionalProperties:
@@ -1432,6 +1701,7 @@ spec:
                     maximum: 1000000000000000
                     x-kubernetes-int-or-string: true
                   maxProperties: 16
+                  description: "The CPU, memory and other resources that it holds."
                 gpus:
                   type: "object"
                   properties:
@@ -1473,24 +1743,30 @@ spec:
                       description: "With each card. Default: the node's share."
                       x-kubernetes-int-or-string: true
                   required: ["count"]
+                  description: "The cards that it holds."
                 startTime:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                   type: "string"
                   format: "date-time"
+                  description: "When it begins. Default: now."
                 endTime:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                   type: "string"
                   format: "date-time"
+                  description: "When it ends. Default: open."
                 lend:
                   type: "boolean"
+                  description: "Let preemptible pods use it while it is idle."
                 adopt:
                   type: "boolean"
                   default: true
+                  description: "Count the team's running pods towards it."
                 nodeSelector:
                   type: "object"
                   additionalProperties:
                     type: "string"
                   maxProperties: 32
+                  description: "The labels that its node must have."
                 tolerations:
                   type: "array"
                   items:
@@ -1498,15 +1774,20 @@ spec:
                     properties:
                       key:
                         type: "string"
+                        description: "The key of the taint. Empty matches every taint."
                       operator:
                         type: "string"
                         default: "Equal"
+                        description: "Equal or Exists."
                       value:
                         type: "string"
+                        description: "What the taint's value must be, with Equal."
                       effect:
                         type: "string"
+                        description: "The effect of the taint. Empty matches all."
                     required: []
                   maxItems: 32
+                  description: "The taints that its node may have."
                 topology:
                   type: "object"
                   properties:
@@ -1521,9 +1802,11 @@ spec:
                       maxLength: 316
                       pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                   required: []
+                  description: "How close it is to its commitment's other slots."
                 targetHost:
                   type: "string"
                   maxLength: 253
+                  description: "The host that it is on. Empty until it is placed."
                 cards:
                   type: "array"
                   items:
@@ -1533,16 +1816,20 @@ spec:
                         type: "string"
                         maxLength: 128
                         minLength: 1
+                        description: "The card's id."
                       memoryMiB:
                         type: "integer"
                         minimum: 1
                         maximum: 2147483648
+                        description: "The memory that is held on it."
                       cores:
                         type: "integer"
                         minimum: 0
                         maximum: 2147483648
+                        description: "The percent of its cores that is held."
                     required: ["id", "memoryMiB"]
                   maxItems: 64
+                  description: "The particular cards that it holds there."
                 committedResourceReservation:
                   description: "A slot for a project's VMs."
                   type: "object"
@@ -1550,18 +1837,23 @@ spec:
                     resourceName:
                       type: "string"
                       maxLength: 253
+                      description: "The flavor that it is sized for."
                     resourceGroup:
                       type: "string"
                       maxLength: 253
+                      description: "That flavor's group."
                     commitmentUUID:
                       type: "string"
                       maxLength: 253
+                      description: "The commitment's id in the LIQUID API."
                     projectID:
                       type: "string"
                       maxLength: 253
+                      description: "The OpenStack project."
                     domainID:
                       type: "string"
                       maxLength: 253
+                      description: "That project's domain."
                     allocations:
                       type: "object"
                       additionalProperties:
@@ -1571,6 +1863,7 @@ spec:
                             pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                             type: "string"
                             format: "date-time"
+                            description: "When the VM was put in the slot."
                           resources:
                             type: "object"
                             additionalProperties:
@@ -1579,10 +1872,13 @@ spec:
                               maximum: 1000000000000000
                               x-kubernetes-int-or-string: true
                             maxProperties: 16
+                            description: "What the VM takes."
                         required: []
+                      description: "The VMs in it, by id."
                     domainName:
                       type: "string"
                       maxLength: 253
+                      description: "Decides which hosts it may be on."
                   required: []
                 failoverReservation:
                   description: "Room to evacuate any one of some VMs to."
@@ -1591,6 +1887,7 @@ spec:
                     resourceGroup:
                       type: "string"
                       maxLength: 253
+                      description: "The flavor group of those VMs."
                     allocations:
                       description: "The host that each VM runs on."
                       type: "object"
@@ -1604,6 +1901,7 @@ spec:
                     instanceUUID:
                       type: "string"
                       maxLength: 253
+                      description: "The VM's id."
                     flavor:
                       type: "object"
                       properties:
@@ -1611,26 +1909,33 @@ spec:
                           type: "string"
                           maxLength: 255
                           minLength: 1
+                          description: "Its name in Nova."
                         vcpus:
                           type: "integer"
                           minimum: 1
                           maximum: 100000
+                          description: "Its virtual CPUs."
                         memoryMB:
                           type: "integer"
                           minimum: 1
                           maximum: 1073741824
+                          description: "Its memory, in MiB."
                         diskGB:
                           type: "integer"
                           minimum: 0
                           maximum: 1073741824
+                          description: "Its disk, in GiB."
                         extraSpecs:
                           type: "object"
                           additionalProperties:
                             type: "string"
+                          description: "Its extra specs in Nova."
                       required: ["name", "vcpus", "memoryMB"]
+                      description: "The VM's flavor."
                     projectID:
                       type: "string"
                       maxLength: 253
+                      description: "The VM's project."
                     slot:
                       description: "The project's slot that the hold is charged to."
                       type: "string"
@@ -1643,6 +1948,7 @@ spec:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "When the VM was first seen on a host."
                   required: ["instanceUUID", "flavor"]
               required: []
               x-kubernetes-validations:
@@ -1658,13 +1964,16 @@ spec:
                   message: "cards must list gpus.count cards"
                 - rule: "has(self.gpus) || has(self.resources)"
                   message: "give resources or gpus"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 host:
                   type: "string"
+                  description: "The host on which it holds room."
                 conditions:
                   type: "array"
                   items:
@@ -1672,17 +1981,24 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 committedResourceReservation:
                   type: "object"
                   properties:
@@ -1692,6 +2008,7 @@ spec:
                       additionalProperties:
                         type: "string"
                   required: []
+                  description: "For a project's slot: the VMs that are seen in it."
                 failoverReservation:
                   type: "object"
                   properties:
@@ -1699,15 +2016,19 @@ spec:
                       type: "object"
                       additionalProperties:
                         type: "string"
+                      description: "The host of each VM that it covers."
                     lastChanged:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "When those last changed."
                     acknowledgedAt:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "When a trial evacuation last passed."
                   required: []
+                  description: "For a failover slot: what it covers."
                 decisions:
                   type: "array"
                   items:
@@ -1717,12 +2038,15 @@ spec:
                         pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                         type: "string"
                         format: "date-time"
+                        description: "When it was made."
                       pipeline:
                         type: "string"
+                        description: "The Pipeline that made it."
                       normalizedInWeights:
                         type: "object"
                         additionalProperties:
                           type: "number"
+                        description: "The weights that the best hosts began with."
                       stepResults:
                         type: "array"
                         items:
@@ -1730,31 +2054,43 @@ spec:
                           properties:
                             stepName:
                               type: "string"
+                              description: "The filter or weigher."
                             hostsLeft:
                               type: "integer"
+                              description: "How many hosts passed a filter."
                             scores:
                               type: "object"
                               additionalProperties:
                                 type: "number"
+                              description: "What a weigher added to each of the best hosts."
                           required: ["stepName"]
+                        description: "What each step did."
                       aggregatedOutWeights:
                         type: "object"
                         additionalProperties:
                           type: "number"
+                        description: "The total scores of the best hosts."
                       orderedHosts:
                         type: "array"
                         items:
                           type: "string"
+                        description: "The best hosts, best first."
                       targetHost:
                         type: "string"
+                        description: "The host that was chosen."
                       cause:
                         type: "string"
+                        description: "Why a slot had to move."
                     required: ["time", "pipeline"]
+                  description: "The last decisions about where it goes."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -1805,6 +2141,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A batch of changes to Commitments, stored so that all of it is applied, even after a crash."
           type: "object"
           properties:
             metadata:
@@ -1815,6 +2152,7 @@ spec:
                 requestID:
                   type: "string"
                   maxLength: 253
+                  description: "The request that asked for the change."
                 entries:
                   type: "array"
                   items:
@@ -1824,6 +2162,7 @@ spec:
                       name:
                         type: "string"
                         maxLength: 253
+                        description: "The Commitment's name."
                       spec:
                         type: "object"
                         properties:
@@ -1873,6 +2212,7 @@ spec:
                                 description: "With each card. Default: the node's share."
                                 x-kubernetes-int-or-string: true
                             required: ["count"]
+                            description: "The cards to promise."
                           start:
                             pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                             description: "Default: now."
@@ -1895,6 +2235,7 @@ spec:
                             additionalProperties:
                               type: "string"
                             maxProperties: 32
+                            description: "The labels that its nodes must have."
                           tolerations:
                             type: "array"
                             items:
@@ -1902,15 +2243,20 @@ spec:
                               properties:
                                 key:
                                   type: "string"
+                                  description: "The key of the taint. Empty matches every taint."
                                 operator:
                                   type: "string"
                                   default: "Equal"
+                                  description: "Equal or Exists."
                                 value:
                                   type: "string"
+                                  description: "What the taint's value must be, with Equal."
                                 effect:
                                   type: "string"
+                                  description: "The effect of the taint. Empty matches all."
                               required: []
                             maxItems: 32
+                            description: "The taints that its nodes may have. nvidia.com/gpu is always tolerated."
                           topology:
                             type: "object"
                             properties:
@@ -1925,6 +2271,7 @@ spec:
                                 maxLength: 316
                                 pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                             required: []
+                            description: "How close together its cards are."
                           splitFrom:
                             description: "Take the cards from this Commitment, which shrinks."
                             type: "string"
@@ -1932,6 +2279,7 @@ spec:
                           availabilityZone:
                             type: "string"
                             maxLength: 253
+                            description: "Only hosts in this zone."
                           allowRejection:
                             description: "If false, hold what fits and keep trying."
                             type: "boolean"
@@ -1939,25 +2287,31 @@ spec:
                           commitmentUUID:
                             type: "string"
                             pattern: "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$"
+                            description: "Its id in the LIQUID API."
                           flavorGroupName:
                             type: "string"
                             maxLength: 253
+                            description: "For VMs: the FlavorGroup."
                           resourceType:
                             enum: ["cores", "memory"]
                             type: "string"
+                            description: "For VMs: what the amount counts."
                           amount:
                             pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                             minimum: 0
                             maximum: 1000000000000000
                             x-kubernetes-int-or-string: true
+                            description: "For VMs: how much memory, or how many cores."
                           projectID:
                             type: "string"
                             maxLength: 253
+                            description: "For VMs: the OpenStack project that it is promised to."
                           domainID:
                             type: "string"
                             maxLength: 253
+                            description: "For VMs: that project's domain."
                           state:
-                            description: "The life cycle of LIQUID."
+                            description: "Its state in LIQUID. Planned, superseded and expired hold nothing."
                             enum: ["confirmed", "expired", "guaranteed", "pending", "planned", "superseded"]
                             default: "confirmed"
                             type: "string"
@@ -1970,6 +2324,7 @@ spec:
                             type: "string"
                             maxLength: 253
                         required: []
+                        description: "The spec to accept; absent for none."
                       write:
                         description: "Store that spec too, or with none delete the object."
                         type: "boolean"
@@ -1983,6 +2338,7 @@ spec:
                               enum: ["CommittedResourceReservation", "FailoverReservation", "InFlightReservation"]
                               default: "CommittedResourceReservation"
                               type: "string"
+                              description: "What it holds room for: a commitment, a failover, or a VM on its way."
                             commitment:
                               description: "The Commitment that this slot was cut from."
                               type: "string"
@@ -1991,9 +2347,11 @@ spec:
                               type: "string"
                               maxLength: 253
                               pattern: "^(namespace/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+                              description: "Whose pods may use it."
                             availabilityZone:
                               type: "string"
                               maxLength: 253
+                              description: "Only hosts in this zone."
                             resources:
                               type: "object"
                               additionalProperties:
@@ -2002,6 +2360,7 @@ spec:
                                 maximum: 1000000000000000
                                 x-kubernetes-int-or-string: true
                               maxProperties: 16
+                              description: "The CPU, memory and other resources that it holds."
                             gpus:
                               type: "object"
                               properties:
@@ -2043,24 +2402,30 @@ spec:
                                   description: "With each card. Default: the node's share."
                                   x-kubernetes-int-or-string: true
                               required: ["count"]
+                              description: "The cards that it holds."
                             startTime:
                               pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                               type: "string"
                               format: "date-time"
+                              description: "When it begins. Default: now."
                             endTime:
                               pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                               type: "string"
                               format: "date-time"
+                              description: "When it ends. Default: open."
                             lend:
                               type: "boolean"
+                              description: "Let preemptible pods use it while it is idle."
                             adopt:
                               type: "boolean"
                               default: true
+                              description: "Count the team's running pods towards it."
                             nodeSelector:
                               type: "object"
                               additionalProperties:
                                 type: "string"
                               maxProperties: 32
+                              description: "The labels that its node must have."
                             tolerations:
                               type: "array"
                               items:
@@ -2068,15 +2433,20 @@ spec:
                                 properties:
                                   key:
                                     type: "string"
+                                    description: "The key of the taint. Empty matches every taint."
                                   operator:
                                     type: "string"
                                     default: "Equal"
+                                    description: "Equal or Exists."
                                   value:
                                     type: "string"
+                                    description: "What the taint's value must be, with Equal."
                                   effect:
                                     type: "string"
+                                    description: "The effect of the taint. Empty matches all."
                                 required: []
                               maxItems: 32
+                              description: "The taints that its node may have."
                             topology:
                               type: "object"
                               properties:
@@ -2091,9 +2461,11 @@ spec:
                                   maxLength: 316
                                   pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                               required: []
+                              description: "How close it is to its commitment's other slots."
                             targetHost:
                               type: "string"
                               maxLength: 253
+                              description: "The host that it is on. Empty until it is placed."
                             cards:
                               type: "array"
                               items:
@@ -2103,16 +2475,20 @@ spec:
                                     type: "string"
                                     maxLength: 128
                                     minLength: 1
+                                    description: "The card's id."
                                   memoryMiB:
                                     type: "integer"
                                     minimum: 1
                                     maximum: 2147483648
+                                    description: "The memory that is held on it."
                                   cores:
                                     type: "integer"
                                     minimum: 0
                                     maximum: 2147483648
+                                    description: "The percent of its cores that is held."
                                 required: ["id", "memoryMiB"]
                               maxItems: 64
+                              description: "The particular cards that it holds there."
                             committedResourceReservation:
                               description: "A slot for a project's VMs."
                               type: "object"
@@ -2120,18 +2496,23 @@ spec:
                                 resourceName:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The flavor that it is sized for."
                                 resourceGroup:
                                   type: "string"
                                   maxLength: 253
+                                  description: "That flavor's group."
                                 commitmentUUID:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The commitment's id in the LIQUID API."
                                 projectID:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The OpenStack project."
                                 domainID:
                                   type: "string"
                                   maxLength: 253
+                                  description: "That project's domain."
                                 allocations:
                                   type: "object"
                                   additionalProperties:
@@ -2141,6 +2522,7 @@ spec:
                                         pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                                         type: "string"
                                         format: "date-time"
+                                        description: "When the VM was put in the slot."
                                       resources:
                                         type: "object"
                                         additionalProperties:
@@ -2149,10 +2531,13 @@ spec:
                                           maximum: 1000000000000000
                                           x-kubernetes-int-or-string: true
                                         maxProperties: 16
+                                        description: "What the VM takes."
                                     required: []
+                                  description: "The VMs in it, by id."
                                 domainName:
                                   type: "string"
                                   maxLength: 253
+                                  description: "Decides which hosts it may be on."
                               required: []
                             failoverReservation:
                               description: "Room to evacuate any one of some VMs to."
@@ -2161,6 +2546,7 @@ spec:
                                 resourceGroup:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The flavor group of those VMs."
                                 allocations:
                                   description: "The host that each VM runs on."
                                   type: "object"
@@ -2174,6 +2560,7 @@ spec:
                                 instanceUUID:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The VM's id."
                                 flavor:
                                   type: "object"
                                   properties:
@@ -2181,26 +2568,33 @@ spec:
                                       type: "string"
                                       maxLength: 255
                                       minLength: 1
+                                      description: "Its name in Nova."
                                     vcpus:
                                       type: "integer"
                                       minimum: 1
                                       maximum: 100000
+                                      description: "Its virtual CPUs."
                                     memoryMB:
                                       type: "integer"
                                       minimum: 1
                                       maximum: 1073741824
+                                      description: "Its memory, in MiB."
                                     diskGB:
                                       type: "integer"
                                       minimum: 0
                                       maximum: 1073741824
+                                      description: "Its disk, in GiB."
                                     extraSpecs:
                                       type: "object"
                                       additionalProperties:
                                         type: "string"
+                                      description: "Its extra specs in Nova."
                                   required: ["name", "vcpus", "memoryMB"]
+                                  description: "The VM's flavor."
                                 projectID:
                                   type: "string"
                                   maxLength: 253
+                                  description: "The VM's project."
                                 slot:
                                   description: "The project's slot that the hold is charged to."
                                   type: "string"
@@ -2213,6 +2607,7 @@ spec:
                                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                                   type: "string"
                                   format: "date-time"
+                                  description: "When the VM was first seen on a host."
                               required: ["instanceUUID", "flavor"]
                           required: []
                       released:
@@ -2226,6 +2621,7 @@ spec:
                         type: "string"
                         maxLength: 253
                     required: ["name"]
+                  description: "One for each commitment that changes."
               required: ["requestID"]
               description: "Written by the controller, which deletes it once applied."
             status:
@@ -2233,6 +2629,7 @@ spec:
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -2240,22 +2637,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -2294,6 +2701,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "The filters and weighers that choose a host."
           type: "object"
           properties:
             metadata:
@@ -2304,14 +2712,17 @@ spec:
                 schedulingDomain:
                   enum: ["nova", "pods", "slots"]
                   type: "string"
+                  description: "What it places: pods, slots for GPUs, or VMs and their slots."
                 type:
                   x-kubernetes-validations:
                     - rule: "self == 'filter-weigher'"
                       message: "only filter-weigher is supported"
                   type: "string"
                   default: "filter-weigher"
+                  description: "Kept for Cortex's manifests."
                 description:
                   type: "string"
+                  description: "For people."
                 ignorePreselection:
                   description: "Rank all hosts, whichever Nova offers."
                   type: "boolean"
@@ -2323,6 +2734,7 @@ spec:
                       name:
                         type: "string"
                         maxLength: 253
+                        description: "The name of the filter or weigher."
                       params:
                         type: "array"
                         items:
@@ -2331,31 +2743,41 @@ spec:
                             key:
                               type: "string"
                               maxLength: 253
+                              description: "The parameter's name."
                             stringValue:
                               type: "string"
+                              description: "Its value, if that is text."
                             boolValue:
                               type: "boolean"
+                              description: "Its value, if that is true or false."
                             intValue:
                               type: "integer"
+                              description: "Its value, if that is a whole number."
                             floatValue:
                               type: "number"
+                              description: "Its value, if that is any other number."
                             stringListValue:
                               type: "array"
                               items:
                                 type: "string"
+                              description: "Its value, if that is a list of texts."
                             floatMapValue:
                               type: "object"
                               additionalProperties:
                                 type: "number"
+                              description: "Its value, if that is a map of numbers."
                           required: ["key"]
                           x-kubernetes-validations:
                             - rule: "(has(self.stringValue) ? 1 : 0) + (has(self.boolValue) ? 1 : 0) + (has(self.intValue) ? 1 : 0) + (has(self.floatValue) ? 1 : 0) + (has(self.stringListValue) ? 1 : 0) + (has(self.floatMapValue) ? 1 : 0) == 1"
                               message: "give exactly one of stringValue, boolValue, intValue, floatValue, stringListValue, floatMapValue"
                         maxItems: 32
+                        description: "Its parameters."
                       description:
                         type: "string"
+                        description: "For people."
                     required: ["name"]
                   maxItems: 64
+                  description: "The steps that rule hosts out, in order."
                 weighers:
                   type: "array"
                   items:
@@ -2364,6 +2786,7 @@ spec:
                       name:
                         type: "string"
                         maxLength: 253
+                        description: "The name of the filter or weigher."
                       params:
                         type: "array"
                         items:
@@ -2372,42 +2795,55 @@ spec:
                             key:
                               type: "string"
                               maxLength: 253
+                              description: "The parameter's name."
                             stringValue:
                               type: "string"
+                              description: "Its value, if that is text."
                             boolValue:
                               type: "boolean"
+                              description: "Its value, if that is true or false."
                             intValue:
                               type: "integer"
+                              description: "Its value, if that is a whole number."
                             floatValue:
                               type: "number"
+                              description: "Its value, if that is any other number."
                             stringListValue:
                               type: "array"
                               items:
                                 type: "string"
+                              description: "Its value, if that is a list of texts."
                             floatMapValue:
                               type: "object"
                               additionalProperties:
                                 type: "number"
+                              description: "Its value, if that is a map of numbers."
                           required: ["key"]
                           x-kubernetes-validations:
                             - rule: "(has(self.stringValue) ? 1 : 0) + (has(self.boolValue) ? 1 : 0) + (has(self.intValue) ? 1 : 0) + (has(self.floatValue) ? 1 : 0) + (has(self.stringListValue) ? 1 : 0) + (has(self.floatMapValue) ? 1 : 0) == 1"
                               message: "give exactly one of stringValue, boolValue, intValue, floatValue, stringListValue, floatMapValue"
                         maxItems: 32
+                        description: "Its parameters."
                       description:
                         type: "string"
+                        description: "For people."
                       multiplier:
                         type: "number"
                         minimum: -1000000.0
                         maximum: 1000000.0
                         default: 1.0
+                        description: "What its scores are multiplied by."
                     required: ["name"]
                   maxItems: 64
+                  description: "The steps that score the hosts that are left."
               required: ["schedulingDomain"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -2415,22 +2851,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -2469,6 +2915,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "VM flavors, or GPUs of one model, that the LIQUID API offers as resources."
           type: "object"
           properties:
             metadata:
@@ -2489,24 +2936,30 @@ spec:
                         type: "string"
                         maxLength: 255
                         minLength: 1
+                        description: "Its name in Nova."
                       vcpus:
                         type: "integer"
                         minimum: 1
                         maximum: 100000
+                        description: "Its virtual CPUs."
                       memoryMB:
                         type: "integer"
                         minimum: 1
                         maximum: 1073741824
+                        description: "Its memory, in MiB."
                       diskGB:
                         type: "integer"
                         minimum: 0
                         maximum: 1073741824
+                        description: "Its disk, in GiB."
                       extraSpecs:
                         type: "object"
                         additionalProperties:
                           type: "string"
+                        description: "Its extra specs in Nova."
                     required: ["name", "vcpus", "memoryMB"]
                   maxItems: 512
+                  description: "The VM flavors of the group."
                 gpus:
                   type: "object"
                   properties:
@@ -2514,20 +2967,25 @@ spec:
                       type: "string"
                       maxLength: 128
                       minLength: 1
+                      description: "Whole words of the card's name, such as H100."
                     perNode:
                       type: "integer"
                       minimum: 1
                       maximum: 64
+                      description: "Cards that stay together on a node."
                   required: ["model"]
+                  description: "Offer the fleet's whole cards of this model."
               required: []
               x-kubernetes-validations:
                 - rule: "has(self.gpus) || (has(self.flavors) && size(self.flavors) > 0)"
                   message: "give flavors, gpus or both"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -2535,22 +2993,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -2589,6 +3057,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "How much an OpenStack project may use, as the LIQUID API set it."
           type: "object"
           properties:
             metadata:
@@ -2599,9 +3068,11 @@ spec:
                 projectID:
                   type: "string"
                   maxLength: 253
+                  description: "The OpenStack project."
                 domainID:
                   type: "string"
                   maxLength: 253
+                  description: "That project's domain."
                 quota:
                   description: "By LIQUID resource, then zone, in the resource's unit."
                   type: "object"
@@ -2610,11 +3081,13 @@ spec:
                     additionalProperties:
                       type: "integer"
               required: ["projectID"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -2622,22 +3095,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -2730,6 +3213,7 @@ spec:
                       maxLength: 316
                       pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                   required: []
+                  description: "How close together its cards are."
               required: ["gpus", "end"]
               x-kubernetes-validations:
                 - rule: "!has(self.start) || self.end > self.start"
@@ -2751,16 +3235,22 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
                 team:
                   description: "The team of its namespace, whose pods use it."
@@ -2814,7 +3304,9 @@ spec:
                           maxLength: 316
                           pattern: "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
                       required: []
+                      description: "How close together its cards are."
                   required: ["gpus", "end"]
+                  description: "What is promised."
                 short:
                   description: "Cards that are promised and not held."
                   type: "integer"
@@ -2822,22 +3314,26 @@ spec:
                   description: "How many of its cards the team's pods use."
                   type: "string"
                 alternatives:
-                  description: "What would have been accepted in place of a rejected spec."
+                  description: "What would fit in its place."
                   type: "object"
                   properties:
                     earliestStart:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "The first time at which all of it would fit."
                     largestCount:
                       type: "integer"
+                      description: "The most that would fit in its window."
                   required: []
               required: []
               description: "The answer."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
           x-kubernetes-validations:
             - rule: "size(self.metadata.name) <= 63"
@@ -2888,6 +3384,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A container that serves calls through the gateway, with as many instances as the calls need."
           type: "object"
           properties:
             metadata:
@@ -2900,18 +3397,21 @@ spec:
                   type: "string"
                   maxLength: 1024
                   pattern: "^[!-~]+$"
+                  description: "The container's image."
                 command:
                   type: "array"
                   items:
                     type: "string"
                     maxLength: 32768
                   maxItems: 256
+                  description: "Replaces the image's entrypoint."
                 args:
                   type: "array"
                   items:
                     type: "string"
                     maxLength: 32768
                   maxItems: 256
+                  description: "The container's arguments."
                 env:
                   type: "array"
                   items:
@@ -2924,20 +3424,25 @@ spec:
                         type: "string"
                         maxLength: 253
                         pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                        description: "The variable's name."
                       value:
                         type: "string"
                         maxLength: 32768
+                        description: "Taken as it is: $(NAME) is not expanded."
                     required: ["name"]
                   maxItems: 256
+                  description: "The container's environment."
                 resources:
                   type: "object"
                   additionalProperties:
                     x-kubernetes-int-or-string: true
                   maxProperties: 32
+                  description: "The container's limits, such as nvidia.com/gpu, or nvidia.com/gpumem in MiB."
                 runAsUser:
                   type: "integer"
                   minimum: 1
                   maximum: 2147483647
+                  description: "The user id that the container runs as."
                 secretName:
                   description: "A Secret to mount at /var/secrets."
                   type: "string"
@@ -2955,15 +3460,19 @@ spec:
                           additionalProperties:
                             type: "string"
                           maxProperties: 64
+                          description: "Added to the pod's labels."
                         annotations:
                           type: "object"
                           additionalProperties:
                             type: "string"
                           maxProperties: 64
+                          description: "Added to the pod's annotations."
                       required: []
+                      description: "The pod's labels and annotations."
                     spec:
                       type: "object"
                       x-kubernetes-preserve-unknown-fields: true
+                      description: "Any part of a pod's spec, such as volumes, tolerations or sidecars."
                   required: []
                 downloads:
                   type: "object"
@@ -2978,6 +3487,7 @@ spec:
                             type: "string"
                             maxLength: 128
                             pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                            description: "The name of its folder in the container."
                           uri:
                             description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                             type: "string"
@@ -2991,6 +3501,7 @@ spec:
                             type: "string"
                             maxLength: 64
                             pattern: "^[0-9a-f]{64}$"
+                            description: "What the file's SHA-256 must be."
                         required: ["name", "uri"]
                       maxItems: 32
                     resources:
@@ -3003,6 +3514,7 @@ spec:
                             type: "string"
                             maxLength: 128
                             pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                            description: "The name of its folder in the container."
                           uri:
                             description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                             type: "string"
@@ -3016,6 +3528,7 @@ spec:
                             type: "string"
                             maxLength: 64
                             pattern: "^[0-9a-f]{64}$"
+                            description: "What the file's SHA-256 must be."
                         required: ["name", "uri"]
                       maxItems: 32
                     secretName:
@@ -3029,6 +3542,7 @@ spec:
                       maxLength: 253
                       pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
                   required: []
+                  description: "Models and other files to fetch before the container starts."
                 inference:
                   type: "object"
                   properties:
@@ -3037,12 +3551,15 @@ spec:
                       minimum: 1
                       maximum: 65535
                       default: 8000
+                      description: "The container's port that takes calls."
                     path:
                       type: "string"
                       maxLength: 1024
                       pattern: "^/[!-~]*$"
                       default: "/"
+                      description: "Where the polling form sends calls."
                   required: []
+                  description: "Where calls go."
                 health:
                   type: "object"
                   properties:
@@ -3050,15 +3567,18 @@ spec:
                       type: "string"
                       maxLength: 1024
                       pattern: "^/[!-~]*$"
+                      description: "The path that answers when the container is ready."
                     port:
                       type: "integer"
                       minimum: 1
                       maximum: 65535
+                      description: "Default: the inference port."
                     timeout:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "10s"
+                      description: "How long one check may take."
                     expectedStatus:
                       description: "Default: any of these."
                       type: "integer"
@@ -3068,6 +3588,7 @@ spec:
                       description: "Ask gRPC's health service, and not the path."
                       type: "boolean"
                   required: ["path"]
+                  description: "Default: the inference port accepts."
                 chart:
                   type: "object"
                   properties:
@@ -3075,14 +3596,18 @@ spec:
                       type: "string"
                       maxLength: 1024
                       pattern: "^(https?|oci)://[!-~]+$"
+                      description: "Where the Helm chart is."
                     serviceName:
                       type: "string"
                       maxLength: 253
                       pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      description: "The chart's Service that takes the calls."
                     values:
                       type: "object"
                       x-kubernetes-preserve-unknown-fields: true
+                      description: "Helm values."
                   required: ["url", "serviceName"]
+                  description: "A Helm chart to run, in place of an image."
                 burst:
                   type: "object"
                   properties:
@@ -3090,6 +3615,7 @@ spec:
                       type: "string"
                       maxLength: 253
                       pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                      description: "The NodePool to rent from."
                     publicEndpoint:
                       description: "A cloud instance can be called by anyone who learns its address."
                       x-kubernetes-validations:
@@ -3097,6 +3623,7 @@ spec:
                           message: "a function bursts only with publicEndpoint: true"
                       type: "boolean"
                   required: ["pool", "publicEndpoint"]
+                  description: "Lets instances run in a cloud when the fleet has no room."
                 scale:
                   type: "object"
                   properties:
@@ -3104,11 +3631,13 @@ spec:
                       type: "integer"
                       minimum: 0
                       maximum: 1000
+                      description: "The fewest instances. With 0 it stops while it is idle."
                     max:
                       type: "integer"
                       minimum: 1
                       maximum: 1000
                       default: 1
+                      description: "The most instances."
                     concurrency:
                       description: "Default: 1, or 32 with llm."
                       type: "integer"
@@ -3119,11 +3648,13 @@ spec:
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "5m"
+                      description: "How long it has no call before it goes to zero."
                     scaleDownDelay:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "30s"
+                      description: "How long an instance is spare before it is removed."
                     gpu:
                       description: "The model of card, such as H100. Default: any."
                       type: "string"
@@ -3133,6 +3664,7 @@ spec:
                       type: "string"
                       maxLength: 128
                       pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                      description: "NVCF's instance type, such as GPU.H100_2x. It gives the number of cards."
                     values:
                       description: "Helm values, over the chart's."
                       type: "object"
@@ -3146,6 +3678,7 @@ spec:
                   x-kubernetes-validations:
                     - rule: "!has(self.min) || self.min <= self.max"
                       message: "min may not exceed max"
+                  description: "How many instances run, and on which cards."
                 rateLimit:
                   type: "object"
                   properties:
@@ -3153,10 +3686,12 @@ spec:
                       type: "string"
                       maxLength: 64
                       pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      description: "For the team, such as 5-S,200-M."
                     perUserRate:
                       type: "string"
                       maxLength: 64
                       pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      description: "For each key."
                     perNcaIdRate:
                       type: "object"
                       additionalProperties:
@@ -3164,14 +3699,18 @@ spec:
                         maxLength: 64
                         pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
                       maxProperties: 32
+                      description: "By account, in place of rateLimit."
                     exemptedNcaIds:
                       type: "array"
                       items:
                         type: "string"
                       maxItems: 32
+                      description: "Accounts that have no limit."
                     syncCheck:
                       type: "boolean"
+                      description: "Kept for NVCF's clients. It has no effect."
                   required: []
+                  description: "How many calls it takes in a period."
                 traffic:
                   type: "array"
                   items:
@@ -3186,8 +3725,10 @@ spec:
                         type: "integer"
                         minimum: 0
                         maximum: 1000000
+                        description: "Its part of the calls, against the other weights."
                     required: ["version", "weight"]
                   maxItems: 32
+                  description: "How versions share the calls that name none. Default: equally."
                 llm:
                   type: "object"
                   properties:
@@ -3210,6 +3751,7 @@ spec:
                             type: "string"
                             maxLength: 256
                             pattern: "^[!-~]+$"
+                            description: "What callers send as the model."
                           path:
                             description: "As the engine sees it."
                             type: "string"
@@ -3228,6 +3770,7 @@ spec:
                       enum: ["LeastBusy", "PowerOfTwo", "Prefix", "Random", "RoundRobin"]
                       default: "Prefix"
                       type: "string"
+                      description: "How calls are spread over the instances."
                     tokenRateLimit:
                       description: "For the team, such as 100000-M."
                       type: "string"
@@ -3237,6 +3780,7 @@ spec:
                       type: "string"
                       maxLength: 80
                       pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                      description: "For each key, such as 10000-M."
                     metrics:
                       description: "By default, the names of vLLM, SGLang, llama.cpp and TensorRT-LLM are known."
                       type: "object"
@@ -3246,6 +3790,7 @@ spec:
                           maxLength: 1024
                           pattern: "^/[!-~]*$"
                           default: "/metrics"
+                          description: "Where the engine serves its metrics."
                         waiting:
                           description: "A gauge of the calls that wait in it."
                           type: "string"
@@ -3258,6 +3803,7 @@ spec:
                           pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
                       required: []
                   required: ["models"]
+                  description: "The language models that it serves."
                 update:
                   type: "object"
                   properties:
@@ -3273,6 +3819,7 @@ spec:
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "30m"
                   required: []
+                  description: "How a new version replaces the last."
               required: []
               x-kubernetes-validations:
                 - rule: "!has(self.chart) || !(has(self.image) || has(self.command) || has(self.args) || has(self.env) || has(self.resources) || has(self.runAsUser) || has(self.secretName))"
@@ -3292,6 +3839,7 @@ spec:
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -3299,26 +3847,37 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 functionId:
                   type: "string"
+                  description: "Its id in the gateway's routes."
                 latestVersion:
                   type: "string"
+                  description: "The FunctionVersion that was made from this spec."
                 phase:
                   enum: ["ACTIVE", "DEGRADED", "DEGRADING", "DEPLOYING", "ERROR", "INACTIVE"]
                   type: "string"
+                  description: "Whether it takes calls."
                 readyInstances:
                   type: "integer"
+                  description: "How many instances are ready."
                 traffic:
                   description: "The last good split, used while the spec names an unknown version."
                   type: "array"
@@ -3334,12 +3893,16 @@ spec:
                         type: "integer"
                         minimum: 0
                         maximum: 1000000
+                        description: "Its part of the calls, against the other weights."
                     required: ["version", "weight"]
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: []
       subresources:
         status: {}
@@ -3378,6 +3941,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "One version of a Function: what it runs, which never changes, and whether it is deployed."
           type: "object"
           properties:
             metadata:
@@ -3391,6 +3955,7 @@ spec:
                       message: "a version cannot be changed; make a new one"
                   type: "string"
                   maxLength: 36
+                  description: "The id of its Function."
                 name:
                   x-kubernetes-validations:
                     - rule: "self == oldSelf"
@@ -3398,6 +3963,7 @@ spec:
                   type: "string"
                   maxLength: 253
                   pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                  description: "The name of its function."
                 template:
                   type: "object"
                   properties:
@@ -3405,18 +3971,21 @@ spec:
                       type: "string"
                       maxLength: 1024
                       pattern: "^[!-~]+$"
+                      description: "The container's image."
                     command:
                       type: "array"
                       items:
                         type: "string"
                         maxLength: 32768
                       maxItems: 256
+                      description: "Replaces the image's entrypoint."
                     args:
                       type: "array"
                       items:
                         type: "string"
                         maxLength: 32768
                       maxItems: 256
+                      description: "The container's arguments."
                     env:
                       type: "array"
                       items:
@@ -3429,20 +3998,25 @@ spec:
                             type: "string"
                             maxLength: 253
                             pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                            description: "The variable's name."
                           value:
                             type: "string"
                             maxLength: 32768
+                            description: "Taken as it is: $(NAME) is not expanded."
                         required: ["name"]
                       maxItems: 256
+                      description: "The container's environment."
                     resources:
                       type: "object"
                       additionalProperties:
                         x-kubernetes-int-or-string: true
                       maxProperties: 32
+                      description: "The container's limits, such as nvidia.com/gpu, or nvidia.com/gpumem in MiB."
                     runAsUser:
                       type: "integer"
                       minimum: 1
                       maximum: 2147483647
+                      description: "The user id that the container runs as."
                     secretName:
                       description: "A Secret to mount at /var/secrets."
                       type: "string"
@@ -3460,15 +4034,19 @@ spec:
                               additionalProperties:
                                 type: "string"
                               maxProperties: 64
+                              description: "Added to the pod's labels."
                             annotations:
                               type: "object"
                               additionalProperties:
                                 type: "string"
                               maxProperties: 64
+                              description: "Added to the pod's annotations."
                           required: []
+                          description: "The pod's labels and annotations."
                         spec:
                           type: "object"
                           x-kubernetes-preserve-unknown-fields: true
+                          description: "Any part of a pod's spec, such as volumes, tolerations or sidecars."
                       required: []
                     downloads:
                       type: "object"
@@ -3483,6 +4061,7 @@ spec:
                                 type: "string"
                                 maxLength: 128
                                 pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                                description: "The name of its folder in the container."
                               uri:
                                 description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                                 type: "string"
@@ -3496,6 +4075,7 @@ spec:
                                 type: "string"
                                 maxLength: 64
                                 pattern: "^[0-9a-f]{64}$"
+                                description: "What the file's SHA-256 must be."
                             required: ["name", "uri"]
                           maxItems: 32
                         resources:
@@ -3508,6 +4088,7 @@ spec:
                                 type: "string"
                                 maxLength: 128
                                 pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                                description: "The name of its folder in the container."
                               uri:
                                 description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                                 type: "string"
@@ -3521,6 +4102,7 @@ spec:
                                 type: "string"
                                 maxLength: 64
                                 pattern: "^[0-9a-f]{64}$"
+                                description: "What the file's SHA-256 must be."
                             required: ["name", "uri"]
                           maxItems: 32
                         secretName:
@@ -3534,6 +4116,7 @@ spec:
                           maxLength: 253
                           pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
                       required: []
+                      description: "Models and other files to fetch before the container starts."
                     inference:
                       type: "object"
                       properties:
@@ -3542,12 +4125,15 @@ spec:
                           minimum: 1
                           maximum: 65535
                           default: 8000
+                          description: "The container's port that takes calls."
                         path:
                           type: "string"
                           maxLength: 1024
                           pattern: "^/[!-~]*$"
                           default: "/"
+                          description: "Where the polling form sends calls."
                       required: []
+                      description: "Where calls go."
                     health:
                       type: "object"
                       properties:
@@ -3555,15 +4141,18 @@ spec:
                           type: "string"
                           maxLength: 1024
                           pattern: "^/[!-~]*$"
+                          description: "The path that answers when the container is ready."
                         port:
                           type: "integer"
                           minimum: 1
                           maximum: 65535
+                          description: "Default: the inference port."
                         timeout:
                           type: "string"
                           maxLength: 64
                           pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                           default: "10s"
+                          description: "How long one check may take."
                         expectedStatus:
                           description: "Default: any of these."
                           type: "integer"
@@ -3573,6 +4162,7 @@ spec:
                           description: "Ask gRPC's health service, and not the path."
                           type: "boolean"
                       required: ["path"]
+                      description: "Default: the inference port accepts."
                     chart:
                       type: "object"
                       properties:
@@ -3580,14 +4170,18 @@ spec:
                           type: "string"
                           maxLength: 1024
                           pattern: "^(https?|oci)://[!-~]+$"
+                          description: "Where the Helm chart is."
                         serviceName:
                           type: "string"
                           maxLength: 253
                           pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                          description: "The chart's Service that takes the calls."
                         values:
                           type: "object"
                           x-kubernetes-preserve-unknown-fields: true
+                          description: "Helm values."
                       required: ["url", "serviceName"]
+                      description: "A Helm chart to run, in place of an image."
                     burst:
                       type: "object"
                       properties:
@@ -3595,6 +4189,7 @@ spec:
                           type: "string"
                           maxLength: 253
                           pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+                          description: "The NodePool to rent from."
                         publicEndpoint:
                           description: "A cloud instance can be called by anyone who learns its address."
                           x-kubernetes-validations:
@@ -3602,6 +4197,7 @@ spec:
                               message: "a function bursts only with publicEndpoint: true"
                           type: "boolean"
                       required: ["pool", "publicEndpoint"]
+                      description: "Lets instances run in a cloud when the fleet has no room."
                   required: []
                   x-kubernetes-validations:
                     - rule: "self == oldSelf"
@@ -3620,15 +4216,19 @@ spec:
                       message: "a function that bursts can have no downloads"
                     - rule: "!has(self.health) || !has(self.health.grpc) || !self.health.grpc || !(has(self.burst) || has(self.chart) || has(self.health.expectedStatus))"
                       message: "health.grpc excludes burst, chart and expectedStatus"
+                  description: "What it runs."
                 description:
                   type: "string"
                   maxLength: 256
+                  description: "For people."
                 functionType:
                   type: "string"
                   default: "DEFAULT"
+                  description: "NVCF's type of function: DEFAULT or LLM."
                 apiBodyFormat:
                   type: "string"
                   default: "CUSTOM"
+                  description: "Kept for NVCF's clients."
                 tags:
                   type: "array"
                   items:
@@ -3636,6 +4236,7 @@ spec:
                     maxLength: 128
                     pattern: "^[-A-Za-z0-9_:=]+$"
                   maxItems: 64
+                  description: "Free words, kept for NVCF's clients."
                 rateLimit:
                   type: "object"
                   properties:
@@ -3643,10 +4244,12 @@ spec:
                       type: "string"
                       maxLength: 64
                       pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      description: "For the team, such as 5-S,200-M."
                     perUserRate:
                       type: "string"
                       maxLength: 64
                       pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
+                      description: "For each key."
                     perNcaIdRate:
                       type: "object"
                       additionalProperties:
@@ -3654,23 +4257,29 @@ spec:
                         maxLength: 64
                         pattern: "^[1-9][0-9]{0,8}-[SMHD](,[1-9][0-9]{0,8}-[SMHD]){0,3}$"
                       maxProperties: 32
+                      description: "By account, in place of rateLimit."
                     exemptedNcaIds:
                       type: "array"
                       items:
                         type: "string"
                       maxItems: 32
+                      description: "Accounts that have no limit."
                     syncCheck:
                       type: "boolean"
+                      description: "Kept for NVCF's clients. It has no effect."
                   required: []
+                  description: "How many calls it takes in a period."
                 secretNames:
                   type: "array"
                   items:
                     type: "string"
+                  description: "The names of the secrets that it was given through the gateway."
                 deployment:
                   type: "object"
                   properties:
                     id:
                       type: "string"
+                      description: "Its id in the gateway's routes."
                     scales:
                       type: "array"
                       items:
@@ -3680,26 +4289,31 @@ spec:
                             type: "integer"
                             minimum: 0
                             maximum: 1000
+                            description: "The fewest instances. With 0 it stops while it is idle."
                           max:
                             type: "integer"
                             minimum: 1
                             maximum: 1000
                             default: 1
+                            description: "The most instances."
                           concurrency:
                             type: "integer"
                             minimum: 1
                             maximum: 16384
                             default: 1
+                            description: "Calls on each instance at once."
                           idleTimeout:
                             type: "string"
                             maxLength: 64
                             pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                             default: "5m"
+                            description: "How long it has no call before it goes to zero."
                           scaleDownDelay:
                             type: "string"
                             maxLength: 64
                             pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                             default: "30s"
+                            description: "How long an instance is spare before it is removed."
                           gpu:
                             description: "The model of card, such as H100. Default: any."
                             type: "string"
@@ -3709,6 +4323,7 @@ spec:
                             type: "string"
                             maxLength: 128
                             pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                            description: "NVCF's instance type, such as GPU.H100_2x. It gives the number of cards."
                           values:
                             description: "Helm values, over the chart's."
                             type: "object"
@@ -3724,10 +4339,13 @@ spec:
                             message: "min may not exceed max"
                       maxItems: 8
                       minItems: 1
+                      description: "The bounds, for each kind of instance."
                     createdAt:
                       type: "string"
+                      description: "When the version was deployed."
                     updatedAt:
                       type: "string"
+                      description: "When the deployment last changed."
                     ending:
                       description: "It takes no new call, and goes when its calls end."
                       type: "boolean"
@@ -3736,15 +4354,19 @@ spec:
                       enum: ["Failed", "Probation", "Standby", "Trial"]
                       type: "string"
                   required: ["id", "scales", "createdAt", "updatedAt"]
+                  description: "Present while it is deployed."
                 killed:
                   type: "object"
                   properties:
                     at:
                       type: "string"
+                      description: "When it was killed."
                     reason:
                       type: "string"
                       maxLength: 1024
+                      description: "What was given as the reason."
                   required: ["at"]
+                  description: "Present from a kill until it is deployed again. It takes no calls meanwhile."
                 llm:
                   type: "object"
                   properties:
@@ -3767,6 +4389,7 @@ spec:
                             type: "string"
                             maxLength: 256
                             pattern: "^[!-~]+$"
+                            description: "What callers send as the model."
                           path:
                             description: "As the engine sees it."
                             type: "string"
@@ -3785,6 +4408,7 @@ spec:
                       enum: ["LeastBusy", "PowerOfTwo", "Prefix", "Random", "RoundRobin"]
                       default: "Prefix"
                       type: "string"
+                      description: "How calls are spread over the instances."
                     tokenRateLimit:
                       description: "For the team, such as 100000-M."
                       type: "string"
@@ -3794,6 +4418,7 @@ spec:
                       type: "string"
                       maxLength: 80
                       pattern: "^[1-9][0-9]{0,11}-[SMHDW](,[1-9][0-9]{0,11}-[SMHDW]){0,4}$"
+                      description: "For each key, such as 10000-M."
                     metrics:
                       description: "By default, the names of vLLM, SGLang, llama.cpp and TensorRT-LLM are known."
                       type: "object"
@@ -3803,6 +4428,7 @@ spec:
                           maxLength: 1024
                           pattern: "^/[!-~]*$"
                           default: "/metrics"
+                          description: "Where the engine serves its metrics."
                         waiting:
                           description: "A gauge of the calls that wait in it."
                           type: "string"
@@ -3815,12 +4441,15 @@ spec:
                           pattern: "^[A-Za-z_:][A-Za-z0-9_:]*$"
                       required: []
                   required: ["models"]
+                  description: "The language models that it serves."
               required: ["functionId", "name", "template"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -3828,41 +4457,58 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 phase:
                   enum: ["ACTIVE", "DEGRADED", "DEGRADING", "DEPLOYING", "ERROR", "INACTIVE"]
                   type: "string"
+                  description: "Whether it takes calls."
                 deploymentId:
                   type: "string"
+                  description: "The deployment that this status is about."
                 instances:
                   type: "integer"
+                  description: "How many instances it has."
                 readyInstances:
                   type: "integer"
+                  description: "How many of them are ready."
                 failure:
                   type: "object"
                   properties:
                     at:
                       type: "string"
+                      description: "When it failed."
                     requestId:
                       type: "string"
+                      description: "The InstanceRequest that failed."
                     message:
                       type: "string"
+                      description: "Why it failed."
                     inARow:
                       type: "integer"
                       default: 1
+                      description: "How many instances have failed one after another."
                   required: ["at", "requestId", "message"]
+                  description: "The last failure of an instance."
                 versionId:
                   type: "string"
+                  description: "Its id in the gateway's routes."
                 hasRun:
                   description: "An instance of it has been ready."
                   type: "boolean"
@@ -3872,10 +4518,13 @@ spec:
                   items:
                     type: "string"
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -3920,6 +4569,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A key to the gateway, for the functions of its namespace's team."
           type: "object"
           properties:
             metadata:
@@ -3931,6 +4581,7 @@ spec:
                   type: "string"
                   maxLength: 64
                   pattern: "^[0-9a-f]{64}$"
+                  description: "The SHA-256 of the key. The key itself is not stored."
                 scopes:
                   type: "array"
                   items:
@@ -3938,9 +4589,11 @@ spec:
                     type: "string"
                   maxItems: 32
                   minItems: 1
+                  description: "What it may do."
                 expiresAt:
                   type: "string"
                   format: "date-time"
+                  description: "When it stops working."
                 functions:
                   description: "Ids. Default: all."
                   type: "array"
@@ -3948,11 +4601,13 @@ spec:
                     type: "string"
                   maxItems: 256
               required: ["sha256", "scopes", "expiresAt"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -3960,22 +4615,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4011,6 +4676,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A container that runs once, to its end."
           type: "object"
           properties:
             metadata:
@@ -4025,18 +4691,21 @@ spec:
                       type: "string"
                       maxLength: 1024
                       pattern: "^[!-~]+$"
+                      description: "The container's image."
                     command:
                       type: "array"
                       items:
                         type: "string"
                         maxLength: 32768
                       maxItems: 256
+                      description: "Replaces the image's entrypoint."
                     args:
                       type: "array"
                       items:
                         type: "string"
                         maxLength: 32768
                       maxItems: 256
+                      description: "The container's arguments."
                     env:
                       type: "array"
                       items:
@@ -4049,20 +4718,25 @@ spec:
                             type: "string"
                             maxLength: 253
                             pattern: "^[A-Za-z_][-A-Za-z0-9_.]*$"
+                            description: "The variable's name."
                           value:
                             type: "string"
                             maxLength: 32768
+                            description: "Taken as it is: $(NAME) is not expanded."
                         required: ["name"]
                       maxItems: 256
+                      description: "The container's environment."
                     resources:
                       type: "object"
                       additionalProperties:
                         x-kubernetes-int-or-string: true
                       maxProperties: 32
+                      description: "The container's limits, such as nvidia.com/gpu, or nvidia.com/gpumem in MiB."
                     runAsUser:
                       type: "integer"
                       minimum: 1
                       maximum: 2147483647
+                      description: "The user id that the container runs as."
                     secretName:
                       description: "A Secret to mount at /var/secrets."
                       type: "string"
@@ -4080,15 +4754,19 @@ spec:
                               additionalProperties:
                                 type: "string"
                               maxProperties: 64
+                              description: "Added to the pod's labels."
                             annotations:
                               type: "object"
                               additionalProperties:
                                 type: "string"
                               maxProperties: 64
+                              description: "Added to the pod's annotations."
                           required: []
+                          description: "The pod's labels and annotations."
                         spec:
                           type: "object"
                           x-kubernetes-preserve-unknown-fields: true
+                          description: "Any part of a pod's spec, such as volumes, tolerations or sidecars."
                       required: []
                     downloads:
                       type: "object"
@@ -4103,6 +4781,7 @@ spec:
                                 type: "string"
                                 maxLength: 128
                                 pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                                description: "The name of its folder in the container."
                               uri:
                                 description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                                 type: "string"
@@ -4116,6 +4795,7 @@ spec:
                                 type: "string"
                                 maxLength: 64
                                 pattern: "^[0-9a-f]{64}$"
+                                description: "What the file's SHA-256 must be."
                             required: ["name", "uri"]
                           maxItems: 32
                         resources:
@@ -4128,6 +4808,7 @@ spec:
                                 type: "string"
                                 maxLength: 128
                                 pattern: "^[A-Za-z0-9][-A-Za-z0-9_.]*$"
+                                description: "The name of its folder in the container."
                               uri:
                                 description: "hf://OWNER/REPOSITORY[/PATH], or the URL of one file."
                                 type: "string"
@@ -4141,6 +4822,7 @@ spec:
                                 type: "string"
                                 maxLength: 64
                                 pattern: "^[0-9a-f]{64}$"
+                                description: "What the file's SHA-256 must be."
                             required: ["name", "uri"]
                           maxItems: 32
                         secretName:
@@ -4154,43 +4836,53 @@ spec:
                           maxLength: 253
                           pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
                       required: []
+                      description: "Models and other files to fetch before the container starts."
                     name:
                       type: "string"
                       maxLength: 128
                       pattern: "^[A-Za-z0-9][-A-Za-z0-9_]*$"
+                      description: "A name for people."
                     gpu:
                       type: "string"
                       maxLength: 63
                       pattern: "^[A-Za-z0-9][-A-Za-z0-9_. ]*$"
+                      description: "The model of card, such as H100. Default: any."
                     instanceType:
                       type: "string"
                       maxLength: 128
                       pattern: "^([-A-Za-z0-9]+\\.)?GPU\\.[-A-Za-z0-9_]+_[1-9][0-9]?x$"
+                      description: "NVCF's instance type, such as GPU.H100_2x. It gives the number of cards."
                     maxRuntime:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                      description: "The longest that it may run. Default: no limit."
                     maxQueued:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "72h"
+                      description: "The longest that it may wait."
                     gracePeriod:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
                       default: "1h"
+                      description: "How long it has to end, once it is told to."
                   required: []
                   x-kubernetes-validations:
                     - rule: "self == oldSelf"
                       message: "a task cannot be changed"
                     - rule: "has(self.image)"
                       message: "give an image"
+                  description: "What it runs."
                 canceled:
                   type: "boolean"
+                  description: "Set it to stop the task."
                 description:
                   type: "string"
                   maxLength: 256
+                  description: "For people."
                 tags:
                   type: "array"
                   items:
@@ -4198,12 +4890,15 @@ spec:
                     maxLength: 128
                     pattern: "^[-A-Za-z0-9_:=]+$"
                   maxItems: 64
+                  description: "Free words, kept for NVCF's clients."
               required: ["work"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -4211,24 +4906,34 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 phase:
                   enum: ["CANCELED", "COMPLETED", "ERRORED", "EXCEEDED_MAX_QUEUED_DURATION", "EXCEEDED_MAX_RUNTIME_DURATION", "LAUNCHED", "QUEUED", "RUNNING"]
                   type: "string"
+                  description: "How far it has got, or how it ended."
                 exitCode:
                   type: "integer"
+                  description: "Its container's, once that has ended."
                 result:
                   type: "string"
+                  description: "The text that its container left when it ended."
                 events:
                   type: "array"
                   items:
@@ -4236,11 +4941,15 @@ spec:
                     properties:
                       at:
                         type: "string"
+                        description: "When it happened."
                       message:
                         type: "string"
+                        description: "What happened."
                     required: ["at", "message"]
+                  description: "What has happened to it."
                 percentComplete:
                   type: "integer"
+                  description: "The progress that it last reported."
                 results:
                   type: "array"
                   items:
@@ -4248,18 +4957,24 @@ spec:
                     properties:
                       name:
                         type: "string"
+                        description: "The result's name."
                       metadata:
                         type: "object"
                         x-kubernetes-preserve-unknown-fields: true
+                        description: "What the task said about it."
                     required: ["name"]
+                  description: "The results that it has reported."
                 lacksShell:
                   description: "Its image has no sh, so its progress is not live."
                   type: "boolean"
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4298,39 +5013,50 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "The record of one instance of a function or a task. The controller writes it."
           type: "object"
           properties:
             metadata:
               type: "object"
             spec:
-              description: "It has no rule that could come to refuse the removal of a stored record's finalizer."
+              description: "What the instance is for."
               type: "object"
               properties:
                 functionId:
                   type: "string"
+                  description: "The function that it is an instance of."
                 functionVersionId:
                   type: "string"
+                  description: "The UID of that function's version."
                 taskId:
                   type: "string"
+                  description: "The Task that it runs, in place of a function."
                 ncaId:
                   type: "string"
+                  description: "The account, in NVCF's words."
                 action:
                   type: "string"
                   default: "RequestICMSInstances"
+                  description: "What is asked for, in NVCF's words."
                 deploymentId:
                   type: "string"
+                  description: "The deployment that it was made for."
                 scaleIndex:
                   type: "integer"
+                  description: "Which of that deployment's scales it belongs to."
                 draining:
                   type: "boolean"
+                  description: "It takes no new call, and goes when its calls end."
                 mayBurst:
                   type: "boolean"
+                  description: "Whether it may run in a cloud."
               required: []
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -4338,28 +5064,41 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 requestStatus:
                   type: "string"
+                  description: "How far the request has got, in NVCF's words."
                 instances:
                   x-kubernetes-preserve-unknown-fields: true
+                  description: "Its workloads and their states. Untyped, so that a damaged record is still listed."
                 lastReconcileError:
                   type: "string"
+                  description: "Why the controller's last try failed."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4408,12 +5147,15 @@ spec:
               properties:
                 chart:
                   type: "string"
+                  description: "The chart that its objects came from."
               required: []
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -4421,22 +5163,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4480,6 +5232,7 @@ spec:
                 day:
                   type: "string"
                   format: "date"
+                  description: "The day, in UTC."
                 counts:
                   type: "array"
                   items:
@@ -4487,29 +5240,38 @@ spec:
                     properties:
                       team:
                         type: "string"
+                        description: "The caller's team."
                       key:
                         type: "string"
+                        description: "The caller's key."
                       model:
                         type: "string"
+                        description: "The model that was called."
                       calls:
                         type: "integer"
+                        description: "How many calls were made."
                       inputTokens:
                         type: "integer"
+                        description: "The tokens of their prompts."
                       cachedTokens:
                         description: "The part of the input that the engine had cached."
                         type: "integer"
                       outputTokens:
                         type: "integer"
+                        description: "The tokens of their replies."
                       estimatedCalls:
                         description: "Those that ended without the engine's count."
                         type: "integer"
                     required: ["team", "key", "model"]
+                  description: "The totals, by team, key and model."
               required: ["day"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -4517,22 +5279,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4565,6 +5337,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "A login to a registry, which the functions and tasks of its namespace use without naming it."
           type: "object"
           properties:
             metadata:
@@ -4576,6 +5349,7 @@ spec:
                   type: "string"
                   maxLength: 260
                   pattern: "^[a-z0-9][-a-z0-9.]*(:[0-9]{1,5})?$"
+                  description: "The registry's host, with its port if it has one."
                 artifactTypes:
                   type: "array"
                   items:
@@ -4583,6 +5357,7 @@ spec:
                     type: "string"
                   maxItems: 3
                   minItems: 1
+                  description: "What it is used for: images, models or other files."
                 secretName:
                   description: "A pull Secret. For downloads, its key `token` is sent as a bearer token."
                   type: "string"
@@ -4591,9 +5366,11 @@ spec:
                 name:
                   type: "string"
                   maxLength: 128
+                  description: "A name for people."
                 description:
                   type: "string"
                   maxLength: 256
+                  description: "For people."
                 tags:
                   type: "array"
                   items:
@@ -4601,12 +5378,15 @@ spec:
                     maxLength: 128
                     pattern: "^[-A-Za-z0-9_:=]+$"
                   maxItems: 64
+                  description: "Free words, kept for NVCF's clients."
               required: ["hostname", "artifactTypes", "secretName"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -4614,22 +5394,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -4665,6 +5455,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "Packages, config and reboots to roll across nodes, in batches."
           type: "object"
           properties:
             metadata:
@@ -4686,25 +5477,30 @@ spec:
                         type: "string"
                         maxLength: 63
                         pattern: "^v?[0-9]{1,9}([.][0-9]{1,9}([.][0-9]{1,9}(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
+                        description: "A semantic version, which is also the image's tag."
                       image:
                         type: "string"
                         maxLength: 255
                         pattern: "^[A-Za-z0-9][-A-Za-z0-9._:/@]*$"
+                        description: "The package's image."
                       name:
                         type: "string"
                         maxLength: 63
+                        description: "Kept for NodeWright's manifests. The package's key is its name."
                       containerSHA:
                         type: "string"
                         pattern: "^sha256:[0-9a-f]{64}$"
+                        description: "The image's digest, which is pulled in place of the tag."
                       agentImageOverride:
                         type: "string"
                         maxLength: 255
                         pattern: "^[A-Za-z0-9][-A-Za-z0-9._:/@]*$"
+                        description: "Another image to run its stages with."
                       interrupt:
                         type: "object"
                         properties:
                           type:
-                            description: "In rising order: of several that are due together, the last is run."
+                            description: "What is restarted."
                             enum: ["noop", "reboot", "restartAllServices", "service"]
                             type: "string"
                           services:
@@ -4714,7 +5510,9 @@ spec:
                               maxLength: 255
                               pattern: "^[A-Za-z0-9][-A-Za-z0-9:_.@\\\\]*$"
                             maxItems: 64
+                            description: "For the type service: the systemd units."
                         required: ["type"]
+                        description: "What is restarted after an install, an upgrade or an uninstall."
                       dependsOn:
                         type: "object"
                         additionalProperties:
@@ -4722,6 +5520,7 @@ spec:
                           maxLength: 63
                           pattern: "^v?[0-9]{1,9}([.][0-9]{1,9}([.][0-9]{1,9}(-[0-9A-Za-z][-.0-9A-Za-z]*)?([+][-.0-9A-Za-z]+)?)?)?$"
                         maxProperties: 32
+                        description: "The packages that go first, with their exact versions."
                       configMap:
                         x-kubernetes-validations:
                           - rule: "self.all(k, !k.contains('/') && !k.startsWith('..'))"
@@ -4730,13 +5529,14 @@ spec:
                         additionalProperties:
                           type: "string"
                         maxProperties: 128
+                        description: "Files for its steps, by name."
                       configInterrupts:
                         type: "object"
                         additionalProperties:
                           type: "object"
                           properties:
                             type:
-                              description: "In rising order: of several that are due together, the last is run."
+                              description: "What is restarted."
                               enum: ["noop", "reboot", "restartAllServices", "service"]
                               type: "string"
                             services:
@@ -4746,8 +5546,10 @@ spec:
                                 maxLength: 255
                                 pattern: "^[A-Za-z0-9][-A-Za-z0-9:_.@\\\\]*$"
                               maxItems: 64
+                              description: "For the type service: the systemd units."
                           required: ["type"]
                         maxProperties: 128
+                        description: "What is restarted after a change to those files, by name or glob."
                       env:
                         type: "array"
                         items:
@@ -4757,13 +5559,17 @@ spec:
                               type: "string"
                               maxLength: 255
                               minLength: 1
+                              description: "The variable's name."
                             value:
                               type: "string"
+                              description: "Its value."
                             valueFrom:
                               type: "object"
                               x-kubernetes-preserve-unknown-fields: true
+                              description: "Where its value comes from, as in a container."
                           required: ["name"]
                         maxItems: 128
+                        description: "The environment of its steps."
                       resources:
                         type: "object"
                         properties:
@@ -4772,45 +5578,56 @@ spec:
                             minimum: 0
                             maximum: 1000000000000000
                             x-kubernetes-int-or-string: true
+                            description: "The CPU that its pods request."
                           cpuLimit:
                             pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                             minimum: 0
                             maximum: 1000000000000000
                             x-kubernetes-int-or-string: true
+                            description: "The most CPU that they may use."
                           memoryRequest:
                             pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                             minimum: 0
                             maximum: 1000000000000000
                             x-kubernetes-int-or-string: true
+                            description: "The memory that its pods request."
                           memoryLimit:
                             pattern: "^[0-9]{1,15}(\\.[0-9]{1,9})?(m|k|[MGTP]|[KMGTP]i)?$"
                             minimum: 0
                             maximum: 1000000000000000
                             x-kubernetes-int-or-string: true
+                            description: "The most memory that they may use."
                         required: ["cpuRequest", "cpuLimit", "memoryRequest", "memoryLimit"]
+                        description: "For its pods. Default: the namespace's LimitRange."
                       gracefulShutdown:
                         type: "string"
                         maxLength: 64
                         pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                        description: "How long its pods have to end, once they are told to."
                       stageTimeout:
                         type: "string"
                         maxLength: 64
                         pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                        description: "How long one attempt at a stage may take. 0 is no limit."
                       uninstall:
                         type: "object"
                         properties:
                           enabled:
                             type: "boolean"
+                            description: "It can be uninstalled, and is when the rollout is deleted."
                           apply:
                             type: "boolean"
+                            description: "Uninstall it now."
                         required: []
                         x-kubernetes-validations:
                           - rule: "!self.?apply.orValue(false) || self.?enabled.orValue(false)"
                             message: "apply needs enabled: true"
+                        description: "Whether and when it is uninstalled."
                     required: ["version", "image"]
                   maxProperties: 32
+                  description: "What to install, by name."
                 nodeSelectors:
-                  description: "A label selector, with the checks that the API server makes on its own."
+                  description: "The nodes to work on. Default: all."
                   type: "object"
                   properties:
                     matchLabels:
@@ -4818,6 +5635,7 @@ spec:
                       additionalProperties:
                         type: "string"
                         maxLength: 63
+                      description: "Labels that must all be there."
                     matchExpressions:
                       type: "array"
                       items:
@@ -4827,23 +5645,27 @@ spec:
                             type: "string"
                             maxLength: 317
                             minLength: 1
+                            description: "The label's key."
                           operator:
                             enum: ["DoesNotExist", "Exists", "In", "NotIn"]
                             type: "string"
+                            description: "How the label is compared with the values."
                           values:
                             type: "array"
                             items:
                               type: "string"
                               maxLength: 63
                             maxItems: 5000
+                            description: "For In and NotIn."
                         required: ["key", "operator"]
                         x-kubernetes-validations:
                           - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
                             message: "In and NotIn need values, and Exists and DoesNotExist take none"
                       maxItems: 32
+                      description: "Requirements that must all be met."
                   required: []
                 podNonInterruptLabels:
-                  description: "A label selector, with the checks that the API server makes on its own."
+                  description: "A drain waits for these pods to end before it evicts any."
                   type: "object"
                   properties:
                     matchLabels:
@@ -4851,6 +5673,7 @@ spec:
                       additionalProperties:
                         type: "string"
                         maxLength: 63
+                      description: "Labels that must all be there."
                     matchExpressions:
                       type: "array"
                       items:
@@ -4860,20 +5683,24 @@ spec:
                             type: "string"
                             maxLength: 317
                             minLength: 1
+                            description: "The label's key."
                           operator:
                             enum: ["DoesNotExist", "Exists", "In", "NotIn"]
                             type: "string"
+                            description: "How the label is compared with the values."
                           values:
                             type: "array"
                             items:
                               type: "string"
                               maxLength: 63
                             maxItems: 5000
+                            description: "For In and NotIn."
                         required: ["key", "operator"]
                         x-kubernetes-validations:
                           - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
                             message: "In and NotIn need values, and Exists and DoesNotExist take none"
                       maxItems: 32
+                      description: "Requirements that must all be met."
                   required: []
                 interruptionBudget:
                   type: "object"
@@ -4882,23 +5709,29 @@ spec:
                       type: "integer"
                       minimum: 0
                       maximum: 100
+                      description: "The percentage of its nodes."
                     count:
                       type: "integer"
                       minimum: 0
                       maximum: 1000000
+                      description: "The number of nodes."
                   required: []
                   x-kubernetes-validations:
                     - rule: "!(has(self.percent) && has(self.count))"
                       message: "give percent or count, not both"
+                  description: "How many nodes are worked on at a time. Default: all."
                 deploymentPolicy:
                   type: "string"
                   maxLength: 253
+                  description: "A DeploymentPolicy's name, in place of the budget."
                 deploymentPolicyOptions:
                   type: "object"
                   properties:
                     resetBatchStateOnCompletion:
                       type: "boolean"
+                      description: "Start at batch 1 after completion or a new version. Default: the policy's."
                   required: []
+                  description: "What it does differently from that policy."
                 additionalTolerations:
                   type: "array"
                   items:
@@ -4906,15 +5739,20 @@ spec:
                     properties:
                       key:
                         type: "string"
+                        description: "The key of the taint. Empty matches every taint."
                       operator:
                         type: "string"
                         default: "Equal"
+                        description: "Equal or Exists."
                       value:
                         type: "string"
+                        description: "What the taint's value must be, with Equal."
                       effect:
                         type: "string"
+                        description: "The effect of the taint. Empty matches all."
                     required: []
                   maxItems: 64
+                  description: "For its pods. A node with a taint that is not tolerated is blocked."
                 drain:
                   type: "object"
                   properties:
@@ -4922,16 +5760,21 @@ spec:
                       type: "string"
                       maxLength: 64
                       pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                      description: "How long a drain may take. Default: no limit."
                     deleteEmptyDirData:
                       type: "boolean"
                       default: true
+                      description: "Evict pods that have an emptyDir."
                     force:
                       type: "boolean"
                       default: true
+                      description: "Evict pods that nothing makes again."
                     ignoreDaemonSets:
                       type: "boolean"
                       default: true
+                      description: "Go on although the node has pods of DaemonSets."
                   required: []
+                  description: "How a node is drained before an interrupt."
                 maintenanceWindows:
                   type: "array"
                   items:
@@ -4940,66 +5783,85 @@ spec:
                       start:
                         type: "string"
                         pattern: "^([01][0-9]|2[0-3]):[0-5][0-9]$"
+                        description: "The time of day at which it opens, such as 23:00."
                       duration:
                         type: "string"
                         maxLength: 64
                         pattern: "^ *\\+? *(0|(([0-9]{1,9}(?:\\.[0-9]{1,9})?) *([mM][sS]|[smhdwSMHDW]) *){1,6})$"
+                        description: "How long it stays open."
                       days:
                         type: "array"
                         items:
                           enum: ["Fri", "Mon", "Sat", "Sun", "Thu", "Tue", "Wed"]
                           type: "string"
+                        description: "The days on which it opens. Default: all."
                       timeZone:
                         type: "string"
                         maxLength: 63
                         default: "UTC"
+                        description: "Such as Europe/Berlin."
                     required: ["start", "duration"]
                   maxItems: 32
+                  description: "When a node's turn may begin. Default: always."
                 serial:
                   type: "boolean"
+                  description: "Run one package at a time on a node."
                 runtimeRequired:
                   type: "boolean"
+                  description: "A node keeps the runtime-required taint until this rollout is complete on it."
                 autoTaintNewNodes:
                   type: "boolean"
+                  description: "Put that taint on nodes that join."
                 priority:
                   type: "integer"
                   minimum: 1
                   maximum: 1000000
                   default: 200
+                  description: "Lower goes first."
                 sequencing:
                   enum: ["all", "node"]
                   default: "node"
                   type: "string"
+                  description: "Whether later rollouts wait for this one on each node, or on all its nodes."
               required: []
               x-kubernetes-validations:
                 - rule: "self.?deploymentPolicy.orValue('') == '' || !has(self.interruptionBudget) || !(has(self.interruptionBudget.count) || has(self.interruptionBudget.percent))"
                   message: "give interruptionBudget or deploymentPolicy, not both"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 status:
                   enum: ["blocked", "complete", "disabled", "erroring", "in_progress", "paused", "unknown", "waiting"]
                   type: "string"
+                  description: "How far it has got."
                 message:
                   type: "string"
+                  description: "What it waits for, or what has failed."
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 completeNodes:
                   type: "string"
+                  description: "Complete nodes and all nodes, such as 3/8."
                 nodesInProgress:
                   type: "integer"
+                  description: "How many nodes are being worked on."
                 nodeCounts:
                   type: "object"
                   additionalProperties:
                     type: "integer"
+                  description: "How many nodes have each status."
                 packageList:
                   type: "string"
+                  description: "Its packages, with their versions."
                 listedPackages:
                   type: "array"
                   items:
                     type: "string"
                     maxLength: 63
                   maxItems: 32
+                  description: "The packages that some node still has."
                 compartmentStatuses:
                   type: "object"
                   additionalProperties:
@@ -5007,48 +5869,68 @@ spec:
                     properties:
                       matched:
                         type: "integer"
+                        description: "How many nodes it has."
                       ceiling:
                         type: "integer"
+                        description: "The most that may be worked on at a time."
                       inProgress:
                         type: "integer"
+                        description: "How many are being worked on."
                       completed:
                         type: "integer"
+                        description: "How many are complete."
                       progressPercent:
                         type: "integer"
+                        description: "The same, as a percentage."
                       batch:
                         type: "array"
                         items:
                           type: "string"
+                        description: "The first nodes of the current batch."
                       batchState:
                         type: "object"
                         properties:
                           currentBatch:
                             type: "integer"
                             default: 1
+                            description: "The number of the batch under way."
                           batchSize:
                             type: "integer"
+                            description: "Of the current batch, once a strategy has changed it."
                           consecutiveFailures:
                             type: "integer"
+                            description: "How many batches in a row have failed."
                           completedNodes:
                             type: "integer"
+                            description: "The nodes that have succeeded so far."
                           failedNodes:
                             type: "integer"
+                            description: "The nodes that have failed so far."
                           shouldStop:
                             type: "boolean"
+                            description: "Whether failures have stopped the batches."
                           lastBatchSize:
                             type: "integer"
+                            description: "How many nodes the last batch had."
                           lastBatchFailed:
                             type: "boolean"
+                            description: "Whether the last batch failed."
                         required: []
+                        description: "How its batches have gone."
                     required: []
+                  description: "The progress of each compartment, by name."
                 round:
                   type: "integer"
+                  description: "Goes up whenever batches and node order start afresh."
                 lastReset:
                   type: "string"
+                  description: "The last request to start afresh that was carried out."
                 completedRevision:
                   type: "string"
+                  description: "Of the packages with which it was last complete."
                 previousRevision:
                   type: "string"
+                  description: "Of those before them."
                 conditions:
                   type: "array"
                   items:
@@ -5056,22 +5938,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
           x-kubernetes-validations:
             - rule: "size(self.metadata.name) <= 53"
@@ -5118,6 +6010,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "The pace at which NodeRollouts go through groups of nodes."
           type: "object"
           properties:
             metadata:
@@ -5135,14 +6028,17 @@ spec:
                           type: "integer"
                           minimum: 1
                           maximum: 100
+                          description: "The percentage of the compartment's nodes."
                         count:
                           type: "integer"
                           minimum: 1
                           maximum: 1000000
+                          description: "The number of nodes."
                       required: []
                       x-kubernetes-validations:
                         - rule: "has(self.percent) != has(self.count)"
                           message: "give one of percent and count"
+                      description: "The most nodes that are worked on at a time."
                     strategy:
                       type: "object"
                       properties:
@@ -5154,21 +6050,26 @@ spec:
                               minimum: 1
                               maximum: 1000000
                               default: 1
+                              description: "The size of the first batch."
                             batchThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 100
+                              description: "A batch fails if under this percentage of it succeeds."
                             failureThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 1000000
+                              description: "Stop after this many failed batches in a row. Default: never."
                             safetyLimit:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 50
+                              description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                           required: []
+                          description: "All batches have one size."
                         linear:
                           type: "object"
                           properties:
@@ -5177,26 +6078,32 @@ spec:
                               minimum: 1
                               maximum: 1000000
                               default: 1
+                              description: "The size of the first batch."
                             batchThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 100
+                              description: "A batch fails if under this percentage of it succeeds."
                             failureThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 1000000
+                              description: "Stop after this many failed batches in a row. Default: never."
                             safetyLimit:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 50
+                              description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                             delta:
                               type: "integer"
                               minimum: 1
                               maximum: 1000000
                               default: 1
+                              description: "The nodes that are added after a batch, or taken off after a failed one."
                           required: []
+                          description: "Batches grow by a number of nodes."
                         exponential:
                           type: "object"
                           properties:
@@ -5205,31 +6112,39 @@ spec:
                               minimum: 1
                               maximum: 1000000
                               default: 1
+                              description: "The size of the first batch."
                             batchThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 100
+                              description: "A batch fails if under this percentage of it succeeds."
                             failureThreshold:
                               type: "integer"
                               minimum: 1
                               maximum: 1000000
+                              description: "Stop after this many failed batches in a row. Default: never."
                             safetyLimit:
                               type: "integer"
                               minimum: 1
                               maximum: 100
                               default: 50
+                              description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                             growthFactor:
                               type: "integer"
                               minimum: 2
                               maximum: 1000
                               default: 2
+                              description: "What the size is multiplied by after a batch, or divided by after a failed one."
                           required: []
+                          description: "Batches grow by a factor."
                       required: []
                       x-kubernetes-validations:
                         - rule: "[has(self.fixed), has(self.linear), has(self.exponential)].exists_one(given, given)"
                           message: "give one of fixed, linear and exponential"
+                      description: "How batches grow. Default: each is the whole budget."
                   required: ["budget"]
+                  description: "The pace for nodes that are in no compartment."
                 compartments:
                   x-kubernetes-validations:
                     - rule: "self.all(a, self.exists_one(b, a.name == b.name))"
@@ -5247,14 +6162,17 @@ spec:
                             type: "integer"
                             minimum: 1
                             maximum: 100
+                            description: "The percentage of the compartment's nodes."
                           count:
                             type: "integer"
                             minimum: 1
                             maximum: 1000000
+                            description: "The number of nodes."
                         required: []
                         x-kubernetes-validations:
                           - rule: "has(self.percent) != has(self.count)"
                             message: "give one of percent and count"
+                        description: "The most nodes that are worked on at a time."
                       strategy:
                         type: "object"
                         properties:
@@ -5266,21 +6184,26 @@ spec:
                                 minimum: 1
                                 maximum: 1000000
                                 default: 1
+                                description: "The size of the first batch."
                               batchThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 100
+                                description: "A batch fails if under this percentage of it succeeds."
                               failureThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 1000000
+                                description: "Stop after this many failed batches in a row. Default: never."
                               safetyLimit:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 50
+                                description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                             required: []
+                            description: "All batches have one size."
                           linear:
                             type: "object"
                             properties:
@@ -5289,26 +6212,32 @@ spec:
                                 minimum: 1
                                 maximum: 1000000
                                 default: 1
+                                description: "The size of the first batch."
                               batchThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 100
+                                description: "A batch fails if under this percentage of it succeeds."
                               failureThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 1000000
+                                description: "Stop after this many failed batches in a row. Default: never."
                               safetyLimit:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 50
+                                description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                               delta:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 1000000
                                 default: 1
+                                description: "The nodes that are added after a batch, or taken off after a failed one."
                             required: []
+                            description: "Batches grow by a number of nodes."
                           exponential:
                             type: "object"
                             properties:
@@ -5317,38 +6246,46 @@ spec:
                                 minimum: 1
                                 maximum: 1000000
                                 default: 1
+                                description: "The size of the first batch."
                               batchThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 100
+                                description: "A batch fails if under this percentage of it succeeds."
                               failureThreshold:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 1000000
+                                description: "Stop after this many failed batches in a row. Default: never."
                               safetyLimit:
                                 type: "integer"
                                 minimum: 1
                                 maximum: 100
                                 default: 50
+                                description: "Past this percentage of the nodes, failures neither stop nor shrink the batches."
                               growthFactor:
                                 type: "integer"
                                 minimum: 2
                                 maximum: 1000
                                 default: 2
+                                description: "What the size is multiplied by after a batch, or divided by after a failed one."
                             required: []
+                            description: "Batches grow by a factor."
                         required: []
                         x-kubernetes-validations:
                           - rule: "[has(self.fixed), has(self.linear), has(self.exponential)].exists_one(given, given)"
                             message: "give one of fixed, linear and exponential"
+                        description: "How batches grow. Default: each is the whole budget."
                       name:
                         x-kubernetes-validations:
                           - rule: "self != '__default__' && self != ''"
                             message: "that name is reserved"
                         type: "string"
                         maxLength: 63
+                        description: "Its name in the rollout's status."
                       selector:
-                        description: "A label selector, with the checks that the API server makes on its own."
+                        description: "Its nodes."
                         type: "object"
                         properties:
                           matchLabels:
@@ -5356,6 +6293,7 @@ spec:
                             additionalProperties:
                               type: "string"
                               maxLength: 63
+                            description: "Labels that must all be there."
                           matchExpressions:
                             type: "array"
                             items:
@@ -5365,32 +6303,40 @@ spec:
                                   type: "string"
                                   maxLength: 317
                                   minLength: 1
+                                  description: "The label's key."
                                 operator:
                                   enum: ["DoesNotExist", "Exists", "In", "NotIn"]
                                   type: "string"
+                                  description: "How the label is compared with the values."
                                 values:
                                   type: "array"
                                   items:
                                     type: "string"
                                     maxLength: 63
                                   maxItems: 5000
+                                  description: "For In and NotIn."
                               required: ["key", "operator"]
                               x-kubernetes-validations:
                                 - rule: "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)"
                                   message: "In and NotIn need values, and Exists and DoesNotExist take none"
                             maxItems: 32
+                            description: "Requirements that must all be met."
                         required: []
                     required: ["budget", "name", "selector"]
                   maxItems: 32
+                  description: "Groups of nodes that each advance at a pace of their own."
                 resetBatchStateOnCompletion:
                   type: "boolean"
                   default: true
+                  description: "Start at batch 1 after completion or a new version."
               required: ["default"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -5398,22 +6344,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -5466,6 +6422,7 @@ spec:
               x-kubernetes-validations:
                 - rule: "self == oldSelf"
                   message: "a Query cannot change: make another"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
@@ -5480,10 +6437,13 @@ spec:
                   description: "Why there is no answer."
                   type: "string"
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -5519,6 +6479,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "One thing that is wrong with a node or a card, and what has been done about it."
           type: "object"
           properties:
             metadata:
@@ -5529,6 +6490,7 @@ spec:
                 source:
                   enum: ["agent", "condition", "controller", "registration"]
                   type: "string"
+                  description: "Who saw it."
                 signal:
                   description: "Something that is wrong at present."
                   type: "object"
@@ -5536,20 +6498,24 @@ spec:
                     id:
                       type: "string"
                       maxLength: 253
+                      description: "It differs each time that the same thing goes wrong."
                     cause:
                       type: "string"
                       maxLength: 253
+                      description: "What was seen, such as an Xid."
                     action:
-                      description: "What a cause calls for, in rising order."
+                      description: "What that cause calls for."
                       enum: ["none", "person", "reboot", "record", "reset", "resetWhenIdle", "validate"]
                       type: "string"
                     message:
                       type: "string"
                       maxLength: 500
+                      description: "The details, for people."
                     card:
                       type: "string"
                       maxLength: 128
                       pattern: "^[^,:;\\s]*$"
+                      description: "Empty if it is about the whole node."
                     devices:
                       type: "array"
                       items:
@@ -5557,56 +6523,70 @@ spec:
                         maxLength: 128
                         pattern: "^[^,:;\\s]*$"
                       maxItems: 64
+                      description: "What is registered of that card: itself, or its MIG instances."
                   required: ["id", "cause", "action"]
                 node:
                   type: "string"
                   maxLength: 253
+                  description: "Empty for the breaker."
                 bootID:
                   type: "string"
                   maxLength: 253
+                  description: "The node's boot in which it was seen."
                 occurrence:
                   type: "integer"
                   minimum: 0
                   maximum: 1000000000
+                  description: "How often a signal with this id has come and gone before."
                 offered:
                   type: "integer"
                   minimum: 0
                   maximum: 1000000000
+                  description: "For a lost registration: the node's allocatable GPUs, which are seats and not cards."
                 cleared:
                   type: "boolean"
+                  description: "A person has dealt with it."
               required: ["source", "signal"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 phase:
                   enum: ["Closed", "Drained", "DrainingNode", "NeedsPerson", "Rebooting", "Released", "Reported", "Resetting", "Validating"]
                   type: "string"
+                  description: "How far the repair has got."
                 since:
                   pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                   type: "string"
                   format: "date-time"
+                  description: "When that phase began."
                 message:
                   type: "string"
+                  description: "What it waits for, or how it ended."
                 closesNode:
                   type: "boolean"
+                  description: "Whether the whole node takes no new work, and not only the card."
                 untilCleared:
                   type: "boolean"
+                  description: "It stays even if its signal goes."
                 attempts:
                   type: "array"
                   items:
                     type: "object"
                     properties:
                       remedy:
-                        description: "What a cause calls for, in rising order."
+                        description: "What was tried."
                         enum: ["none", "person", "reboot", "record", "reset", "resetWhenIdle", "validate"]
                         type: "string"
                       at:
                         pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                         type: "string"
                         format: "date-time"
+                        description: "When it began."
                       bootID:
                         type: "string"
                         maxLength: 253
+                        description: "The node's boot at that time."
                       cards:
                         type: "array"
                         items:
@@ -5614,21 +6594,29 @@ spec:
                           maxLength: 128
                           pattern: "^[^,:;\\s]*$"
                         maxItems: 64
+                        description: "The cards whose faults it was to cure. A later fault of one of them is a repeat."
                       signals:
                         type: "array"
                         items:
                           type: "string"
                           maxLength: 253
+                        description: "The ids of the signals that it was to cure."
                       done:
                         type: "boolean"
+                        description: "The reset or the reboot has taken place."
                     required: ["remedy", "at"]
+                  description: "The resets and reboots that were tried."
                 nodeDeleted:
                   type: "boolean"
+                  description: "It was released only for that, so its signal counts again if the node comes back."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -5670,6 +6658,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "The node labels that describe the network, such as blocks and racks."
           type: "object"
           properties:
             metadata:
@@ -5697,11 +6686,13 @@ spec:
                   message: "a nodeLabel is listed twice"
                 - rule: "self.levels.all(a, a.nodeLabel != 'kubernetes.io/hostname' || a == self.levels[size(self.levels) - 1])"
                   message: "kubernetes.io/hostname can only be the last level"
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -5709,22 +6700,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
       subresources:
         status: {}
@@ -5757,6 +6758,7 @@ spec:
       storage: true
       schema:
         openAPIV3Schema:
+          description: "Namespaces that share a quota, a limit, a budget and a weight."
           type: "object"
           properties:
             metadata:
@@ -5796,6 +6798,7 @@ spec:
                         maximum: 1000000
                       maxProperties: 64
                   required: []
+                  description: "The most GPUs that it may hold at once."
                 budget:
                   type: "object"
                   properties:
@@ -5805,11 +6808,12 @@ spec:
                       minimum: 0
                       maximum: 1000000000.0
                     period:
-                      description: "Of the calendar, in UTC. A week starts on Monday."
+                      description: "The calendar period that they are for, in UTC."
                       enum: ["day", "month", "week"]
                       default: "month"
                       type: "string"
                   required: ["gpuHours"]
+                  description: "The most GPU-hours that it may use in a period."
                 parent:
                   description: "The Team above it. A Team with children has no namespaces."
                   type: "string"
@@ -5851,11 +6855,13 @@ spec:
                   required: ["horizon"]
                   description: "Lets its namespaces book GPUs out of its quota, by Bookings."
               required: []
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -5863,17 +6869,24 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
                 gpus:
                   type: "number"
                   description: "What its pods hold now."
@@ -5882,13 +6895,16 @@ spec:
                   properties:
                     usedGpuHours:
                       type: "number"
+                      description: "What it has used in this period."
                     period:
-                      description: "Of the calendar, in UTC. A week starts on Monday."
+                      description: "The period that is counted."
                       enum: ["day", "month", "week"]
                       type: "string"
                     periodEnd:
                       type: "string"
+                      description: "When the count starts again."
                   required: ["usedGpuHours", "period", "periodEnd"]
+                  description: "How much of its budget is used."
                 pastUse:
                   type: "object"
                   properties:
@@ -5901,12 +6917,17 @@ spec:
                       pattern: "^[12]\\d{3}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:[0-5]\\d(\\.\\d{1,9})?(Z|[+-][01]\\d:[0-5]\\d)$"
                       type: "string"
                       format: "date-time"
+                      description: "When that average was taken."
                   required: ["gpus", "at"]
+                  description: "What it has borrowed lately, which lowers its share."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: []
       subresources:
         status: {}
@@ -5980,17 +7001,23 @@ spec:
                     properties:
                       gpuHours:
                         type: "number"
+                        description: "The hours for which its pods held GPUs. A share is a fraction."
                       idleCommittedHours:
                         type: "number"
+                        description: "The GPU-hours that were promised to it and not used."
                       cloudUSD:
                         type: "number"
+                        description: "What its cloud instances cost."
                     required: []
+                  description: "What each team used, by name."
               required: ["through"]
+              description: "What is asked for."
             status:
               type: "object"
               properties:
                 observedGeneration:
                   type: "integer"
+                  description: "The generation of the spec that this status is about."
                 conditions:
                   type: "array"
                   items:
@@ -5998,22 +7025,32 @@ spec:
                     properties:
                       type:
                         type: "string"
+                        description: "What it is about, such as Ready."
                       status:
                         type: "string"
+                        description: "True, False or Unknown."
                       reason:
                         type: "string"
+                        description: "The cause, in one word for programs."
                       message:
                         type: "string"
+                        description: "The cause, for people."
                       lastTransitionTime:
                         type: "string"
+                        description: "When its status last changed."
                       observedGeneration:
                         type: "integer"
+                        description: "The generation of the spec that it is about."
                     required: ["type", "status"]
+                  description: "The latest observations of its state."
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: ["spec"]
           x-kubernetes-validations:
             - rule: "self.metadata.name.matches('^2[0-9]{3}-[01][0-9]-[0-3][0-9]$')"

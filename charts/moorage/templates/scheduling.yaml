@@ -229,6 +229,7 @@ spec:
                   minimum: 0
                   maximum: 2147483647
               required: []
+              description: "What is asked for."
             status:
               type: "object"
               properties:
@@ -245,10 +246,13 @@ spec:
                 scheduleStartTime:
                   type: "string"
               required: []
+              description: "What Moorage has observed. Only Moorage writes it."
             apiVersion:
               type: "string"
+              description: "The API group and version of this object."
             kind:
               type: "string"
+              description: "The kind of this object."
           required: []
       subresources:
         status: {}

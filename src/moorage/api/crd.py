@@ -1,8 +1,8 @@
 """CustomResourceDefinitions, generated from the structs that the controllers decode.
 
-Limits and CEL rules are written on the fields:
+Limits and CEL rules are written on the fields, and a description in a docstring under each:
 
-    count: Annotated[int, Meta(ge=1, description="Cards to book.")]
+    count: Annotated[int, Meta(ge=1)]
     spec: Annotated[Spec, rule("self.end > self.start", "end must be after start")]
 
 For an optional struct write `Annotated[Spec | None, rule(...)]`: inside a union msgspec drops the rule.
@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from moorage.api.descriptions import describe
 from moorage.api.meta import Kind
 
 Manifest = dict[str, Any]
@@ -59,6 +60,7 @@ class CustomKind:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
         }
+        describe(schema, kind.struct)
         schema["required"] = [name for name in schema["required"] if name != "metadata"]
         if self.rules:
             schema |= rule(*self.rules[0], *self.rules[1:]).extra_json_schema or {}

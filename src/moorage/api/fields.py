@@ -29,7 +29,9 @@ Quantity = Annotated[
 
 class PlainStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
 
 
 READY_COLUMNS = (

@@ -46,11 +46,17 @@ class ObjectMeta(Wire):
 
 class Condition(Wire):
     type: str
+    """What it is about, such as Ready."""
     status: str
+    """True, False or Unknown."""
     reason: str = ""
+    """The cause, in one word for programs."""
     message: str = ""
+    """The cause, for people."""
     last_transition_time: datetime | None = None
+    """When its status last changed."""
     observed_generation: int = 0
+    """The generation of the spec that it is about."""
 
 
 class Object(Wire):

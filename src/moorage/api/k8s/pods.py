@@ -86,9 +86,13 @@ class Container(Wire):
 
 class Toleration(FrozenWire, frozen=True):
     key: str = ""
+    """The key of the taint. Empty matches every taint."""
     operator: str = "Equal"
+    """Equal or Exists."""
     value: str = ""
+    """What the taint's value must be, with Equal."""
     effect: str = ""
+    """The effect of the taint. Empty matches all."""
 
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):

@@ -53,24 +53,35 @@ class CommitmentReason(StrEnum):
 class CommitmentSpec(Wire):
     team: Annotated[TeamName, Meta(description="A Team, or a namespace that is in none.")] = ""
     gpus: Gpus | None = None
+    """The cards to promise."""
     start: Annotated[Time, Meta(description="Default: now.")] | None = None
     end: Annotated[Time, Meta(description="Default: open.")] | None = None
     lend: Annotated[bool, Meta(description="Let preemptible pods use idle slots.")] = False
     adopt: Annotated[bool, Meta(description="Count the team's running pods towards the amount.")] = True
     node_selector: Selector = {}
+    """The labels that its nodes must have."""
     tolerations: Tolerations = ()
+    """The taints that its nodes may have. nvidia.com/gpu is always tolerated."""
     topology: Annotated[WantedTopology, Meta(description="How close together its cards are.")] | None = None
     split_from: Annotated[Text, Meta(description="Take the cards from this Commitment, which shrinks.")] = ""
     availability_zone: Text = ""
+    """Only hosts in this zone."""
     allow_rejection: Annotated[bool, Meta(description="If false, hold what fits and keep trying.")] = True
 
     commitment_uuid: Annotated[str, Meta(pattern=UUID_PATTERN)] = field(name="commitmentUUID", default="")
+    """Its id in the LIQUID API."""
     flavor_group_name: Text = ""
+    """For VMs: the FlavorGroup."""
     resource_type: ResourceType | None = None
+    """For VMs: what the amount counts."""
     amount: Quantity | None = None
+    """For VMs: how much memory, or how many cores."""
     project_id: Text = field(name="projectID", default="")
+    """For VMs: the OpenStack project that it is promised to."""
     domain_id: Text = field(name="domainID", default="")
+    """For VMs: that project's domain."""
     state: CommitmentState = CommitmentState.CONFIRMED
+    """Its state in LIQUID. Planned, superseded and expired hold nothing."""
     domain_name: Annotated[Text, Meta(description="Decides which hosts the slots may be on.")] = ""
     booking: Annotated[
         Text,
@@ -96,17 +107,24 @@ class Alternatives(Wire):
     """What would have been accepted in place of a rejected spec."""
 
     earliest_start: Time | None = None
+    """The first time at which all of it would fit."""
     largest_count: int | None = None
+    """The most that would fit in its window."""
 
 
 class CommitmentStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     accepted_spec: Annotated[CommitmentSpec, Meta(description="What is promised.")] | None = None
     accepted_at: Time | None = None
+    """When that spec was accepted."""
     slots: int = 0
+    """How many Reservations hold it."""
     short: Annotated[int, Meta(description="Cards, or MiB for VMs, that are promised and not held.")] = 0
     used_resources: dict[str, str] = {}
+    """How much of it is in use, by resource."""
     assigned_instances: Annotated[tuple[str, ...], Meta(description="The first 100 pods or VMs.")] = ()
     alternatives: Alternatives | None = None
 
@@ -131,6 +149,8 @@ _RULES = rule(
 
 
 class Commitment(Object):
+    """A promise of GPUs to a team, or of room for VMs to a project, for a window of time."""
+
     spec: Annotated[CommitmentSpec, _RULES]
     status: CommitmentStatus = msgspec.field(default_factory=CommitmentStatus)
 
@@ -145,6 +165,7 @@ class ChangeEntry(Wire):
     """All that one commitment is to be."""
 
     name: Text
+    """The Commitment's name."""
     spec: Annotated[CommitmentSpec, Meta(description="The spec to accept; absent for none.")] | None = None
     write: Annotated[bool, Meta(description="Store that spec too, or with none delete the object.")] = False
     slots: Annotated[dict[str, ReservationSpec], Meta(description="To write, by name.")] = {}
@@ -155,10 +176,14 @@ class ChangeEntry(Wire):
 
 class ChangeSpec(Wire):
     request_id: Text = field(name="requestID")
+    """The request that asked for the change."""
     entries: tuple[ChangeEntry, ...] = ()
+    """One for each commitment that changes."""
 
 
 class CommitmentChange(Object):
+    """A batch of changes to Commitments, stored so that all of it is applied, even after a crash."""
+
     spec: Annotated[ChangeSpec, Meta(description="Written by the controller, which deletes it once applied.")]
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 

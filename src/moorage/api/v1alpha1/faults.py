@@ -58,8 +58,11 @@ class Signal(Wire):
     id: Text
     """It differs each time that the same thing goes wrong."""
     cause: Text
+    """What was seen, such as an Xid."""
     action: Action
+    """What that cause calls for."""
     message: Message = ""
+    """The details, for people."""
     card: CardId = ""
     """Empty if it is about the whole node."""
     devices: CardIds = ()
@@ -121,10 +124,12 @@ class FaultPhase(StrEnum):
 
 class FaultSpec(Wire):
     source: FaultSource
+    """Who saw it."""
     signal: Signal
     node: Text = ""
     """Empty for the breaker."""
     boot_id: Text = msgspec.field(name="bootID", default="")
+    """The node's boot in which it was seen."""
     occurrence: Annotated[int, Meta(ge=0, le=10**9)] = 0
     """How often a signal with this id has come and gone before."""
     offered: Annotated[int, Meta(ge=0, le=10**9)] = 0
@@ -135,28 +140,39 @@ class FaultSpec(Wire):
 
 class RepairAttempt(Wire):
     remedy: Action
+    """What was tried."""
     at: Time
+    """When it began."""
     boot_id: Text = msgspec.field(name="bootID", default="")
+    """The node's boot at that time."""
     cards: CardIds = ()
     """The cards whose faults it was to cure. A later fault of one of them is a repeat."""
     signals: tuple[Text, ...] = ()
+    """The ids of the signals that it was to cure."""
     done: bool = False
     """The reset or the reboot has taken place."""
 
 
 class FaultStatus(Wire):
     phase: FaultPhase | None = None
+    """How far the repair has got."""
     since: Time | None = None
+    """When that phase began."""
     message: str = ""
+    """What it waits for, or how it ended."""
     closes_node: bool = False
+    """Whether the whole node takes no new work, and not only the card."""
     until_cleared: bool = False
     """It stays even if its signal goes."""
     attempts: tuple[RepairAttempt, ...] = ()
+    """The resets and reboots that were tried."""
     node_deleted: bool = False
     """It was released only for that, so its signal counts again if the node comes back."""
 
 
 class Fault(Object):
+    """One thing that is wrong with a node or a card, and what has been done about it."""
+
     spec: FaultSpec
     status: FaultStatus = msgspec.field(default_factory=FaultStatus)
 

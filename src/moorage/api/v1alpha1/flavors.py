@@ -16,10 +16,15 @@ MIB = 2**20
 
 class Flavor(Wire):
     name: Annotated[str, Meta(min_length=1, max_length=255)]
+    """Its name in Nova."""
     vcpus: Annotated[int, Meta(ge=1, le=100_000)]
+    """Its virtual CPUs."""
     memory_mib: Annotated[int, Meta(ge=1, le=2**30)] = msgspec.field(name="memoryMB")
+    """Its memory, in MiB."""
     disk_gib: Annotated[int, Meta(ge=0, le=2**30)] = msgspec.field(name="diskGB", default=0)
+    """Its disk, in GiB."""
     extra_specs: dict[str, str] = {}
+    """Its extra specs in Nova."""
 
     @property
     def group(self) -> str:
@@ -33,7 +38,9 @@ class Flavor(Wire):
 
 class GroupGpus(Wire):
     model: Annotated[str, Meta(min_length=1, max_length=128)]
+    """Whole words of the card's name, such as H100."""
     per_node: Annotated[int, Meta(ge=1, le=64)] | None = None
+    """Cards that stay together on a node."""
 
 
 class FlavorGroupSpec(Wire):
@@ -41,10 +48,13 @@ class FlavorGroupSpec(Wire):
         str, Meta(pattern="^[A-Za-z0-9][-A-Za-z0-9_.]{0,62}$", description="Default: the object's name.")
     ] = ""
     flavors: Annotated[tuple[Flavor, ...], Meta(max_length=512)] = ()
+    """The VM flavors of the group."""
     gpus: Annotated[GroupGpus, Meta(description="Offer the fleet's whole cards of this model.")] | None = None
 
 
 class FlavorGroup(Object):
+    """VM flavors, or GPUs of one model, that the LIQUID API offers as resources."""
+
     spec: Annotated[
         FlavorGroupSpec,
         rule("has(self.gpus) || (has(self.flavors) && size(self.flavors) > 0)", "give flavors, gpus or both"),
@@ -66,13 +76,17 @@ class FlavorGroup(Object):
 
 class ProjectQuotaSpec(Wire):
     project_id: Text = msgspec.field(name="projectID")
+    """The OpenStack project."""
     domain_id: Text = msgspec.field(name="domainID", default="")
+    """That project's domain."""
     quota: Annotated[
         dict[str, dict[str, int]], Meta(description="By LIQUID resource, then zone, in the resource's unit.")
     ] = {}
 
 
 class ProjectQuota(Object):
+    """How much an OpenStack project may use, as the LIQUID API set it."""
+
     spec: ProjectQuotaSpec
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 

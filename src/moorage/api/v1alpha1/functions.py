@@ -48,13 +48,18 @@ class Phase(StrEnum):
 
 class Inference(Wire):
     port: Port = 8000
+    """The container's port that takes calls."""
     path: UrlPath = "/"
+    """Where the polling form sends calls."""
 
 
 class Health(Wire):
     path: UrlPath
+    """The path that answers when the container is ready."""
     port: Port | None = None
+    """Default: the inference port."""
     timeout: Duration = "10s"
+    """How long one check may take."""
     expected_status: Annotated[int, Meta(ge=200, le=399, description="Default: any of these.")] | None = None
     grpc: Annotated[bool, Meta(description="Ask gRPC's health service, and not the path.")] = False
 
@@ -65,17 +70,23 @@ class Variable(Wire):
         Meta(max_length=253, pattern="^[A-Za-z_][-A-Za-z0-9_.]*$"),
         rule("!self.startsWith('NVCF_') && !self.startsWith('NVCT_')", "NVCF_ and NVCT_ are reserved"),
     ]
+    """The variable's name."""
     value: Text = ""
+    """Taken as it is: $(NAME) is not expanded."""
 
 
 class Chart(Wire):
     url: Annotated[str, Meta(max_length=1024, pattern="^(https?|oci)://[!-~]+$")]
+    """Where the Helm chart is."""
     service_name: Name
+    """The chart's Service that takes the calls."""
     values: dict[str, Any] = {}
+    """Helm values."""
 
 
 class Burst(Wire):
     pool: Name
+    """The NodePool to rent from."""
     public_endpoint: Annotated[
         bool,
         Meta(description="A cloud instance can be called by anyone who learns its address."),
@@ -85,14 +96,18 @@ class Burst(Wire):
 
 class PodMetadata(Wire):
     labels: Annotated[dict[str, str], Meta(max_length=64)] = {}
+    """Added to the pod's labels."""
     annotations: Annotated[dict[str, str], Meta(max_length=64)] = {}
+    """Added to the pod's annotations."""
 
 
 class PodTemplate(Wire):
     """Merged into the pod as a strategic merge patch. The container is called main."""
 
     metadata: PodMetadata = msgspec.field(default_factory=PodMetadata)
+    """The pod's labels and annotations."""
     spec: dict[str, Any] = {}
+    """Any part of a pod's spec, such as volumes, tolerations or sidecars."""
 
 
 ArtifactName = Annotated[str, Meta(max_length=128, pattern="^[A-Za-z0-9][-A-Za-z0-9_.]*$")]
@@ -101,11 +116,13 @@ ArtifactUri = Annotated[str, Meta(max_length=2048, pattern="^(hf|https)://[!-~]+
 
 class Artifact(Wire):
     name: ArtifactName
+    """The name of its folder in the container."""
     uri: Annotated[ArtifactUri, Meta(description="hf://OWNER/REPOSITORY[/PATH], or the URL of one file.")]
     version: Annotated[
         str, Meta(max_length=128, description="A revision on Hugging Face. Another one is downloaded anew.")
     ] = ""
     sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64)] | None = None
+    """What the file's SHA-256 must be."""
 
 
 class Downloads(Wire):
@@ -121,21 +138,31 @@ class FunctionWorkload(Wire):
     """What runs. The API server judges its pod as it would any other of the namespace."""
 
     image: Annotated[str, Meta(max_length=1024, pattern="^[!-~]+$")] | None = None
+    """The container's image."""
     command: Words = ()
+    """Replaces the image's entrypoint."""
     args: Words = ()
+    """The container's arguments."""
     env: Annotated[tuple[Variable, ...], Meta(max_length=256)] = ()
+    """The container's environment."""
     resources: Annotated[dict[str, int | str], Meta(max_length=32)] = {}
+    """The container's limits, such as nvidia.com/gpu, or nvidia.com/gpumem in MiB."""
     run_as_user: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    """The user id that the container runs as."""
     secret_name: Annotated[Name, Meta(description="A Secret to mount at /var/secrets.")] | None = None
     pod_template: PodTemplate | None = msgspec.field(name="template", default=None)
     downloads: Downloads | None = None
+    """Models and other files to fetch before the container starts."""
 
 
 class Template(FunctionWorkload):
     inference: Inference = msgspec.field(default_factory=Inference)
+    """Where calls go."""
     health: Annotated[Health, Meta(description="Default: the inference port accepts.")] | None = None
     chart: Chart | None = None
+    """A Helm chart to run, in place of an image."""
     burst: Burst | None = None
+    """Lets instances run in a cloud when the fleet has no room."""
 
     @property
     def checked(self) -> bool:
@@ -150,20 +177,31 @@ class Template(FunctionWorkload):
 
 class RateLimit(Wire):
     rate_limit: Rate | None = None
+    """For the team, such as 5-S,200-M."""
     per_user_rate: Rate | None = None
+    """For each key."""
     per_nca_id_rate: Annotated[dict[str, Rate], Meta(max_length=32)] = {}
+    """By account, in place of rateLimit."""
     exempted_nca_ids: Annotated[tuple[str, ...], Meta(max_length=32)] = ()
+    """Accounts that have no limit."""
     sync_check: bool = False
+    """Kept for NVCF's clients. It has no effect."""
 
 
 class Scale(Wire):
     min: Count = 0
+    """The fewest instances. With 0 it stops while it is idle."""
     max: Annotated[int, Meta(ge=1, le=1000)] = 1
+    """The most instances."""
     concurrency: Concurrency = 1
+    """Calls on each instance at once."""
     idle_timeout: Duration = "5m"
+    """How long it has no call before it goes to zero."""
     scale_down_delay: Duration = "30s"
+    """How long an instance is spare before it is removed."""
     gpu: Annotated[Model, Meta(description="The model of card, such as H100. Default: any.")] | None = None
     instance_type: InstanceType | None = None
+    """NVCF's instance type, such as GPU.H100_2x. It gives the number of cards."""
     values: Annotated[dict[str, Any], Meta(description="Helm values, over the chart's.")] = {}
     window_seconds: (
         Annotated[
@@ -213,6 +251,7 @@ _TEMPLATE_RULES = (
 class TrafficShare(Wire):
     version: Annotated[Name, Meta(description="A FunctionVersion's name or id, or latest.")]
     weight: Annotated[int, Meta(ge=0, le=1_000_000)]
+    """Its part of the calls, against the other weights."""
 
 
 class UpdateStrategy(StrEnum):
@@ -231,10 +270,15 @@ class FunctionSpec(Template):
     """With neither image nor chart, it only groups the versions that are made for it."""
 
     scale: Annotated[DeclaredScale, _BOUNDED] = msgspec.field(default_factory=DeclaredScale)
+    """How many instances run, and on which cards."""
     rate_limit: RateLimit | None = None
+    """How many calls it takes in a period."""
     traffic: Annotated[tuple[TrafficShare, ...], Meta(max_length=32)] = ()
+    """How versions share the calls that name none. Default: equally."""
     llm: Llm | None = None
+    """The language models that it serves."""
     update: UpdatePolicy = msgspec.field(default_factory=UpdatePolicy)
+    """How a new version replaces the last."""
 
     @property
     def full_scale(self) -> Scale:
@@ -255,11 +299,17 @@ def default_concurrency(llm: Llm | None) -> int:
 
 class FunctionStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     function_id: str = ""
+    """Its id in the gateway's routes."""
     latest_version: str = ""
+    """The FunctionVersion that was made from this spec."""
     phase: Phase | None = None
+    """Whether it takes calls."""
     ready_instances: int = 0
+    """How many instances are ready."""
     traffic: Annotated[
         tuple[TrafficShare, ...],
         Meta(description="The last good split, used while the spec names an unknown version."),
@@ -267,6 +317,8 @@ class FunctionStatus(Wire):
 
 
 class Function(Object):
+    """A container that serves calls through the gateway, with as many instances as the calls need."""
+
     spec: Annotated[FunctionSpec, rule(*_TEMPLATE_RULES[0], *_TEMPLATE_RULES[1:])] = msgspec.field(
         default_factory=FunctionSpec
     )
@@ -292,9 +344,13 @@ class Stage(StrEnum):
 
 class Deployment(Wire):
     id: str
+    """Its id in the gateway's routes."""
     scales: Annotated[tuple[BoundedScale, ...], Meta(min_length=1, max_length=8)]
+    """The bounds, for each kind of instance."""
     created_at: datetime
+    """When the version was deployed."""
     updated_at: datetime
+    """When the deployment last changed."""
     ending: Annotated[bool, Meta(description="It takes no new call, and goes when its calls end.")] = False
     stage: Annotated[Stage, Meta(description="Its part in an update that has not ended.")] | None = None
 
@@ -310,7 +366,9 @@ class Deployment(Wire):
 
 class Killed(Wire):
     at: datetime
+    """When it was killed."""
     reason: Annotated[str, Meta(max_length=1024)] = ""
+    """What was given as the reason."""
 
 
 _FIXED = ("self == oldSelf", "a version cannot be changed; make a new one")
@@ -318,43 +376,69 @@ _FIXED = ("self == oldSelf", "a version cannot be changed; make a new one")
 
 class VersionSpec(Wire):
     function_id: Annotated[str, Meta(max_length=36), rule(*_FIXED)]
+    """The id of its Function."""
     name: Annotated[str, Meta(max_length=253, pattern="^[A-Za-z0-9][-A-Za-z0-9_.]*$"), rule(*_FIXED)]
+    """The name of its function."""
     template: Annotated[
         Template,
         rule(*_FIXED, ("has(self.image) || has(self.chart)", "give an image or a chart"), *_TEMPLATE_RULES),
     ]
+    """What it runs."""
     description: Annotated[str, Meta(max_length=256)] = ""
+    """For people."""
     function_type: str = "DEFAULT"
+    """NVCF's type of function: DEFAULT or LLM."""
     api_body_format: str = "CUSTOM"
+    """Kept for NVCF's clients."""
     tags: Tags = ()
+    """Free words, kept for NVCF's clients."""
     rate_limit: RateLimit | None = None
+    """How many calls it takes in a period."""
     secret_names: tuple[str, ...] = ()
+    """The names of the secrets that it was given through the gateway."""
     deployment: Deployment | None = None
+    """Present while it is deployed."""
     killed: Killed | None = None
+    """Present from a kill until it is deployed again. It takes no calls meanwhile."""
     llm: Llm | None = None
+    """The language models that it serves."""
 
 
 class InstanceFailure(Wire):
     at: datetime
+    """When it failed."""
     request_id: str
+    """The InstanceRequest that failed."""
     message: str
+    """Why it failed."""
     in_a_row: int = 1
+    """How many instances have failed one after another."""
 
 
 class VersionStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     phase: Phase | None = None
+    """Whether it takes calls."""
     deployment_id: str = ""
+    """The deployment that this status is about."""
     instances: int = 0
+    """How many instances it has."""
     ready_instances: int = 0
+    """How many of them are ready."""
     failure: InstanceFailure | None = None
+    """The last failure of an instance."""
     version_id: str = ""
+    """Its id in the gateway's routes."""
     has_run: Annotated[bool, Meta(description="An instance of it has been ready.")] = False
     cached_on: Annotated[tuple[str, ...], Meta(description="The last nodes that made its downloads.")] = ()
 
 
 class FunctionVersion(Object):
+    """One version of a Function: what it runs, which never changes, and whether it is deployed."""
+
     spec: VersionSpec
     status: VersionStatus = msgspec.field(default_factory=VersionStatus)
 
@@ -412,12 +496,17 @@ class KeyScope(StrEnum):
 
 class KeySpec(Wire):
     sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
+    """The SHA-256 of the key. The key itself is not stored."""
     scopes: Annotated[tuple[KeyScope, ...], Meta(min_length=1, max_length=32)]
+    """What it may do."""
     expires_at: Annotated[datetime, Meta(tz=True)]
+    """When it stops working."""
     functions: Annotated[tuple[str, ...], Meta(max_length=256, description="Ids. Default: all.")] = ()
 
 
 class ApiKey(Object):
+    """A key to the gateway, for the functions of its namespace's team."""
+
     spec: KeySpec
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 
@@ -435,47 +524,71 @@ class TaskPhase(StrEnum):
 
 class TaskWork(FunctionWorkload):
     name: DisplayName | None = None
+    """A name for people."""
     gpu: Model | None = None
+    """The model of card, such as H100. Default: any."""
     instance_type: InstanceType | None = None
+    """NVCF's instance type, such as GPU.H100_2x. It gives the number of cards."""
     max_runtime: Duration | None = None
+    """The longest that it may run. Default: no limit."""
     max_queued: Duration = "72h"
+    """The longest that it may wait."""
     grace_period: Duration = "1h"
+    """How long it has to end, once it is told to."""
 
 
 class TaskSpec(Wire):
     work: Annotated[
         TaskWork, rule("self == oldSelf", "a task cannot be changed", ("has(self.image)", "give an image"))
     ]
+    """What it runs."""
     canceled: bool = False
+    """Set it to stop the task."""
     description: Annotated[str, Meta(max_length=256)] = ""
+    """For people."""
     tags: Tags = ()
+    """Free words, kept for NVCF's clients."""
 
 
 class TaskEvent(Wire):
     at: datetime
+    """When it happened."""
     message: str
+    """What happened."""
 
 
 class TaskResult(Wire):
     name: str
+    """The result's name."""
     metadata: dict[str, Any] = {}
+    """What the task said about it."""
 
 
 class TaskStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     phase: TaskPhase | None = None
+    """How far it has got, or how it ended."""
     exit_code: int | None = None
+    """Its container's, once that has ended."""
     result: str = ""
+    """The text that its container left when it ended."""
     events: tuple[TaskEvent, ...] = ()
+    """What has happened to it."""
     percent_complete: int | None = None
+    """The progress that it last reported."""
     results: tuple[TaskResult, ...] = ()
+    """The results that it has reported."""
     lacks_shell: Annotated[bool, Meta(description="Its image has no sh, so its progress is not live.")] = (
         False
     )
 
 
 class Task(Object):
+    """A container that runs once, to its end."""
+
     spec: TaskSpec
     status: TaskStatus = msgspec.field(default_factory=TaskStatus)
 

@@ -45,23 +45,36 @@ class RequestSpec(Wire):
     """It has no rule that could come to refuse the removal of a stored record's finalizer."""
 
     function_id: str = ""
+    """The function that it is an instance of."""
     function_version_id: str = ""
+    """The UID of that function's version."""
     task_id: str = ""
+    """The Task that it runs, in place of a function."""
     nca_id: str = ""
+    """The account, in NVCF's words."""
     action: str = "RequestICMSInstances"
+    """What is asked for, in NVCF's words."""
     deployment_id: str = ""
+    """The deployment that it was made for."""
     scale_index: int = 0
+    """Which of that deployment's scales it belongs to."""
     draining: bool = False
+    """It takes no new call, and goes when its calls end."""
     may_burst: bool = False
+    """Whether it may run in a cloud."""
 
 
 class RecordStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     request_status: str = ""
+    """How far the request has got, in NVCF's words."""
     instances: Any = None
-    """Untyped, so that a damaged record is still listed, and is refused by name."""
+    """Its workloads and their states. Untyped, so that a damaged record is still listed."""
     last_reconcile_error: str = ""
+    """Why the controller's last try failed."""
 
 
 class FunctionInstance(NamedTuple):
@@ -76,7 +89,10 @@ class MalformedRecordError(MoorageError):
 
 
 class InstanceRequest(Object):
+    """The record of one instance of a function or a task. The controller writes it."""
+
     spec: RequestSpec
+    """What the instance is for."""
     status: RecordStatus = msgspec.field(default_factory=RecordStatus)
 
     @property
@@ -133,6 +149,7 @@ class InstanceRequest(Object):
 
 class MiniServiceSpec(Wire):
     chart: str = ""
+    """The chart that its objects came from."""
 
 
 class MiniService(Object):

@@ -34,6 +34,7 @@ class Balancing(StrEnum):
 
 class Adapter(Wire):
     name: ModelName
+    """What callers send as the model."""
     path: Annotated[str, Meta(min_length=1, max_length=1024, description="As the engine sees it.")]
 
 
@@ -41,6 +42,7 @@ class EngineMetrics(Wire):
     """By default, the names of vLLM, SGLang, llama.cpp and TensorRT-LLM are known."""
 
     path: Annotated[str, Meta(max_length=1024, pattern="^/[!-~]*$")] = "/metrics"
+    """Where the engine serves its metrics."""
     waiting: Annotated[MetricName, Meta(description="A gauge of the calls that wait in it.")] | None = None
     cache_use: Annotated[MetricName, Meta(description="A gauge of its KV cache, from 0 to 1.")] | None = None
 
@@ -54,8 +56,10 @@ class Llm(Wire):
     ] = ()
     paths: Annotated[tuple[InferencePath, ...], Meta(max_length=4, description="Default: all.")] = ()
     balancing: Balancing = Balancing.PREFIX
+    """How calls are spread over the instances."""
     token_rate_limit: Annotated[TokenRate, Meta(description="For the team, such as 100000-M.")] | None = None
     per_key_token_rate: TokenRate | None = None
+    """For each key, such as 10000-M."""
     metrics: EngineMetrics = msgspec.field(default_factory=EngineMetrics)
 
     @property
@@ -66,18 +70,26 @@ class Llm(Wire):
 
 class TokenCount(Wire):
     team: str
+    """The caller's team."""
     key: str
+    """The caller's key."""
     model: str
+    """The model that was called."""
     calls: int = 0
+    """How many calls were made."""
     input_tokens: int = 0
+    """The tokens of their prompts."""
     cached_tokens: Annotated[int, Meta(description="The part of the input that the engine had cached.")] = 0
     output_tokens: int = 0
+    """The tokens of their replies."""
     estimated_calls: Annotated[int, Meta(description="Those that ended without the engine's count.")] = 0
 
 
 class TokenRecordSpec(Wire):
     day: date
+    """The day, in UTC."""
     counts: tuple[TokenCount, ...] = ()
+    """The totals, by team, key and model."""
 
 
 class TokenRecord(Object):

@@ -23,16 +23,23 @@ class ArtifactType(StrEnum):
 
 class RegistryLoginSpec(Wire):
     hostname: Hostname
+    """The registry's host, with its port if it has one."""
     artifact_types: Annotated[tuple[ArtifactType, ...], Meta(min_length=1, max_length=3)]
+    """What it is used for: images, models or other files."""
     secret_name: Annotated[
         Name, Meta(description="A pull Secret. For downloads, its key `token` is sent as a bearer token.")
     ]
     name: Annotated[str, Meta(max_length=128)] = ""
+    """A name for people."""
     description: Annotated[str, Meta(max_length=256)] = ""
+    """For people."""
     tags: Tags = ()
+    """Free words, kept for NVCF's clients."""
 
 
 class RegistryLogin(Object):
+    """A login to a registry, which the functions and tasks of its namespace use without naming it."""
+
     spec: RegistryLoginSpec
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 

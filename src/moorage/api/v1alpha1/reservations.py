@@ -65,31 +65,44 @@ class SlotType(StrEnum):
 
 class HeldCard(Wire):
     id: Annotated[str, Meta(min_length=1, max_length=128)]
+    """The card's id."""
     memory_mib: Annotated[int, Meta(ge=1, le=2**31)] = field(name="memoryMiB")
+    """The memory that is held on it."""
     cores: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    """The percent of its cores that is held."""
 
 
 class Allocation(Wire):
     creation_timestamp: Time | None = None
+    """When the VM was put in the slot."""
     resources: Resources = {}
+    """What the VM takes."""
 
 
 class VmSlot(Wire):
     """A slot for a project's VMs."""
 
     resource_name: Text = ""
+    """The flavor that it is sized for."""
     resource_group: Text = ""
+    """That flavor's group."""
     commitment_uuid: Text = field(name="commitmentUUID", default="")
+    """The commitment's id in the LIQUID API."""
     project_id: Text = field(name="projectID", default="")
+    """The OpenStack project."""
     domain_id: Text = field(name="domainID", default="")
+    """That project's domain."""
     allocations: dict[str, Allocation] = {}
+    """The VMs in it, by id."""
     domain_name: Text = ""
+    """Decides which hosts it may be on."""
 
 
 class Cover(Wire):
     """Room to evacuate any one of some VMs to."""
 
     resource_group: Text = ""
+    """The flavor group of those VMs."""
     allocations: Annotated[dict[str, str], Meta(description="The host that each VM runs on.")] = {}
 
 
@@ -97,29 +110,47 @@ class Flight(Wire):
     """A VM that Nova asked about. It holds room while `targetHost` is set, and is a record afterwards."""
 
     instance_uuid: Text = field(name="instanceUUID")
+    """The VM's id."""
     flavor: Flavor = field()
+    """The VM's flavor."""
     project_id: Text = field(name="projectID", default="")
+    """The VM's project."""
     slot: Annotated[Text, Meta(description="The project's slot that the hold is charged to.")] = ""
     host: Annotated[Text, Meta(description="Where the VM was last seen.")] = ""
     arrived_at: Time | None = None
+    """When the VM was first seen on a host."""
 
 
 class ReservationSpec(Wire):
     type: SlotType = SlotType.COMMITTED
+    """What it holds room for: a commitment, a failover, or a VM on its way."""
     commitment: Annotated[Text, Meta(description="The Commitment that this slot was cut from.")] = ""
     team: TeamName = ""
+    """Whose pods may use it."""
     availability_zone: Text = ""
+    """Only hosts in this zone."""
     resources: Resources = {}
+    """The CPU, memory and other resources that it holds."""
     gpus: Gpus | None = None
+    """The cards that it holds."""
     start_time: Time | None = None
+    """When it begins. Default: now."""
     end_time: Time | None = None
+    """When it ends. Default: open."""
     lend: bool = False
+    """Let preemptible pods use it while it is idle."""
     adopt: bool = True
+    """Count the team's running pods towards it."""
     node_selector: Selector = {}
+    """The labels that its node must have."""
     tolerations: Tolerations = ()
+    """The taints that its node may have."""
     topology: WantedTopology | None = None
+    """How close it is to its commitment's other slots."""
     target_host: Text = ""
+    """The host that it is on. Empty until it is placed."""
     cards: Annotated[tuple[HeldCard, ...], Meta(max_length=64)] = ()
+    """The particular cards that it holds there."""
     committed_resource_reservation: VmSlot | None = None
     failover_reservation: Cover | None = None
     in_flight_reservation: Flight | None = None
@@ -135,17 +166,26 @@ class Confirmed(Wire):
 
 class CoverStatus(Wire):
     allocations: dict[str, str] = {}
+    """The host of each VM that it covers."""
     last_changed: Time | None = None
+    """When those last changed."""
     acknowledged_at: Time | None = None
+    """When a trial evacuation last passed."""
 
 
 class ReservationStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     host: str = ""
+    """The host on which it holds room."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     committed_resource_reservation: Confirmed | None = None
+    """For a project's slot: the VMs that are seen in it."""
     failover_reservation: CoverStatus | None = None
+    """For a failover slot: what it covers."""
     decisions: tuple[Decision, ...] = ()
+    """The last decisions about where it goes."""
 
 
 _RULES = rule(
@@ -166,6 +206,8 @@ _RULES = rule(
 
 
 class Reservation(Object):
+    """One slot on one host: room that is held for a commitment, a failover or a VM on its way."""
+
     spec: Annotated[ReservationSpec, _RULES]
     status: ReservationStatus = msgspec.field(default_factory=ReservationStatus)
 

@@ -43,6 +43,7 @@ class TeamQuota(Wire):
 class TeamBudget(Wire):
     gpu_hours: Annotated[float, Meta(ge=0, le=1e9, description="Once these are used, new GPU pods wait.")]
     period: Period = Period.MONTH
+    """The calendar period that they are for, in UTC."""
 
 
 class SelfBooking(Wire):
@@ -55,7 +56,9 @@ class TeamSpec(Wire):
     ] = ()
     weight: Annotated[float, Meta(gt=0, le=1_000_000, description="Its share among teams that wait.")] = 1
     limit: TeamLimit | None = None
+    """The most GPUs that it may hold at once."""
     budget: TeamBudget | None = None
+    """The most GPU-hours that it may use in a period."""
     parent: Annotated[
         str, Meta(max_length=253, description="The Team above it. A Team with children has no namespaces.")
     ] = ""
@@ -77,24 +80,34 @@ class TeamSpec(Wire):
 
 class BudgetUse(Wire):
     used_gpu_hours: float
+    """What it has used in this period."""
     period: Period
+    """The period that is counted."""
     period_end: datetime
+    """When the count starts again."""
 
 
 class PastUse(Wire):
     gpus: Annotated[float, Meta(ge=0, le=1e9, description="What it has borrowed, as a decaying average.")]
     at: Time
+    """When that average was taken."""
 
 
 class TeamStatus(Wire):
     observed_generation: int = 0
+    """The generation of the spec that this status is about."""
     conditions: tuple[Condition, ...] = ()
+    """The latest observations of its state."""
     gpus: Annotated[float | None, Meta(description="What its pods hold now.")] = None
     budget: BudgetUse | None = None
+    """How much of its budget is used."""
     past_use: PastUse | None = None
+    """What it has borrowed lately, which lowers its share."""
 
 
 class Team(Object):
+    """Namespaces that share a quota, a limit, a budget and a weight."""
+
     spec: TeamSpec = msgspec.field(default_factory=TeamSpec)
     status: TeamStatus = msgspec.field(default_factory=TeamStatus)
 
@@ -116,8 +129,11 @@ TEAM_DEFINITION = CustomKind(
 
 class Used(Wire):
     gpu_hours: float = 0.0
+    """The hours for which its pods held GPUs. A share is a fraction."""
     idle_committed_hours: float = 0.0
+    """The GPU-hours that were promised to it and not used."""
     cloud_usd: float = msgspec.field(name="cloudUSD", default=0.0)
+    """What its cloud instances cost."""
 
     def plus(self, other: "Used", times: float = 1.0) -> "Used":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
@@ -127,6 +143,7 @@ class Used(Wire):
 class UsageSpec(Wire):
     through: Annotated[Time, Meta(description="Everything up to this moment is counted.")]
     teams: dict[str, Used] = {}
+    """What each team used, by name."""
 
 
 class UsageRecord(Object):

@@ -49,6 +49,8 @@ _RULES = rule(
 
 
 class Topology(Object):
+    """The node labels that describe the network, such as blocks and racks."""
+
     spec: Annotated[TopologySpec, _RULES]
     status: PlainStatus = msgspec.field(default_factory=PlainStatus)
 

@@ -350,4 +350,4 @@ def register(app: typer.Typer) -> None:
     add_alias(group, "show", show)
     add_alias(group, "resize", resize)
     add_alias(group, "cancel", cancel)
-    app.add_typer(group, name="commit", rich_help_panel="Run the fleet")
+    app.add_typer(group, name="commit")

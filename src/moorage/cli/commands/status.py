@@ -77,4 +77,4 @@ def status(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look at the fleet")(status)
+    app.command()(status)
