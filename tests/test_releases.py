@@ -24,10 +24,14 @@ def commands_and_flags(root):
     text = page(root, "commands.md")
     rows = [(heading, flags_in(cells)) for heading, cells in rows_by_heading(text)]
     shared = {flags[0]: flags for heading, flags in rows if heading == "Shared flags" and flags}
+    aliases = []
     for section in text.split("\n## "):
         for listed in re.findall(r"^\[Shared flags\].*", section, re.MULTILINE):
             rows += [(section.partition("\n")[0], shared[flag]) for flag in re.findall("`(.+?)`", listed)]
-    for command, flags in rows:
+        for listed in re.findall(r"^Also spelt .*", section, re.MULTILINE):
+            own = [flags for heading, flags in rows if heading == section.partition("\n")[0]]
+            aliases += [(alias, flags) for alias in re.findall("`(.+?)`", listed) for flags in own]
+    for command, flags in rows + aliases:
         if command != "Shared flags":
             yield command
             yield from (f"{command} {flag}" for flag in flags)

@@ -95,4 +95,4 @@ def _print_explanation(explanation: "Explanation") -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Run your work")(explain)
+    app.command()(explain)

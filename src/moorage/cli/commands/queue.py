@@ -92,4 +92,4 @@ def _waited(since: datetime | None) -> str:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Run your work")(queue)
+    app.command()(queue)

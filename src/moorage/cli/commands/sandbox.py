@@ -68,4 +68,4 @@ def down(folder: Dir = None, kubeconfig: Kubeconfig = None, context: Context = N
 
 def register(app: typer.Typer) -> None:
     for command in (up, down):
-        app.command(rich_help_panel="Try it")(command)
+        app.command()(command)

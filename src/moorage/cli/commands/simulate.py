@@ -321,4 +321,4 @@ def _placements(run: "Run") -> str:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Try it")(simulate)
+    app.command()(simulate)

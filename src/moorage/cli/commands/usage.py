@@ -239,4 +239,4 @@ def _day(option: str, text: str | None, default: date) -> date:
 
 
 def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Look at the fleet")(usage)
+    app.command()(usage)

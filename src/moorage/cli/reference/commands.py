@@ -1,5 +1,6 @@
 """The page of commands. It reads Typer's objects, whose classes differ between its versions."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
@@ -14,7 +15,9 @@ _SHARED_BY = 4
 
 
 def commands_page() -> str:
-    commands = dict(sorted(_leaves("moorage", load_commands(all_modules()))))
+    leaves = dict(sorted(_leaves("moorage", load_commands(all_modules()))))
+    commands = {name: command for name, command in leaves.items() if not command.hidden}
+    hidden = {name: command for name, command in leaves.items() if command.hidden}
     shared = _shared(parameter for command in commands.values() for parameter in _parameters(command))
     lines = [
         NOTICE,
@@ -35,6 +38,10 @@ def commands_page() -> str:
         usage = " ".join([name, *(_usage(p) for p in parameters if p.param_type_name == "argument")])
         lines += [f"## {name}", "", *((f"`{usage}`", "") if usage != name else ())]
         lines += [line for paragraph in _help(command) for line in (text(paragraph), "")]
+        if aliases := [
+            f"`{alias}`" for alias, other in hidden.items() if _function(other) is _function(command)
+        ]:
+            lines += [f"Also spelt {', '.join(aliases)}.", ""]
         own = (
             _row(p) for p in parameters if _row(p) not in shared and (p.help or p.param_type_name == "option")
         )
@@ -54,12 +61,14 @@ def _shared(parameters: Iterable[Any]) -> list[tuple[str, str, str]]:
 
 def _leaves(prefix: str, commands: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for word, command in commands.items():
-        if command.hidden:
-            continue
         if hasattr(command, "commands"):
             yield from _leaves(f"{prefix} {word}", command.commands)
         else:
             yield f"{prefix} {word}", command
+
+
+def _function(command: Any) -> object:
+    return inspect.unwrap(command.callback)
 
 
 def _parameters(command: Any) -> list[Any]:

@@ -189,7 +189,7 @@ async def ask(
         if stored.status.accepted_spec is None:
             raise MoorageError(
                 f"{name} was rejected with this very spec, and is not tried again. "
-                f"To ask anew, run `moorage commit cancel {name}` and create it again."
+                f"To ask anew, run `moorage commit delete {name}` and create it again."
             )
         stored = await _send(client, name, stored.status.accepted_spec, stored, dry=False)
     commitment, deadline = await _send(client, name, spec, stored, dry=False), clock.monotonic() + seconds
