@@ -14,8 +14,10 @@ import time
 import msgspec
 
 from moorage.dashboard.pages import Query
+from moorage.dashboard.scope import Scope
 from moorage.ledger.amounts import Amounts, Share
 from moorage.ledger.claims import Claim, Owner, Preemptibility
+from moorage.runtime.pacing import pace
 from tests.support.browser import chromium_page
 from tests.support.builders import node, pod
 from tests.support.offline import TOKEN, Offline, holding, refused
@@ -90,7 +92,7 @@ async def in_chromium(fleet, screenshot):
             await asyncio.sleep(1)
             began = time.monotonic()
             await action()
-            await page.get_by_title(shown, exact=True).wait_for()
+            await page.locator(".line .name").get_by_text(shown, exact=True).wait_for()
             took, elements = time.monotonic() - began, await page.locator("*").count()
             print(f"{f'Chromium: {title}':36} {1000 * took:6.0f} ms, {elements} elements")
             if screenshot and title == "open":
@@ -108,6 +110,10 @@ async def main(screenshot=None):
     await measure("later search", viewer.view(Query(q="job-1234")))
     fleet.add(*(refused(pod(f"waiting-{i}", cards=8), "0/5000 nodes fit") for i in range(WAITING)))
     await measure(f"{WAITING} pods waiting", viewer.view(Query()))
+    team = Scope.of_namespace(fleet.runtime, "team-1")
+    await measure("the view of one team in twelve", viewer.view(Query(), team))
+    await measure("first sample for the charts", pace(viewer.samples.take()))
+    await measure("a later sample", pace(viewer.samples.take()))
     await crowd(viewer)
     await in_chromium(fleet, screenshot)
 

@@ -120,6 +120,7 @@ commitments:
   limes: null
   enabled: true
 dashboard:
+  sampleSeconds: 60
   enabled: true
 functions:
   gateways: 2

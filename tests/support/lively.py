@@ -18,6 +18,7 @@ from tests.support.cluster import Cluster, eventually
 
 DAY = 86400
 H100, A100, L4 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4"
+BLOCK, RACK = "example.com/block", "example.com/rack"
 NAMESPACES = ("vision", "speech", "research", "serving")
 
 
@@ -41,10 +42,10 @@ class Sandbox:
 
 
 @contextlib.asynccontextmanager
-async def lively_sandbox(folder):
+async def lively_sandbox(folder, *flags):
     command = [sys.executable, "-m", "moorage"]
     try:
-        up = [*command, "up", "--empty", "--detach", "--dir", folder]
+        up = [*command, "up", "--empty", "--detach", "--dir", folder, *flags]
         printed = subprocess.run(up, check=True, stdout=subprocess.PIPE, text=True).stdout
         async with connect(Target(folder / "kubeconfig")) as client:
             sandbox = Sandbox(Cluster(None, client, folder), folder, printed)
@@ -72,6 +73,10 @@ def _pods(key, count, where, **options):
     namespace, name = key.split("/")
     selector = {"kubernetes.io/hostname" if "-" in where else "pool": where} if where else {}
     return [pod(f"{name}-{i}", namespace=namespace, nodeSelector=selector, **options) for i in range(count)]
+
+
+def _place(pool, index):
+    return {BLOCK: "east" if pool == "h100" else "west", RACK: f"{pool}-rack-{index // 2 + 1}"}
 
 
 def _booking(name, team, model, count, start, end, **spec):
@@ -109,7 +114,7 @@ def _function(name, port, least, mib):
 async def _populate(sandbox):
     cluster = sandbox.cluster
     nodes = [
-        node(f"{pool}-{i + 1}", 8, mib, model, labels={"pool": pool})
+        node(f"{pool}-{i + 1}", 8, mib, model, labels={"pool": pool, **_place(pool, i)})
         for pool, count, mib, model in (
             ("h100", 4, 81920, H100),
             ("a100", 3, 40960, A100),
@@ -176,3 +181,28 @@ async def _populate(sandbox):
         )
 
     await sandbox.until(everything_shows)
+
+
+async def add_quotas_racks_and_trouble(sandbox):
+    """A quota tree, a Topology, a refused edit of a booking, and a pod over the cloud's budget."""
+    cluster = sandbox.cluster
+    await cluster.create(
+        custom("Team", "products", quota={"gpus": 44}),
+        custom("Topology", "default", levels=[{"nodeLabel": BLOCK}, {"nodeLabel": RACK}]),
+        *_pods("research/giant", 1, "", mib=120000, labels={"moorage.dev/burst": "cloud"}, cards=8),
+    )
+    for team, gpus in (("research", 24), ("vision", 24), ("speech", 16), ("serving", 4)):
+        parent = {} if team == "research" else {"parent": "products"}
+        await cluster.patch(custom("Team", team), {"spec": {"quota": {"gpus": gpus}, **parent}})
+    await cluster.patch(custom("Commitment", "speech-eval"), {"spec": {"gpus": {"count": 60}}})
+
+    def all_of_it_shows(view):
+        boards = view["boards"]
+        return (
+            view["racks"]["page"]["total"]
+            and boards["faults"]["total"]
+            and boards["pools"]["rows"][0]["state"] == "1 pod over budget"
+            and any(row.get("warning") for row in boards["timeline"]["rows"])
+        )
+
+    await sandbox.until(all_of_it_shows)

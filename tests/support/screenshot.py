@@ -1,4 +1,7 @@
-"""Photographs the dashboard of a lively sandbox: `python -m tests.support.screenshot FILE`."""
+"""Photographs the dashboard of a lively sandbox: `python -m tests.support.screenshot FOLDER`.
+
+`fleet-wide.png` is the one in the docs.
+"""
 
 import asyncio
 import sys
@@ -6,7 +9,10 @@ import tempfile
 from pathlib import Path
 
 from tests.support.browser import chromium_page
-from tests.support.lively import lively_sandbox
+from tests.support.lively import add_quotas_racks_and_trouble, lively_sandbox
+
+WIDTHS = {"wide": 1440, "narrow": 390}
+VIEWS = {"fleet": ("dark", ""), "team": ("light", "&team=speech&why=speech/finetune-0&open=a100-2")}
 
 
 def half_way(view):
@@ -16,14 +22,23 @@ def half_way(view):
     return running and any(holder["role"] == "leaving" for card in cards for holder in card["holders"])
 
 
-async def main(file):
-    with tempfile.TemporaryDirectory() as folder:
-        async with lively_sandbox(Path(folder)) as sandbox, chromium_page(color_scheme="dark") as page:
+async def photograph(address, folder):
+    for view, (colours, choices) in VIEWS.items():
+        async with chromium_page(color_scheme=colours) as page:
+            await page.goto(address + choices)
+            await page.locator("dl.explanation" if "why=" in choices else ".line").first.wait_for()
+            for size, width in WIDTHS.items():
+                await page.set_viewport_size({"width": width, "height": 900})
+                await page.screenshot(path=folder / f"{view}-{size}.png", full_page=True)
+
+
+async def main(folder):
+    with tempfile.TemporaryDirectory() as state:
+        async with lively_sandbox(Path(state), "--set=dashboard.sampleSeconds=1") as sandbox:
             await sandbox.until(half_way)
-            await page.goto(sandbox.endpoints["dashboard"])
-            await page.get_by_text("Live", exact=True).wait_for()
-            await page.screenshot(path=file, full_page=True)
+            await add_quotas_racks_and_trouble(sandbox)
+            await photograph(sandbox.endpoints["dashboard"], folder)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    asyncio.run(main(Path(sys.argv[1])))

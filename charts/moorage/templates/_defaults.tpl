@@ -20,7 +20,7 @@
 {{- include "moorage.fill" (list .Values.commitments.nova `{"url":null,"authenticate":true,"secretRef":"","answerSeconds":5,"discoverFlavors":false,"externalDomainPrefixes":[],"holdSeconds":300,"allocationGraceSeconds":900,"oversubscriptionSeconds":180,"inventorySeconds":60}`) }}
 {{- include "moorage.fill" (list .Values.commitments.failover `{"enabled":false,"flavorFailoverRequirements":{"*":2},"intervalSeconds":30,"vmsPerPass":30,"revalidationSeconds":1800,"useLargestFlavor":false}`) }}
 {{- include "moorage.fill" (list .Values `{"dashboard": {}}`) }}
-{{- include "moorage.fill" (list .Values.dashboard `{"enabled":true}`) }}
+{{- include "moorage.fill" (list .Values.dashboard `{"sampleSeconds":60,"enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"functions": {}}`) }}
 {{- include "moorage.fill" (list .Values.functions `{"gateways":2,"gatewayResources":{"requests":{"cpu":"250m","memory":"768Mi"}},"gatewayPort":9396,"gatewayPriorityClassName":"","leaseSeconds":10,"shutdownSeconds":300,"handoverSeconds":600,"drainSeconds":3600,"bodyMib":16,"resultMib":5,"queuedMib":256,"storedMib":256,"queuedCalls":10000,"storedCalls":100000,"resultSeconds":60,"openCalls":20000,"idleSeconds":75,"stallSeconds":30,"accessLog":true,"usageDays":400,"nodeCache":"","helm":"helm","chartSources":[],"region":"local","enabled":true}`) }}
 {{- include "moorage.fill" (list .Values `{"history": {}}`) }}

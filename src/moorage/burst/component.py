@@ -58,8 +58,9 @@ class BurstComponent(Component):
 
     def dashboard_rows(self) -> Iterator[DashboardRow]:
         runtime = self.runtime
-        yield from pool_spend(list(runtime.informer(NODE_POOLS).items.values()))
-        yield from rentals(list(runtime.informer(NODE_CLAIMS).items.values()), clock.now())
+        claims = list(runtime.informer(NODE_CLAIMS).items.values())
+        yield from pool_spend(list(runtime.informer(NODE_POOLS).items.values()), claims, runtime.ledger.teams)
+        yield from rentals(claims, clock.now())
 
     def explain(self, pod: Pod) -> list[str]:
         runtime = self.runtime

@@ -134,7 +134,7 @@ class CommitmentsComponent(Component):
         return {"availability": topics.availability, "booking": topics.dry_run}
 
     def dashboard_rows(self) -> Iterable[DashboardRow]:
-        return booking_lanes(list(self.state.commitments.values()), clock.now())
+        return booking_lanes(list(self.state.commitments.values()), self.runtime.ledger.teams, clock.now())
 
     def explain(self, pod: Pod) -> list[str]:
         return list(explain(self.state, pod))

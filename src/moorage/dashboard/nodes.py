@@ -1,125 +1,109 @@
-"""The list of nodes: which of them a viewer asks for, and who holds each card of those on one page."""
+"""The list of nodes: which of them a viewer asks for."""
 
-import re
+import bisect
 
-import msgspec
-
-from moorage.dashboard.pages import Page, Query, mentions, page
-from moorage.ledger.amounts import Share
-from moorage.ledger.card_states import CardState, StateSplit, card_states, percent, trouble
-from moorage.ledger.claims import Claim
+from moorage.dashboard.cards import NodeView, holder_words, node_view
+from moorage.dashboard.pages import Page, Query, mentions, natural_order, page
+from moorage.dashboard.racks import Racks
+from moorage.dashboard.scope import Scope
+from moorage.ledger.card_states import CardState
 from moorage.ledger.host_state import HostState
-from moorage.ledger.hosts import Card
-from moorage.ledger.ledger import Ledger
 from moorage.placement.model.pausable import Steps
-from moorage.placement.reservations.offers import SlotTerms
-from moorage.runtime.card_statistics import CardStatistics, HostCards
-from moorage.runtime.holders import holders
+from moorage.runtime.card_statistics import HostCards
+from moorage.runtime.runtime import Runtime
 
 _PAGE = 16
-_NUMBERS = re.compile("[0-9]+")
 
-
-class Holder(msgspec.Struct, rename="camel"):
-    name: str
-    role: str
-    """pod, borrower, leaving, slot, later (a slot that has not begun) or nominee."""
-    team: str
-    percent: int
-    memory_mib: int
-    cores: int
-    start: float
-    end: float
-
-
-class CardView(msgspec.Struct, rename="camel"):
-    id: str
-    index: int
-    model: str
-    memory_mib: int
-    split: StateSplit
-    note: str
-    holders: list[Holder]
-
-
-class NodeView(msgspec.Struct):
-    name: str
-    note: str
-    cards: list[CardView]
+_Entry = tuple[str, str]
+"""A host's place in the order, and its name."""
 
 
 class NodeList:
-    def __init__(self, ledger: Ledger, card_statistics: CardStatistics) -> None:
-        self._ledger, self._card_statistics = ledger, card_statistics
-        self._names: dict[int, tuple[str, str]] = {}
-        """By row: a host's name, and the form of it that sorts node-2 before node-10."""
+    def __init__(self, runtime: Runtime, racks: Racks) -> None:
+        self._ledger = runtime.ledger
+        self._hosts = runtime.card_statistics.hosts
+        self._racks = racks
+        self._in_order = sorted(_entry(host.name) for host in self._hosts.values())
         self._texts: dict[int, tuple[int, str]] = {}
-        """By row: a generation, and all that a search looks through."""
+        """By the ledger's row: a generation, and all that an administrator's search looks through."""
+        runtime.card_statistics.listeners.append(self._on_host)
+        self._ledger.teams.listeners.append(self._texts.clear)
 
-    def page(self, query: Query) -> Steps[Page[NodeView]]:
-        found, words = [], query.words
-        for row, tally in self._card_statistics.hosts.copy().items():
-            if _has(tally, query) and (not words or mentions(self._text(row), words)):
-                found.append((self._order(row, tally.name), tally.name))
-            yield
-        found.sort()
-        names = page(found, query.nodes, _PAGE, lambda pair: pair[1])
+    def page(self, query: Query, scope: Scope) -> Steps[Page[NodeView]]:
+        entries = self._in_order if scope.audience.is_everyone else (yield from self._held_by(scope))
+        if query.words or query.state or query.model or query.rack:
+            entries = yield from self._matching(list(entries), query, scope)
+        names = page(entries, query.nodes, _PAGE, lambda entry: entry[1])
         rows = []
         for name in names.rows:
             if host_state := self._ledger.host_state(name):
-                rows.append(self._node(host_state))
+                rows.append(node_view(self._ledger, host_state, query.words, scope))
             yield
         return Page(names.total, names.number, names.size, rows)
 
-    def _order(self, row: int, name: str) -> str:
-        if row not in self._names or self._names[row][0] != name:
-            self._names[row] = name, _NUMBERS.sub(lambda digits: digits[0].zfill(12), name)
-        return self._names[row][1]
+    def _on_host(self, old: HostCards | None, new: HostCards | None) -> None:
+        if old and new and old.name == new.name:
+            return
+        if old:
+            del self._in_order[bisect.bisect_left(self._in_order, _entry(old.name))]
+        if new:
+            bisect.insort(self._in_order, _entry(new.name))
 
-    def _text(self, row: int) -> str:
-        host_state = self._ledger.at(row)
+    def _held_by(self, scope: Scope) -> Steps[list[_Entry]]:
+        """The nodes on which the team holds or has booked a card."""
+        claims = [claim for team in scope.teams for claim in self._ledger.claims_of(team)]
+        if not self._ledger.teams.namespaces(scope.team):
+            # A namespace that is in two teams is in neither's.
+            claims += self._ledger.pods_in(scope.audience.namespaces)
+        entries: dict[str, _Entry] = {}
+        for claim in claims:
+            if claim.amounts.card_count and claim.host not in entries:
+                entries[claim.host] = _entry(claim.host)
+            yield
+        return sorted(entries.values())
+
+    def _matching(self, entries: list[_Entry], query: Query, scope: Scope) -> Steps[list[_Entry]]:
+        words = query.words
+        found = []
+        for entry in entries:
+            host_state = self._ledger.host_state(entry[1])
+            if (
+                host_state
+                and self._passes_filters(host_state, query)
+                and (not words or mentions(self._text(host_state, scope), words))
+            ):
+                found.append(entry)
+            yield
+        return found
+
+    def _passes_filters(self, host_state: HostState, query: Query) -> bool:
+        host = self._hosts.get(host_state.row)
+        if host is None or (query.rack and not self._racks.contains(query.rack, host)):
+            return False
+        if not (query.model or query.state):
+            return True
+        if not host.by_model:
+            # Its cards cannot be read, and so are in no sum.
+            return query.state is CardState.BROKEN and not query.model
+        counts = (count for model, count in host.by_model.items() if query.model in ("", model))
+        return any(query.state is None or getattr(count.split, query.state) for count in counts)
+
+    def _text(self, host_state: HostState, scope: Scope) -> str:
+        if not scope.audience.is_everyone:
+            return self._read_text(host_state, scope)
+        row = host_state.row
         if row not in self._texts or self._texts[row][0] != host_state.generation:
-            host = host_state.host
-            parts = [host.name, *{card.model for card in host.cards}, *(card.id for card in host.cards)]
-            parts += (f"{_name(c)} {c.team}" for c in host_state.claims.values() if c.amounts.card_count)
-            self._texts[row] = host_state.generation, " ".join(parts).casefold()
+            self._texts[row] = host_state.generation, self._read_text(host_state, scope)
         return self._texts[row][1]
 
-    def _node(self, host_state: HostState) -> NodeView:
-        now, cards = self._ledger.now, []
-        claims = (claim for claim in host_state.claims.values() if claim.lasts(now).end > now)
-        for card, split, held in zip(
-            host_state.host.cards, card_states(host_state, now), holders(host_state, claims), strict=True
-        ):
-            note = "unhealthy" if not card.healthy else "cordoned" if card.cordoned else ""
-            held.sort(key=lambda pair: (not pair[0].running, not pair[0].lasts(now).covers(now)))
-            found = [self._holder(host_state, card, claim, share) for claim, share in held]
-            cards.append(CardView(card.id, card.index, card.model, card.memory_mib, split, note, found))
-        closed = trouble(host_state, now)
-        return NodeView(host_state.host.name, closed[1] if closed else "", cards)
-
-    def _holder(self, host_state: HostState, card: Card, claim: Claim, share: Share) -> Holder:
-        now = self._ledger.now
-        if not claim.running:
-            role = "nominee" if not claim.slot_group else "slot" if claim.window.covers(now) else "later"
-        elif claim.pod_info and claim.pod_info.terminating:
-            role = "leaving"
-        else:
-            role = "borrower" if host_state.borrows(claim, now) else "pod"
-        team = claim.team or self._ledger.teams.find(claim.owner.namespace) or ""
-        return Holder(_name(claim), role, team, percent(card, share), *share[:2], *claim.window)
+    def _read_text(self, host_state: HostState, scope: Scope) -> str:
+        host = host_state.host
+        parts = [host.name, *{card.model for card in host.cards}, *(card.id for card in host.cards)]
+        for claim in host_state.claims.values():
+            if claim.amounts.card_count:
+                parts.append(holder_words(self._ledger, claim, scope))
+        return " ".join(parts).casefold()
 
 
-def _name(claim: Claim) -> str:
-    """A slot goes by the name of its commitment."""
-    return (isinstance(claim.terms, SlotTerms) and claim.terms.commitment) or str(claim.owner)
-
-
-def _has(tally: HostCards, query: Query) -> bool:
-    if not (query.model or query.state):
-        return True
-    if not tally.by_model:
-        # Its cards cannot be read, and so are in no sum.
-        return query.state is CardState.BROKEN and not query.model
-    splits = (count.split for model, count in tally.by_model.items() if query.model in ("", model))
-    return any(query.state is None or getattr(split, query.state) for split in splits)
+def _entry(name: str) -> _Entry:
+    return natural_order(name), name

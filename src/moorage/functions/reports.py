@@ -30,6 +30,7 @@ def serving(state: FunctionsState) -> Iterator[FunctionRow]:
             status.instances,
             sum(scale.max for scale in deployment.scales) if deployment else 0,
             load.demand if load else None,
+            namespace=version.metadata.namespace,
         )
 
 

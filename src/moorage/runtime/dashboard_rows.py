@@ -17,7 +17,18 @@ class Tone(IntEnum):
     IDLE = 3
 
 
-class DashboardRow(msgspec.Struct, rename="camel", gc=False):
+class _Readers(msgspec.Struct, rename="camel", gc=False, kw_only=True, omit_defaults=True):
+    """Which teams' views have a row. With none of these, only the fleet's view has it."""
+
+    namespace: str = ""
+    """The row is of an object in this namespace."""
+    teams: tuple[str, ...] = ()
+    """The row is these teams' alone."""
+    detail_for_teams: str | None = None
+    """What a team reads in place of a detail that may name others. Alone, it shows the row to every team."""
+
+
+class DashboardRow(_Readers):
     name: str
     state: str
     tone: Tone
@@ -42,6 +53,8 @@ class TimelineRow(DashboardRow):
     """One line of the timeline."""
 
     spans: list[TimelineSpan]
+    warning: str = ""
+    """A few words beside a state that still holds."""
 
     @property
     def rank(self) -> tuple[float, ...]:
@@ -49,7 +62,8 @@ class TimelineRow(DashboardRow):
 
 
 class PoolRow(DashboardRow):
-    hourly_usd: float
+    hourly_usd: float | None
+    """None for a name that no pool has."""
     budget_usd: float | None
 
 
@@ -65,6 +79,7 @@ class RolloutRow(DashboardRow):
 
 class FaultRow(DashboardRow):
     since: float
+    node: str = ""
 
 
 class FunctionRow(DashboardRow):

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import find_condition
+from moorage.api.v1alpha1.routing import CLOUD
 from moorage.kube.informer import Informer
 
 
@@ -26,4 +27,11 @@ def why_waiting(pod: Pod) -> tuple[str, str]:
     condition = find_condition(pod.status.conditions, "PodScheduled")
     if condition is None:
         return "Queued", "no decision has been reported yet"
+    cloud = find_condition(pod.status.conditions, CLOUD)
+    if cloud and cloud.status == "False" and condition.reason == "Unschedulable":
+        # A pod that has turned to a cloud waits for that, and no longer for the fleet alone.
+        return (
+            cloud.reason,
+            f"In the cloud: {cloud.message.removesuffix('.')}. On the fleet: {condition.message}",
+        )
     return condition.reason, condition.message

@@ -8,7 +8,8 @@ from moorage.agent.monitor import Monitor
 from moorage.api.meta import SYSTEM_NAMESPACE
 from tests.support.browser import chromium_page
 from tests.support.builders import pod
-from tests.support.lively import lively_sandbox
+from tests.support.cluster import eventually
+from tests.support.lively import add_quotas_racks_and_trouble, lively_sandbox
 from tests.support.monitoring import QUERIES, selectors
 
 
@@ -17,6 +18,42 @@ async def token_of(cluster, namespace, account):
     return re.search(r'"token": ?"(.*?)"', (await cluster.client.call("POST", path, {"spec": {}})).decode())[
         1
     ]
+
+
+async def a_team_opens_its_own_view(sandbox, page):
+    """With a token that the API server lets list pods in one namespace."""
+    cluster = sandbox.cluster
+    meta = {"name": "lister", "namespace": "research"}
+    rbac = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": meta}
+    await cluster.create(
+        rbac | {"kind": "Role", "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]}]},
+        rbac
+        | {
+            "kind": "RoleBinding",
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "lister"},
+            "subjects": [{"kind": "ServiceAccount", "name": "default", "namespace": "research"}],
+        },
+    )
+    token = await token_of(cluster, "research", "default")
+
+    async def ask(path):
+        return await sandbox.get("controller", f"/dashboard/{path}", token)
+
+    async def granted():
+        return (await ask("view"))[0] == 200
+
+    await eventually(granted)
+    await page.goto(f"{sandbox.endpoints['controller']}/dashboard/#token={token}")
+    await expect(page.locator("#team")).to_contain_text("Quota24 cards")
+    await page.get_by_role("button", name="research/giant-0 OverBudget").click()
+    await expect(page.locator(".explanation")).to_contain_text("more than is left of the pool's budget")
+
+    replies = [(await ask(path))[1] for path in ("view?team=vision", "explanation?pod=research/giant-0")]
+    shown = "".join([*replies, await page.locator("main").text_content()])
+    assert "research/pretrain-0" in shown
+    assert re.findall(r"\b(?:vision|speech|serving|products|tts|upscale|finetune)\b", shown) == []
+    assert (await ask("view?namespace=vision"))[0] == 403
+    assert (await ask("explanation?pod=speech/finetune-0"))[0] == 404
 
 
 async def exposed_labels(sandbox):
@@ -37,9 +74,10 @@ async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_a
             "#nodes": "under maintenance by rollout gpu-driver",
             "#waiting": "speech/finetune-0",
             "#timeline": "16 H100, lends",
-            "#cloud": "$18.36/h of $40.00",
+            "#cloud": "$18.36/h of $40.00/h",
             "#rollouts": "waits for its maintenance window",
-            "#functions": "4 ready",
+            "#functions": "4 of 4 instances ready",
+            "#faults": "CardUnhealthy on GPU-h100-3-5",
         }.items():
             await expect(page.locator(panel)).to_contain_text(text)
         assert token not in page.url
@@ -47,7 +85,7 @@ async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_a
         assert cards == round(sum(states), 2) == 72
         assert (states[1], states[2], states[4]) == (3, 3, 1)
         await page.get_by_role("button", name="Lent 3").click()
-        await expect(page.locator(".node .name")).to_have_text(["h100-2"])
+        await expect(page.locator(".line .name")).to_have_text(["h100-2"])
         await expect(page.locator(".card.lent .first")).to_have_text([re.compile("sweep-")] * 3)
 
         await cluster.create(pod("late", namespace="speech", cards=1, mib=200000))
@@ -69,5 +107,17 @@ async def test_the_address_that_up_prints_shows_every_job_live_and_the_metrics_a
             'moorage_cards{model="NVIDIA H100 80GB HBM3",state="lent"} 3.0'
             in (await sandbox.get("controller", "/metrics?cards=false"))[1]
         )
+
+        await add_quotas_racks_and_trouble(sandbox)
+        await cluster.create(pod("typo", namespace="speech", cards=9, labels={"moorage.dev/burst": "clod"}))
+        for panel, text in {
+            "#waiting": "there is no NodePool clod",
+            "#cloud": "1 pod over budget",
+            "#timeline": "speech-evalBookedChange refused",
+            "#racks": "east / h100-rack-1",
+            "#teams": "products",
+        }.items():
+            await expect(page.locator(panel)).to_contain_text(text)
+        await a_team_opens_its_own_view(sandbox, page)
     logs = "".join(log.read_text() for log in (tmp_path / "logs").glob("*.log"))
     assert (token in logs, "Traceback" in logs) == (False, False)

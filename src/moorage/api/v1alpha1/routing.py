@@ -10,6 +10,8 @@ TAKEN_BY = "moorage.dev/taken-by"
 
 BURST = "moorage.dev/burst"
 """Label that names a NodePool: the fleet first, and then that pool."""
+CLOUD = "moorage.dev/Cloud"
+"""The pod condition that says how renting for the pod is getting on."""
 PUBLISH_PORTS = "moorage.dev/publish-ports"
 """Annotation: ports to open to the internet, such as `8000/http,22/tcp`."""
 WITHOUT = "moorage.dev/burst-without"

@@ -9,9 +9,9 @@ from moorage.api.k8s.pods import PODS, Pod
 from moorage.api.meta import ObjectMeta, find_condition
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS, TERMINATE_INSTANCE, ClaimSpec, NodeClaim, PodRef
 from moorage.api.v1alpha1.pools import NodePool, PoolSpec
-from moorage.api.v1alpha1.routing import wanted_pool
+from moorage.api.v1alpha1.routing import CLOUD, wanted_pool
 from moorage.burst.controllers import handoff
-from moorage.burst.decisions.pod_status import CLOUD, Patch, pod_patch
+from moorage.burst.decisions.pod_status import Patch, pod_patch
 from moorage.burst.decisions.routing import is_taken, is_the_clouds, refused_since, why_never
 from moorage.burst.decisions.transitions import Why
 from moorage.burst.identity import virtual_node_name
@@ -77,9 +77,17 @@ class PodController:
             await self._report(pod, _notice(Why.UNSUPPORTED, message))
             return None
         self._unclaimed.add(pod.key)
-        due = due_at(pod, self._state.pools.get(name))
-        if due is None or due > clock.now():
-            return None if due is None else Requeue(due)
+        pool = self._state.pools.get(name)
+        due = due_at(pod, pool)
+        if due is None:
+            return None
+        if due > clock.now():
+            if pool is None:
+                # Its claim will say so too, but a typing mistake should not have to wait for that.
+                await self._report(pod, _notice(Why.NO_POOL, f"there is no NodePool {name}"))
+            else:
+                await self._clear_report(pod)
+            return Requeue(due)
         claim = NodeClaim(
             ObjectMeta(name=self._state.installation.claim_name(meta.uid), finalizers=(TERMINATE_INSTANCE,)),
             ClaimSpec(PodRef(meta.namespace, meta.name, meta.uid), name),

@@ -19,7 +19,7 @@ from moorage.api.meta import (
     owned_by,
     with_condition,
 )
-from moorage.api.v1alpha1.routing import NEBULA_ENABLED, NEBULA_POOL
+from moorage.api.v1alpha1.routing import CLOUD, NEBULA_ENABLED, NEBULA_POOL
 from moorage.api.v1alpha1.sandboxes import (
     SANDBOX_SET,
     SANDBOX_SETS,
@@ -30,7 +30,6 @@ from moorage.api.v1alpha1.sandboxes import (
     SandboxSet,
     SetStatus,
 )
-from moorage.burst.decisions.pod_status import CLOUD
 from moorage.burst.workload import ACCELERATOR_LABELS
 from moorage.kube.errors import ConflictError, RefusedError
 from moorage.kube.reconciler import Reconciler, Requeue, write_status

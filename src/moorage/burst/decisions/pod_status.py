@@ -5,14 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from moorage.api.k8s.pods import Pod
-from moorage.api.meta import GROUP, find_condition, moment
+from moorage.api.meta import find_condition, moment
 from moorage.api.v1alpha1.node_claims import ClaimStatus, Ending, NodeClaim
-from moorage.api.v1alpha1.routing import ENDPOINT, NEBULA, PUBLIC_PORTS
+from moorage.api.v1alpha1.routing import CLOUD, ENDPOINT, NEBULA, PUBLIC_PORTS
 from moorage.burst.decisions.routing import is_the_clouds
 from moorage.burst.decisions.transitions import Why
 
-CLOUD = f"{GROUP}/Cloud"
-"""The pod condition that says how the pod's claim is getting on."""
 _KILLED = 137
 
 Patch = dict[str, Any]

@@ -3,31 +3,47 @@
 from collections.abc import Iterable, Iterator
 
 from moorage.api.v1alpha1.commitments import Commitment, CommitmentReason, CommitmentSpec
+from moorage.commitments.claims import team_of
+from moorage.ledger.teams import Teams
 from moorage.runtime.dashboard_rows import TimelineRow, TimelineSpan, Tone
 
 
-def booking_lanes(commitments: Iterable[Commitment], now: float) -> Iterator[TimelineRow]:
+def booking_lanes(commitments: Iterable[Commitment], teams: Teams, now: float) -> Iterator[TimelineRow]:
     """What is promised; or, for one that was never accepted, what is asked for."""
     for commitment in commitments:
-        accepted, verdict = commitment.status.accepted_spec, commitment.verdict
-        spec = accepted or commitment.spec
-        if spec.over(now):
-            continue
-        start, end = spec.window
-        state, message = (verdict.reason, verdict.message) if verdict else ("Pending", "")
-        if commitment.status.short:
-            state, tone = f"Short by {commitment.status.short}", Tone.BAD
-        elif state == CommitmentReason.ACCEPTED:
-            state, tone, message = "Active" if start <= now else "Booked", Tone.GOOD, ""
-        else:
-            tone = Tone.BAD if state == CommitmentReason.REJECTED else Tone.BUSY
-        since = commitment.status.accepted_at or commitment.metadata.creation_timestamp
-        start = max(start, since.timestamp()) if since else start
-        span = TimelineSpan(
-            start, end, "booked" if accepted and spec.holds(now) else "planned", _amount(spec)
-        )
-        detail = f"{spec.owner}: {message}" if message else spec.owner
-        yield TimelineRow(commitment.key, state, tone, detail, [span])
+        spec = commitment.status.accepted_spec or commitment.spec
+        if not spec.over(now):
+            yield _lane(commitment, spec, teams, now)
+
+
+def _lane(commitment: Commitment, spec: CommitmentSpec, teams: Teams, now: float) -> TimelineRow:
+    status = commitment.status
+    verdict = commitment.verdict
+    reason = verdict.reason if verdict else "Pending"
+    message = verdict.message if verdict else ""
+    is_promised = status.accepted_spec is not None and spec.holds(now)
+    is_rejected = reason == CommitmentReason.REJECTED
+
+    start, end = spec.window
+    if status.short:
+        state, tone = f"Short by {status.short}", Tone.BAD
+    elif reason == CommitmentReason.ACCEPTED or (is_promised and is_rejected):
+        state, tone = "Active" if start <= now else "Booked", Tone.GOOD
+    else:
+        state, tone = reason, Tone.BAD if is_rejected else Tone.BUSY
+
+    since = status.accepted_at or commitment.metadata.creation_timestamp
+    if since:
+        start = max(start, since.timestamp())
+    return TimelineRow(
+        commitment.key,
+        state,
+        tone,
+        f"{spec.owner}: {message}" if message else spec.owner,
+        [TimelineSpan(start, end, "booked" if is_promised else "planned", _amount(spec))],
+        warning="Change refused" if is_promised and is_rejected else "",
+        teams=(team_of(teams, spec.team),) if spec.team else (),
+    )
 
 
 def _amount(spec: CommitmentSpec) -> str:

@@ -1,126 +1,129 @@
-// Signs in, asks for a view every two seconds while the page can be seen, and draws it.
+// Asks for a view every two seconds while the page can be seen, and draws it.
+//
+// A panel is a function from the view and the viewer's choices to elements: see dom.js.
+// A button only changes the choices, which live in the address: see choices.js.
 
-import { nodes, summary } from "./cards.js";
-import { h, show } from "./dom.js";
-import { cloud, faults, functions, rollouts, waiting } from "./lists.js";
-import { count, dates } from "./parts.js";
+import { Refused, ask } from "./api.js";
+import { showAlarms } from "./alarms.js";
+import { charts } from "./charts.js";
+import { asked, changed, isSameQuestion, readAddress, writeAddress } from "./choices.js";
+import { cloud } from "./cloud.js";
+import { byId, keepingFocus, show } from "./dom.js";
+import { forgetExplanation, refreshExplanation } from "./explanation.js";
+import { faults, functions, rollouts } from "./lists.js";
+import { nodes } from "./nodes.js";
+import { racks } from "./racks.js";
+import { onSignIn, showSignedIn, signOut } from "./sign-in.js";
+import { summary } from "./summary.js";
+import { team, teams } from "./teams.js";
 import { timeline } from "./timeline.js";
+import { waiting } from "./waiting.js";
 
 const EVERY_MS = 2000;
-const PATIENCE_MS = 15000;
-const PANELS = { summary, nodes, timeline, faults, waiting, cloud, rollouts, functions };
-const PAGED = ["nodes", "waiting", "timeline", "pools", "rentals", "faults", "rollouts", "functions"];
-/** What the controller is asked. The other choices only change how its answer is drawn. */
-const ASKED = ["q", "state", "model", ...PAGED];
+const TYPING_MS = 150;
+const PANELS = {
+  team, summary, charts, waiting, racks, nodes, timeline, teams, faults, cloud, rollouts, functions,
+};
 
-const $ = (id) => document.getElementById(id);
-const main = document.querySelector("main");
-const clock = dates({ timeStyle: "medium" });
-let choices, view, asking, timer;
+/** What the viewer wants to see. */
+let choices;
+/** The last view, and the question that it answers. */
+let answer;
+/** Why the last request failed, if it did. */
+let failure = "";
+let request;
+let timer;
 
-/** The address's fragment holds the choices, so that a view can be linked to. A token is taken out of it. */
-function readAddress() {
-  const given = new URLSearchParams(location.hash.slice(1));
-  if (given.get("token")) sessionStorage.setItem("token", given.get("token"));
-  choices = Object.fromEntries([...ASKED, "open", "range"].map((key) => [key, given.get(key) ?? ""]));
-  $("search").value = choices.q;
-  writeAddress();
+function openAddress() {
+  choices = readAddress();
+  byId("search").value = choices.q;
+  writeAddress(choices);
   refresh();
-}
-
-function encoded(keys) {
-  return new URLSearchParams(keys.filter((key) => choices[key]).map((key) => [key, choices[key]])).toString();
-}
-
-function writeAddress() {
-  const fragment = encoded(Object.keys(choices));
-  history.replaceState(null, "", location.pathname + (fragment && `#${fragment}`));
 }
 
 function choose(change) {
-  if ("q" in change) {
-    for (const list of PAGED) choices[list] = 0;
-    $("search").value = change.q;
+  const before = choices;
+  choices = changed(choices, change);
+  byId("search").value = choices.q;
+  writeAddress(choices);
+  draw();
+  if (isSameQuestion(before, choices)) {
+    explainOpenRow();
+  } else {
+    stopAsking();
+    timer = setTimeout(refresh, "q" in change ? TYPING_MS : 0);
   }
-  Object.assign(choices, change);
-  writeAddress();
-  if (!ASKED.some((key) => key in change)) return draw();
-  asking?.abort();
+}
+
+function stopAsking() {
+  request?.abort();
   clearTimeout(timer);
-  timer = setTimeout(refresh, "q" in change ? 150 : 0);
 }
 
 async function refresh() {
-  asking?.abort();
-  clearTimeout(timer);
-  const token = sessionStorage.getItem("token");
-  if (!token) return signOut("");
-  if (!/^[!-~]+$/.test(token)) return signOut("the token is not valid");
-  const own = (asking = new AbortController());
+  stopAsking();
+  request = new AbortController();
+  const { signal } = request;
+  const question = asked(choices);
   try {
-    const reply = await fetch(`view?${encoded(ASKED)}`, {
-      headers: { Authorization: `Bearer ${token}` },
-      signal: AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]),
-    });
-    if (reply.status === 401 || reply.status === 403) return signOut(await reply.text());
-    if (!reply.ok) throw new Error(await reply.text());
-    view = await reply.json();
-    draw();
-    report("");
+    answer = { view: await ask("view", question, signal), question };
+    failure = "";
   } catch (error) {
-    if (own.signal.aborted) return;
-    report(error.message.slice(0, 300));
+    if (signal.aborted) return;
+    if (error instanceof Refused) return leave(error.message);
+    failure = error.message;
   }
-  timer = setTimeout(() => document.hidden || refresh(), EVERY_MS);
+  timer = setTimeout(refreshIfSeen, EVERY_MS);
+  draw();
+  if (!failure) explainOpenRow();
+}
+
+function refreshIfSeen() {
+  if (!document.hidden && byId("sign-in").hidden) refresh();
+}
+
+async function explainOpenRow() {
+  if (await refreshExplanation(choices)) draw();
 }
 
 function draw() {
-  setSignedIn(true);
-  for (const [id, panel] of Object.entries(PANELS)) show($(id), panel(view, choices));
+  const filtersWait = !answer || !isSameQuestion(answer.question, choices);
+  showAlarms(answer?.view, failure, filtersWait);
+  if (!answer) return;
+  showSignedIn(true);
+  // Headings and pressed buttons go by the question that the rows answer, not by one that is still open.
+  const drawn = { ...choices, ...answer.question };
+  keepingFocus(() => {
+    for (const [id, panel] of Object.entries(PANELS)) {
+      show(byId(id), panel(answer.view, drawn));
+    }
+  });
 }
 
-/** Old figures must never pass for new ones. */
-function report(failure) {
-  const since = view ? `What you see is from ${clock(view.now)}. ` : "";
-  const alarms = failure ? [`${since}No new figures from the controller: ${failure}`] : [
-    view.overbooked && `More runs than fits on ${count(view.overbooked, "card")}. Run moorage audit.`,
-    view.stale.length && `The controller cannot watch ${view.stale.join(", ")}, so they may be out of date.`,
-  ];
-  show($("alarms"), alarms.filter(Boolean).map((text) => h("p.alarm", null, text)));
-  main.classList.toggle("stale", Boolean(failure));
-  $("pulse").className = failure ? "bad" : "good";
-  $("pulse").textContent = failure ? "Not live" : "Live";
+function leave(why) {
+  stopAsking();
+  forgetExplanation();
+  answer = undefined;
+  failure = "";
+  for (const id of [...Object.keys(PANELS), "alarms", "pulse"]) {
+    show(byId(id));
+  }
+  signOut(why, choices.namespace);
 }
 
-function setSignedIn(signedIn) {
-  $("sign-in").hidden = signedIn;
-  for (const element of [main, $("search"), $("sign-out")]) element.hidden = !signedIn;
-}
-
-function signOut(why) {
-  asking?.abort();
-  sessionStorage.removeItem("token");
-  view = undefined;
-  for (const id of [...Object.keys(PANELS), "alarms", "pulse"]) show($(id));
-  $("refusal").textContent = why;
-  setSignedIn(false);
-}
-
-$("sign-in").addEventListener("submit", (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("token", $("token").value.trim());
-  $("token").value = "";
+onSignIn((namespace) => {
+  choices = changed(choices, { namespace });
+  writeAddress(choices);
   refresh();
 });
-$("sign-out").addEventListener("click", () => {
-  clearTimeout(timer);
-  signOut("");
-});
-$("search").addEventListener("input", (event) => choose({ q: event.target.value }));
-main.addEventListener("click", (event) => {
+byId("sign-out").addEventListener("click", () => leave(""));
+byId("search").addEventListener("input", (event) => choose({ q: event.target.value }));
+document.querySelector("main").addEventListener("click", (event) => {
   const button = event.target.closest("[data-choose]");
-  if (button) choose(JSON.parse(button.dataset.choose));
+  if (button && button.getAttribute("aria-disabled") !== "true") {
+    choose(JSON.parse(button.dataset.choose));
+  }
 });
-document.addEventListener("visibilitychange", () => document.hidden || !$("sign-in").hidden || refresh());
-window.addEventListener("hashchange", readAddress);
-readAddress();
+document.addEventListener("visibilitychange", refreshIfSeen);
+window.addEventListener("hashchange", openAddress);
+openAddress();

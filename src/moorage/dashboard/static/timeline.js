@@ -1,62 +1,93 @@
 // Bookings and maintenance on one axis, in the viewer's time zone.
 
 import { h } from "./dom.js";
-import { TONES, choice, dates, detail, empty, heading, name, pager, period, pill } from "./parts.js";
+import { capital, dates, listed, period } from "./formats.js";
+import { TONES, detail, empty, heading, name, opener, pager, pill, switcher, top } from "./parts.js";
 
 const HOUR = 3600;
 const RANGES = {
-  day: { seconds: 24 * HOUR, hours: 4, label: dates({ hour: "2-digit", minute: "2-digit" }) },
-  week: { seconds: 168 * HOUR, hours: 24, label: dates({ weekday: "short", day: "numeric" }) },
-  month: { seconds: 720 * HOUR, hours: 120, label: dates({ month: "short", day: "numeric" }) },
+  day: { seconds: 24 * HOUR, tickHours: 4, label: dates({ hour: "2-digit", minute: "2-digit" }) },
+  week: { seconds: 168 * HOUR, tickHours: 24, label: dates({ weekday: "short", day: "numeric" }) },
+  month: { seconds: 720 * HOUR, tickHours: 120, label: dates({ month: "short", day: "numeric" }) },
 };
 const KINDS = { booked: "Booked", planned: "Not promised", window: "Maintenance window", turn: "Under way" };
-const PAST = 0.06;
+/** Places on the axis are in percent. */
+const NOW_AT = 6;
+const FIRST_TICK_AT = 11;
+const LAST_TICK_AT = 97;
 
 export function timeline(view, choices) {
   const lanes = view.boards.timeline;
-  const chosen = Object.hasOwn(RANGES, choices.range) ? choices.range : "week";
-  const range = RANGES[chosen];
-  const from = view.now - PAST * range.seconds;
-  const at = (seconds) => Math.round(((seconds - from) / range.seconds) * 1000) / 10;
-  const ranges = Object.keys(RANGES).map((key) =>
-    choice("", { range: key }, { "aria-pressed": String(key === chosen) }, key));
-  const head = heading("Bookings and maintenance", "", pager("timeline", lanes), h(".switch", null, ranges));
+  const chosen = choices.range || "week";
+  const options = Object.keys(RANGES).map((range) => (
+    { label: capital(range), change: { range }, isChosen: range === chosen }
+  ));
+  const tools = [pager("timeline", lanes), switcher("How far ahead", options)];
+  const head = heading("Bookings and maintenance", "", tools);
   if (!lanes.total) {
-    return [head, empty(view, choices, ["commitments", "maintenance"], "Nothing is booked, and no maintenance is due.")];
+    const nothing = "Nothing is booked, and no maintenance is due.";
+    return [head, empty(view, choices, ["commitments", "maintenance"], nothing)];
   }
-  const marks = ticks(view.now, range).filter((tick) => at(tick) > 100 * PAST + 5 && at(tick) < 97);
+
+  const range = RANGES[chosen];
+  const at = (seconds) => NOW_AT + Math.round(((seconds - view.now) / range.seconds) * 1000) / 10;
   const placed = (spec, seconds, text) => h(spec, { style: { left: `${at(seconds)}%` } }, text);
-  const grid = () => [marks.map((tick) => placed("i.tick", tick)), placed("i.tick.now", view.now)];
-  const labels = [placed("span.now", view.now, "now"), marks.map((tick) => placed("span", tick, range.label(tick)))];
-  return [
-    head,
-    h(".lane.axis", null, h(""), h(".track", null, labels)),
-    h("ul.lanes", null, lanes.rows.map((lane) =>
-      h("li.lane", null,
-        h("", null, h(".top", null, name(lane.name), pill(lane)), detail(lane.detail)),
-        h(".track", null, grid(), spans(lane, at))))),
+  const hasRoom = (tick) => at(tick) > FIRST_TICK_AT && at(tick) < LAST_TICK_AT;
+  const ticks = roundTimes(view.now, range).filter(hasRoom);
+  const labels = [
+    placed("span.now", view.now, "now"),
+    ticks.map((tick) => placed("span", tick, range.label(tick))),
   ];
+  const items = lanes.rows.map((lane) => {
+    const grid = [ticks.map((tick) => placed("i.tick", tick)), placed("i.tick.now", view.now)];
+    const spans = lane.spans.filter((span) => at(span.start) < 100).map((span) => spanBar(lane, span, at));
+    return h("li.lane", { "data-key": lane.name },
+      about(lane),
+      h(".when", null, h(".track", null, grid, spans), times(lane, choices)),
+      isInTrouble(lane) && h("p.detail.across", null, lane.detail));
+  });
+  return [head, h(".lane.axis", null, h(""), h(".track", null, labels)), h("ul.lanes", null, items)];
 }
 
 /** Round local times. Hours are added on the wall clock, so ticks stay round when the clocks change. */
-function ticks(now, { seconds, hours }) {
+function roundTimes(now, { seconds, tickHours }) {
   const found = [];
   const date = new Date(now * 1000);
-  for (date.setHours(0, 0, 0, 0); date / 1000 < now + seconds; date.setHours(date.getHours() + hours)) {
+  date.setHours(0, 0, 0, 0);
+  while (date / 1000 < now + seconds) {
     found.push(date / 1000);
+    date.setHours(date.getHours() + tickHours);
   }
   return found;
 }
 
-function spans(lane, at) {
-  const drawn = lane.spans.filter((span) => at(span.start) < 100).map((span) => {
-    const left = Math.max(at(span.start), 0);
-    const width = Math.max(Math.min(span.end == null ? 100 : at(span.end), 100) - left, 0);
-    const title = `${KINDS[span.kind]}: ${span.label} ${period(span.start, span.end)}`;
-    const place = width > 14 ? "inside" : left + width > 70 ? "before" : "after";
-    return h(`span.span.${span.kind}.${TONES[lane.tone]}`, { title, style: { left: `${left}%`, width: `${width}%` } },
-      span.label && h(`bdi.${place}`, null, span.label));
-  });
-  const [next] = lane.spans;
-  return drawn.length ? drawn : h("span.beyond", null, `${next.label} ${period(next.start)} →`);
+/** Its detail is then a long message, which gets the whole width. */
+const isInTrouble = (lane) => Boolean(lane.warning) || TONES[lane.tone] === "bad";
+
+function about(lane) {
+  const warning = lane.warning && h("span.pill.warm", null, lane.warning);
+  return h(".about", null,
+    top(name(lane.name), pill(lane), warning),
+    !isInTrouble(lane) && detail(lane.detail));
+}
+
+function spanBar(lane, span, at) {
+  const left = Math.max(at(span.start), 0);
+  const right = span.end == null ? 100 : Math.min(at(span.end), 100);
+  const style = { left: `${left}%`, width: `${Math.max(right - left, 0)}%` };
+  return h(`span.span.${span.kind}.${TONES[lane.tone]}`, { style, title: inWords(span) });
+}
+
+/** The bars again as text: the first, or all of them while the lane is open. */
+function times(lane, choices) {
+  const [first, ...rest] = lane.spans;
+  const more = rest.length > 0 && opener(".plain", choices, "lane", lane.name, `and ${rest.length} more`);
+  return [
+    h("p.detail", null, inWords(first), " ", more),
+    choices.lane === lane.name && rest.map((span) => detail(inWords(span))),
+  ];
+}
+
+function inWords(span) {
+  return `${KINDS[span.kind]}: ${listed([span.label, period(span.start, span.end)])}`;
 }

@@ -28,12 +28,14 @@ def rollout_rows(state: MaintenanceState, now: float) -> Iterator[DashboardRow]:
     for stored in list(state.stored.items.values()):
         status = stored.status.status or Status.UNKNOWN
         head = (stored.key, status.replace("_", " ").capitalize(), _TONES.get(status, Tone.IDLE))
-        yield RolloutRow(
-            *head, stored.status.message or stored.status.package_list, stored.status.node_counts
-        )
+        packages = stored.status.package_list
+        # The message may name the pods that a drain waits for.
+        detail = stored.status.message or packages
+        yield RolloutRow(*head, detail, stored.status.node_counts, detail_for_teams=packages)
         spans = [*_windows(stored, now), *_turns(state, stored, now)]
         if spans and status not in (Status.COMPLETE, Status.DISABLED):
-            yield TimelineRow(*head, f"rollout: {stored.status.complete_nodes} nodes", spans)
+            progress = f"rollout: {stored.status.complete_nodes} nodes"
+            yield TimelineRow(*head, progress, spans, detail_for_teams=progress)
 
 
 def _windows(stored: NodeRollout, now: float) -> list[TimelineSpan]:

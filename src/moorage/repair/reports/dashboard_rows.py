@@ -14,7 +14,17 @@ def fault_rows(state: RepairState) -> Iterator[FaultRow]:
         if fault.is_open:
             phase = re.sub("(?<=.)([A-Z])", r" \1", fault.status.phase or FaultPhase.REPORTED).capitalize()
             parts = (fault.summary, fault.spec.signal.message, fault.status.message)
-            yield FaultRow(fault.key, phase, _tone(fault), ": ".join(filter(None, parts)), fault.created_at)
+            detail = ": ".join(filter(None, parts))
+            # The kernel's line and the drain's news may name any team's processes and pods.
+            yield FaultRow(
+                fault.key,
+                phase,
+                _tone(fault),
+                detail,
+                fault.created_at,
+                fault.spec.node,
+                detail_for_teams=fault.summary,
+            )
 
 
 def _tone(fault: Fault) -> Tone:
