@@ -10,7 +10,7 @@ import msgspec
 
 from moorage import clock
 from moorage.api.k8s.pods import PODS, Pod
-from moorage.api.meta import Kind, ObjectMeta
+from moorage.api.meta import SYSTEM_NAMESPACE, Kind, ObjectMeta
 from moorage.api.v1alpha1.queries import LARGEST_ARGUMENTS, QUERIES, Query, QueryPhase, QuerySpec
 from moorage.backoff import Backoff
 from moorage.errors import InputError, MoorageError, quoted
@@ -79,6 +79,8 @@ async def _create(client: Client, namespace: str, topic: str, arguments: Mapping
     except ForbiddenError as error:
         if error.code == 401:
             raise
+        if namespace == SYSTEM_NAMESPACE:
+            raise NoAnswerError("you may not ask Moorage about the whole fleet. Leave out -A.") from error
         raise NoAnswerError(
             f"you may not ask Moorage about the namespace {quoted(namespace, 63)}: that takes the role edit "
             "there. Name your own with -n."
