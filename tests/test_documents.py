@@ -37,6 +37,7 @@ def test_every_reader_refuses_a_bad_file_by_its_name_and_cause(moorage, tmp_path
     assert cause in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_are_read_as_editors_save_them(moorage, tmp_path, encoding):
     file = tmp_path / "settings.yaml"

@@ -223,6 +223,7 @@ def test_a_card_that_vanishes_is_lost_at_the_second_look_and_stays_listed(machin
     assert machine.step() == {}
 
 
+@pytest.mark.slow
 def test_a_call_that_hangs_costs_one_thread_and_the_other_cards_are_still_watched(machine, tmp_path):
     machine.start(wait_seconds=0.8, hangSeconds=1)
     hang = machine.nvml.folder / "hang-GPU-a"

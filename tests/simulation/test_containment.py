@@ -166,6 +166,7 @@ async def test_a_plugin_or_listener_that_raises_stops_nothing_else(stage):
     stage.world.failures.clear()
 
 
+@pytest.mark.slow
 @staged
 async def test_gangs_that_are_deleted_between_two_slices_are_skipped(stage):
     await stage.create(node("a"))

@@ -246,6 +246,7 @@ async def test_a_gang_whose_members_share_a_claim_allocates_it_once(stage):
     assert sorted(map(len, await holders(stage))) == [0, 1]
 
 
+@pytest.mark.slow
 @staged
 async def test_a_card_that_a_plugin_and_a_driver_both_publish_is_one_card(stage):
     await start_with(stage, dra_node("a", "nvidia=2", cards=2), template("gpu"))
@@ -320,6 +321,7 @@ async def test_explain_names_the_claim_of_a_pod_that_runs_and_of_one_that_waits(
     assert obstacle.problem == "claim two, request main: 1/2 DevicesInUse"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
 @staged
 async def test_the_stock_plugin_gets_no_pod_while_a_claims_driver_is_down(stage, restarts):
@@ -334,6 +336,7 @@ async def test_the_stock_plugin_gets_no_pod_while_a_claims_driver_is_down(stage,
     assert await stage.waiting("plain")
 
 
+@pytest.mark.slow
 @staged
 async def test_a_booking_in_use_stays_while_its_driver_restarts_and_the_cards_go_if_it_never_returns(stage):
     leader = await start_with(stage, dra_node("a", "nvidia=1"), template("gpu"), team("own", "default"))

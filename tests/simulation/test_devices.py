@@ -74,6 +74,7 @@ async def test_plain_limits_get_a_claim_on_a_node_that_has_only_a_driver(stage):
     assert devices_of(stage, "plain") == ["a/gpu-0", "a/gpu-1"]
 
 
+@pytest.mark.slow
 @staged
 async def test_hamis_limits_become_consumable_capacity_of_one_card(stage):
     await start_with(stage, dra_node("whole", "nvidia=2"), dra_node("shared", "hami=1"))
@@ -359,6 +360,7 @@ async def test_devices_stay_held_while_the_write_for_a_pod_that_has_changed_may_
     assert sorted(held) == ["a/gpu-0", "a/gpu-1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("while_down", [False, True])
 @staged
 async def test_the_card_of_a_pod_with_plain_limits_is_free_once_the_pod_has_ended(stage, while_down):

@@ -59,6 +59,7 @@ async def test_a_plugin_does_not_give_out_a_card_that_a_claim_holds(stage, plugi
     assert allocated_claims(stage) == []
 
 
+@pytest.mark.slow
 @staged
 async def test_a_plugins_other_cards_are_given_out_again_once_the_driver_is_back(stage):
     await start_with(stage, dra_node("a", "nvidia=2", cards=2), template("gpu"))

@@ -41,6 +41,7 @@ AMOUNTS = st.integers(0, hami.INT32_MAX)
 QUICK = settings(max_examples=40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARSERS)
 @QUICK
 @given(

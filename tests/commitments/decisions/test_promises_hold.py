@@ -169,6 +169,7 @@ def tell(seeds):
     return seen
 
 
+@pytest.mark.slow
 def test_no_card_is_promised_twice_and_an_owner_that_fits_its_slot_runs():
     assert set(tell(range(4))) == {"booked", "back to back", "ran", "reclaimed"}
 

@@ -1,6 +1,7 @@
 import random
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -53,6 +54,7 @@ def test_a_thousand_equal_pods_that_cannot_fit_cost_one_decision(fleet):
     assert submit(cycle, pod("one-more", cards=2)) is refused.refusal
 
 
+@pytest.mark.slow
 def test_a_thousand_different_pods_that_cannot_fit_are_not_tried_as_others_come_and_go(fleet):
     fleet.add(node("a"))
     cycle = Cycle(fleet.ledger, fleet.engine)
@@ -140,6 +142,7 @@ def contents(ledger):
     return claims, {a.host.name: (a.host, a.occupied(ledger.now)) for a in ledger.host_states()}
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.integers(0, 2**32))
 def test_after_any_events_the_ledger_equals_a_rebuilt_one_and_no_card_is_overbooked_and_no_pod_stranded(seed):

@@ -243,6 +243,7 @@ def test_a_start_time_allows_for_a_booking_that_the_gang_would_run_into():
     assert floor.cycle.outlook(floor.cycle.entry_of("job-0")).starts == 5000
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(0, 2**32))
 def test_under_any_events_no_gang_starts_in_part_and_nothing_is_overbooked_and_all_work_starts_in_the_end(

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -96,6 +97,7 @@ def test_the_score_cache_is_bounded(fleet):
     assert len(fleet.engine.listers.packer.rankings) == MOST_CACHED_SHAPES
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(0, 2**32), st.sampled_from(NodePolicy))
 def test_the_kernel_agrees_with_plain_python_and_never_hides_a_host_that_fits(seed, policy):

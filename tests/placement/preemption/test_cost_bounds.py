@@ -3,6 +3,7 @@
 import math
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,6 +33,7 @@ def add_work(chance, floor, name):
         floor.run(gpu_pod(chance, name, **options), after=10)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(0, 2**32))
 def test_no_host_costs_less_than_its_bound_and_none_that_could_help_is_screened_out(seed):

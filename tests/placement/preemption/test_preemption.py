@@ -199,6 +199,7 @@ def test_a_nomination_moves_when_its_node_goes(floor):
     assert floor.victims() == {"one", "two"} - {first}
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.integers(0, 2**32))
 def test_the_victims_are_as_low_and_as_few_as_any_that_brute_force_finds(seed):

@@ -136,6 +136,7 @@ def add_work(chance, floor, step):
         floor.queue(pod(f"p{step}-{index}", **options | {"labels": labels}))
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.integers(0, 2**32))
 def test_once_the_cycle_rests_no_fresh_decision_would_start_anything(seed):
@@ -210,6 +211,7 @@ def test_a_preemptor_that_its_teams_limit_held_back_preempts_once_the_team_holds
     assert set(floor.victims()) == {"low"}
 
 
+@pytest.mark.slow
 def test_much_work_is_woken_over_several_steps_and_still_in_order():
     floor = Floor()
     floor.add(node("a", 1))

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import Counter
 
+import pytest
 from msgspec.structs import replace
 
 from moorage.placement.preemption.evictions import Grounds
@@ -184,6 +185,7 @@ def run(seed):
     raise AssertionError("evictions go on with fixed demand")
 
 
+@pytest.mark.slow
 def test_only_borrowers_are_reclaimed_and_only_for_work_that_starts_and_evictions_stop():
     evictions = sum(map(run, range(12)), Counter())
 
