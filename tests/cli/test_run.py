@@ -3,9 +3,14 @@ import json
 import msgspec
 import pytest
 import yaml
+from msgspec.structs import replace
 
-from moorage.api.k8s.pods import Pod
+from moorage.api.k8s.pods import Pod, PodStatus
+from moorage.api.meta import OwnerReference
 from moorage.api.operators.gangs import gang_key
+from moorage.history.decisions.records import State
+from moorage.history.decisions.sightings import Seen, sighting_of
+from moorage.history.decisions.workloads import Heading, workload_of
 from moorage.placement.sources.pods import pod_request
 
 
@@ -94,3 +99,16 @@ def test_a_mistake_is_named_before_anything_is_made(moorage, arguments, words):
 
     assert (code, out) == (2, "")
     assert words in err
+
+
+def test_history_knows_a_gang_by_its_job_and_says_that_it_timed_out(printed):
+    job, _ = printed("--nodes=2", "--name=train", "--time=1m", "image")
+    pod = pod_of(job)
+    pod.metadata.owner_references = (OwnerReference("batch/v1", "Job", "train", "1", controller=True),)
+    pod.status = PodStatus(phase="Failed", reason="DeadlineExceeded")
+
+    seen = sighting_of(pod, Seen(), team="vision", gang=gang_key(pod), holdings=(), cards_held=0)
+    heading = Heading(seen.pod.workload, "vision", seen.kind, seen.name, "vision", "ada", 0)
+    workload = workload_of(heading, [replace(seen.pod, job_state=State.FAILED)], 0, 0)
+
+    assert (workload.kind, workload.name, workload.state) == ("Job", "train", State.TIMED_OUT)

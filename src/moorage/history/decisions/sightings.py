@@ -94,7 +94,9 @@ def job_state(job: Job, *, is_gone: bool = False) -> State:
 def _workload(pod: Pod, job: OwnerReference | None, gang: str) -> tuple[str, str, str]:
     """Its kind, its name, and for a gang what its members have in common."""
     if gang and convention_of(pod):
-        return "PodGroup", gang.partition("/")[2], gang
+        group = gang.partition("/")[2]
+        # A group that is named after its Job, as that of `moorage run` is, is known by that Job.
+        return (JOBS.name, group, "") if job and job.name == group else ("PodGroup", group, gang)
     derived = derived_gang(pod) if gang else None
     if derived and derived.kind.name != JOBS.name:
         return derived.kind.name, derived.owner, gang

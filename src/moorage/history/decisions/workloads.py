@@ -67,6 +67,9 @@ def _state(pods: Sequence[PodRecord]) -> State:
     if State.RUNNING in outcomes:
         # Its Job is between two pods, or suspended.
         return State.PENDING
+    if State.FAILED in outcomes and any(pod.state is State.TIMED_OUT for pod in final):
+        # A Job whose pod reaches its own deadline says only that it has failed.
+        return State.TIMED_OUT
     return min(outcomes, key=_WORST_FIRST.index)
 
 
