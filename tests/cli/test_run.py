@@ -47,7 +47,7 @@ def test_the_flags_become_an_ordinary_job_with_no_cluster(printed, monkeypatch):
     (main,) = template["spec"]["containers"]
     assert job["metadata"]["name"].startswith("pytorch-2-")
     assert job["metadata"]["namespace"] == "vision"
-    assert template["metadata"] == {"labels": {"a": "b"}, "annotations": {"nvidia.com/use-gputype": "H100"}}
+    assert template["metadata"] == {"labels": {"a": "b"}, "annotations": {"moorage.dev/gpu-model": "H100"}}
     assert (main["command"], main["workingDir"]) == (["python", "--model", "gpt2"], "/data")
     limits = {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 16384, "cpu": "500m", "memory": "2Gi"}
     assert main["resources"] == {"limits": limits}
@@ -85,6 +85,7 @@ def test_several_nodes_are_a_gang_whatever_the_install_s_settings(printed, moora
         ("image --gpu-memory 16GB", '--gpu-memory: "16GB" is not a quantity'),
         ("image --memory 512m", "less than 1 MiB"),
         ("image --cpu 0", "--cpu"),
+        ("image --model L4,A10", "one model"),
         ("image --gpus 0 --model L4", "need a card"),
         ("image --name Train", "--name"),
         ("image -t", "write --time"),

@@ -10,7 +10,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: ["moorage.dev"]
-    resources: ["sandboxes", "sandboxsets", "bookings", "functions", "functionversions", "tasks"]
+    resources: ["sandboxes", "sandboxsets", "bookings", "functions", "functionversions", "instancerequests", "tasks"]
     verbs: ["get", "list", "watch"]
   - apiGroups: ["scheduling.x-k8s.io"]
     resources: ["podgroups"]

@@ -68,7 +68,7 @@ class FunctionsComponent(Component):
 
     name = "functions"
     section = FunctionSettings
-    for_viewers = (FUNCTIONS, VERSIONS, TASKS)
+    for_viewers = (FUNCTIONS, VERSIONS, RECORDS, TASKS)
     for_editors = (FUNCTIONS, TASKS)
     kinds = (
         *functions.DEFINITIONS,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from moorage.api import hami, quantity
 from moorage.api.crd import Manifest
 from moorage.api.k8s.pods import DISRUPTION_TARGET, GPU_TOLERATION, SCHEDULER_NAME
+from moorage.api.models import GPU_MODEL
 from moorage.errors import InputError, quoted
 
 CONTAINER = "main"
@@ -57,6 +58,10 @@ class Launch:
             raise InputError(f"{quoted(self.image)} is not an image. Write: moorage run IMAGE -- COMMAND")
         if not self.gpus and (self.gpu_memory_mib or self.model):
             raise InputError("--gpu-memory and --model need a card, and --gpus is 0")
+        if "," in self.model:
+            raise InputError(
+                f"--model takes one model. For any of several: --annotation {hami.USE_MODELS}=A,B"
+            )
         if self.tty and not self.stdin:
             raise InputError("-t needs -i. For a time limit, write --time.")
         if self.stdin and self.is_gang:
@@ -129,7 +134,7 @@ def _pod_metadata(launch: Launch) -> Manifest:
     if launch.is_gang:
         labels |= {_GANG_NAME: launch.name, _GANG_MINIMUM: str(launch.nodes)}
     if launch.model:
-        annotations[hami.USE_MODELS] = launch.model
+        annotations[GPU_MODEL] = launch.model
     return _given({"labels": labels, "annotations": annotations})
 
 

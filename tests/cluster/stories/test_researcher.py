@@ -1,6 +1,7 @@
 """A researcher with only `edit` in one namespace, on real kubelets. The steps share one lab."""
 
 import asyncio
+import csv
 import json
 import os
 import pty
@@ -11,16 +12,24 @@ from asyncio.subprocess import DEVNULL, PIPE
 
 import pytest
 
+from moorage import install
 from moorage.api.k8s.jobs import JOBS
 from moorage.api.k8s.pods import PODS
+from moorage.history.settings import URL_VARIABLE
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from moorage.kube.errors import ForbiddenError
+from moorage.runtime.settings import Settings
+from tests.support.builders import pod
+from tests.support.cluster import eventually
+from tests.support.gangs import team
 from tests.support.nvml import StubNvml, a10s
 from tests.support.real_node import IMAGE
 
 NAMESPACE = "vision"
 RBAC = "rbac.authorization.k8s.io"
+SECRET = "zanzibar"
+WITH_HISTORY = ("history.enabled=true", "history.saveSeconds=0.5")
 UNTIL_STOPPED = "trap exit TERM; sleep 600 & wait"
 
 
@@ -42,6 +51,7 @@ class Researcher:
         """The exit code, stdout and stderr."""
         child = await self.start(*arguments, stdin=PIPE if typed else DEVNULL)
         out, err = await child.communicate(typed)
+        assert SECRET.encode() not in out + err
         return child.returncode, out.decode(), err.decode()
 
     async def pods(self, job):
@@ -62,11 +72,21 @@ async def ada(lab, tmp_path):
     """The lab has the nodes x and y, with one A10 each."""
     nvmls = [StubNvml(tmp_path / name, a10s(1)) for name in "xy"]
     lab.start_controller_manager("job-controller", "clusterrole-aggregation-controller")
+    history = install.manifests(Settings(overrides=WITH_HISTORY))
+    await lab.apply(*(one for one in history if one["metadata"]["name"] == "moorage-history"))
+    database = {URL_VARIABLE: f"sqlite:///{tmp_path}/history.db"}
     nodes, _ = await asyncio.gather(
-        lab.add_nodes("x", "y", lent=[nvml.folder for nvml in nvmls]), lab.start_with_webhook()
+        lab.add_nodes("x", "y", lent=[nvml.folder for nvml in nvmls]),
+        lab.start_with_webhook(*WITH_HISTORY, env=database),
     )
     await asyncio.gather(*map(lab.start_agent, nodes, nvmls))
     await lab.namespace(NAMESPACE)
+    await lab.namespace(SECRET)
+    # Another team has a pod that waits, and one that runs beside Ada's.
+    waits = pod(f"{SECRET}-waits", namespace=SECRET, cards=2)
+    runs = pod(f"{SECRET}-runs", namespace=SECRET, cpu="10m")
+    runs["spec"]["containers"][0] |= {"image": IMAGE, "command": ["sh", "-c", UNTIL_STOPPED]}
+    await lab.create(team(SECRET, SECRET), waits, runs)
     metadata = {"name": "ada", "namespace": NAMESPACE}
     await lab.create(
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
@@ -101,7 +121,22 @@ async def test_a_researcher_runs_jobs_with_rights_in_one_namespace(lab, ada):
         ctrl_c_deletes_a_job_that_cannot_start(ada),
         a_job_says_why_it_has_no_pod(ada),
     )
+    await history_has_her_jobs_under_her_name(ada)
+    stored = [one for kind in ("Pod", "Event") for one in await lab.list("v1", kind)]
+    assert SECRET not in json.dumps([one for one in stored if one["metadata"]["namespace"] == NAMESPACE])
     await lab.assert_audit_is_clean()
+
+
+async def history_has_her_jobs_under_her_name(ada):
+    async def ended():
+        code, out, err = await ada.moorage("history", "-o", "csv")
+        assert code == 0, err
+        rows = {row["name"]: row for row in csv.DictReader(out.splitlines())}
+        return rows if "train" in rows and rows["train"]["state"] == "Completed" else None
+
+    rows = await eventually(ended)
+    assert {row["user"] for row in rows.values()} == {f"system:serviceaccount:{NAMESPACE}:ada"}
+    assert [rows[name]["exit_code"] for name in ("shell", "share", "train")] == ["5", "3", "0"]
 
 
 async def a_gang_waits_for_a_shell_and_then_runs(ada):
@@ -122,7 +157,13 @@ async def a_gang_waits_for_a_shell_and_then_runs(ada):
     script = 'echo "$PET_NODE_RANK of $PET_NNODES meets $PET_MASTER_ADDR as $(hostname -f)"'
     gang = await ada.start("run", "--name=train", "--nodes=2", "--time=1h", IMAGE, "--", "sh", "-c", script)
     await hears(gang.stderr, "2 members")
-    assert [pod.spec.node_name for pod in await ada.pods("train")] == ["", ""]
+    assert [one.spec.node_name for one in await ada.pods("train")] == ["", ""]
+    (_, queue, _), (_, explained, _) = await asyncio.gather(
+        ada.moorage("queue", "-o", "json"), ada.moorage("explain", "job/train")
+    )
+    (row,) = (row for row in json.loads(queue)["rows"] if row["name"] == "train")
+    assert (row["pods"], row["asked"], row["position"] > 0) == (2, "1 whole GPU", True)
+    assert "Its gang is number" in explained
 
     os.write(ours, b"echo size $(stty size); sleep 600\r")
     await hears(screen, "size 31 97")
@@ -141,7 +182,7 @@ async def a_gang_waits_for_a_shell_and_then_runs(ada):
         f"[{rank}] {rank} of 2 meets train-0.train as train-{rank}.train.vision.svc." for rank in (0, 1)
     ]
     members = await ada.pods("train")
-    assert {(pod.spec.node_name, pod.spec.active_deadline_seconds) for pod in members} == {
+    assert {(one.spec.node_name, one.spec.active_deadline_seconds) for one in members} == {
         ("x", 3600),
         ("y", 3600),
     }

@@ -38,7 +38,7 @@ def run(
     gpu_memory: Annotated[
         str, typer.Option(metavar="SIZE", help="Take this much of each card, as 16Gi. Default: whole cards.")
     ] = "",
-    model: Annotated[str, typer.Option(help="Part of the cards' name, as H100, or a comma list.")] = "",
+    model: Annotated[str, typer.Option(help="Whole words of the cards' name, such as H100.")] = "",
     nodes: Annotated[
         int, typer.Option("--nodes", "-N", min=1, max=_MOST_NODES, help="Run on this many, as a gang.")
     ] = 1,
