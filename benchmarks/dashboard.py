@@ -110,6 +110,7 @@ async def main(screenshot=None):
     await measure("later search", viewer.view(Query(q="job-1234")))
     fleet.add(*(refused(pod(f"waiting-{i}", cards=8), "0/5000 nodes fit") for i in range(WAITING)))
     await measure(f"{WAITING} pods waiting", viewer.view(Query()))
+    await measure("the same pods still wait", viewer.view(Query()))
     team = Scope.of_namespace(fleet.runtime, "team-1")
     await measure("the view of one team in twelve", viewer.view(Query(), team))
     await measure("first sample for the charts", pace(viewer.samples.take()))

@@ -103,7 +103,7 @@ async def test_a_viewer_signs_in_searches_sees_markup_as_text_and_is_told_of_an_
 
 LONG = "gke-ml-prod-gpu-pool-l4-7f3a9c1e-{}"
 CUT_OFF = """() => [...document.querySelectorAll("header *, main *")]
-    .filter((one) => !one.closest(".card, .scroll, .track, .bar, svg, input") && one.clientWidth > 0)
+    .filter((one) => !one.closest(".card, .track, .bar, svg, input") && one.clientWidth > 0)
     .filter((one) => one.scrollWidth > one.clientWidth + 12 || one.getBoundingClientRect().right > innerWidth)
     .map((one) => one.outerHTML.slice(0, 120))"""
 """What does not fit its box or the screen. A tile's text and a bar's times are given again in full."""

@@ -75,6 +75,25 @@ async def test_the_longest_wait_comes_first_and_other_schedulers_pods_are_left_o
     assert len(rows[0].message) == 1000
 
 
+async def test_only_a_namespace_whose_waiting_pods_have_changed_is_listed_again(offline, monkeypatch):
+    def waits(name, namespace, seconds, reason="Unschedulable"):
+        manifest = refused(pod(name, namespace=namespace, cards=9), "no room", reason)
+        manifest["metadata"]["creationTimestamp"] = moment(time.time() - seconds)
+        return manifest
+
+    offline.add(*(waits(f"a-{i}", "a", 100 - 10 * i) for i in range(7)), waits("b-0", "b", 45))
+    await offline.viewer.view(Query())
+    offline.add(waits("b-0", "b", 45, "Preempting"))
+    listed = []
+    monkeypatch.setattr(offline.runtime, "gang_of", lambda one: listed.append(one.key) or "")
+
+    waiting = (await offline.viewer.view(Query(waiting=9))).waiting
+
+    assert listed == ["b/b-0"]
+    assert [row.name for row in waiting.page.rows] == ["a/a-5", "b/b-0", "a/a-6"]
+    assert waiting.reasons == [("Unschedulable", 7), ("Preempting", 1)]
+
+
 async def test_the_members_of_a_gang_share_one_row(offline):
     offline.add(*members("train", 30), pod("train", cards=1))
 

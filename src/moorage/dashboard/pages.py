@@ -66,9 +66,13 @@ class Page(msgspec.Struct, Generic[T]):
 
 
 def page(items: Sequence[T], number: int, size: int, row: Callable[[T], U]) -> Page[U]:
-    """A page past the end is the last, since a list can shrink under its viewer."""
-    number = min(number, max(len(items) - 1, 0) // size)
+    number = page_number(len(items), number, size)
     return Page(len(items), number, size, [row(item) for item in items[number * size : (number + 1) * size]])
+
+
+def page_number(total: int, asked: int, size: int) -> int:
+    """A page past the end is the last, since a list can shrink under its viewer."""
+    return min(asked, max(total - 1, 0) // size)
 
 
 def mentions(text: str, words: list[str]) -> bool:

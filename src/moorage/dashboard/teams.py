@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from moorage.dashboard.pages import LONGEST_TEXT, Page, Query, mentions, page, team_words
+from moorage.dashboard.pages import LONGEST_TEXT, Page, Query, mentions, natural_order, page, team_words
 from moorage.dashboard.samples import hundredths
 from moorage.dashboard.scope import Scope
 from moorage.dashboard.waiting_index import WaitingIndex
@@ -67,7 +67,8 @@ def _in_order(runtime: Runtime, waiting: WaitingIndex, scope: Scope) -> list[str
         return list(filter(scope.sees_team, tree.subtree(scope.team)))
     active = set(map(ledger.teams.payer, (*ledger.tally.held.by_holder, *waiting.namespaces)))
     active.update(ledger.bookings.idle_by_team())
-    tops = [*tree.children.get("", ()), *sorted(team for team in active if team not in ledger.teams)]
+    without_team = (name for name in active if name not in ledger.teams)
+    tops = [*tree.children.get("", ()), *sorted(without_team, key=natural_order)]
     return [team for top in tops for team in tree.subtree(top)]
 
 

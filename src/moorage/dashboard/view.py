@@ -20,7 +20,7 @@ from moorage.dashboard.racks import Racks, RacksView
 from moorage.dashboard.samples import Point, Samples
 from moorage.dashboard.scope import FLEET, Scope
 from moorage.dashboard.teams import TeamsView, teams_view
-from moorage.dashboard.waiting import WaitingView, waiting_view
+from moorage.dashboard.waiting import WaitingList, WaitingView
 from moorage.dashboard.waiting_index import WaitingIndex
 from moorage.ledger.card_states import StateSplit
 from moorage.placement.model.pausable import Steps
@@ -71,6 +71,7 @@ class Viewer:
         self._racks = Racks(runtime)
         self._nodes = NodeList(runtime, self._racks)
         self._waiting = WaitingIndex(runtime)
+        self._waiting_list = WaitingList(runtime, self._waiting)
         self.samples = Samples(runtime, self._waiting)
         self._lock = asyncio.Lock()
         self._rested_at = 0.0
@@ -106,7 +107,7 @@ class Viewer:
     def _build(self, query: Query, scope: Scope) -> Steps[View]:
         runtime = self._runtime
         card_statistics = runtime.card_statistics
-        waiting = yield from waiting_view(runtime, self._waiting, query, scope)
+        waiting = yield from self._waiting_list.view(query, scope)
         rows = yield from boards(runtime, query, scope)
         teams = yield from teams_view(runtime, self._waiting, query, scope)
         yield from card_statistics.refresh()

@@ -1,6 +1,7 @@
 """The pods that wait, by namespace, so that a team's figures cost nothing for other teams' pods."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -16,6 +17,7 @@ class _Namespace:
     def __init__(self) -> None:
         self.pods: dict[str, Pod] = {}
         """By UID."""
+        self.version = 0
         self._by_age: list[tuple[float, str]] = []
         """A heap, which may still hold pods that have gone."""
 
@@ -42,11 +44,16 @@ class WaitingIndex:
         """Told of a pod that has begun or ceased to wait. One that has started has its node."""
         self._unbound = runtime.unbound
         self._namespaces: dict[str, _Namespace] = {}
+        self._versions = itertools.count(1)
         runtime.pods.subscribe(self._on_pod)
 
     @property
     def namespaces(self) -> list[str]:
         return list(self._namespaces)
+
+    def version(self, namespace: str) -> int:
+        """It differs after any change to one of the namespace's waiting pods."""
+        return self._namespaces[namespace].version if namespace in self._namespaces else 0
 
     def pods(self, namespaces: Iterable[str]) -> list[Pod]:
         return [pod for one in self._among(namespaces) for pod in one.pods.values()]
@@ -76,6 +83,7 @@ class WaitingIndex:
             self._namespaces[name] = _Namespace()
         is_new = pod.metadata.uid not in self._namespaces[name].pods
         self._namespaces[name].put(pod)
+        self._namespaces[name].version = next(self._versions)
         if is_new:
             self.listeners.notify(pod)
 
@@ -83,6 +91,7 @@ class WaitingIndex:
         namespace = self._namespaces.get(pod.metadata.namespace)
         if namespace and pod.metadata.uid in namespace.pods:
             namespace.remove(pod.metadata.uid)
+            namespace.version = next(self._versions)
             if not namespace.pods:
                 del self._namespaces[pod.metadata.namespace]
             self.listeners.notify(pod)

@@ -22,7 +22,7 @@ function pool(row, view) {
   return [
     top(name(row.name), pill(row), exists && spend),
     hasBudget && budgetBar(row),
-    TONES[row.tone] === "bad" && detail(row.detail),
+    TONES[row.tone] === "bad" && !view.team && detail(row.detail),
   ];
 }
 

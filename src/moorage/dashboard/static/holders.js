@@ -23,7 +23,7 @@ export function holderTable(node) {
 function cardLines(card) {
   const rowspan = Math.max(card.holders.length, 1);
   const aboutCard = [
-    h("td", { rowspan }, card.index, h("small.below", null, card.id)),
+    h("td", { rowspan }, `Card ${card.index}`, h("small.below", null, card.id)),
     h("td", { rowspan }, splitInWords(card.split), card.note && ` (${card.note})`),
   ];
   const lines = card.holders.map((holder) => holderCells(card, holder));
@@ -40,12 +40,12 @@ function holderCells(card, holder) {
     holder.cores > 0 && `${holder.cores}% of its cores`,
   ]);
   return [
-    h("td", null,
+    h("td.holder", null,
       h("small", null, ROLES[holder.role]),
       " ",
       h("bdi", null, holder.name),
       h("small.below", null, period(holder.start, holder.end))),
-    h("td", null, holder.team),
+    h("td.team", null, holder.team),
     h("td", null, `${holder.percent}% of the card`, h("small.below", null, parts)),
   ];
 }

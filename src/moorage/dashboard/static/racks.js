@@ -14,8 +14,9 @@ export function racks(view, choices) {
   const options = levels.map((label) => (
     { label: levelName(label), change: { level: label, racks: 0 }, isChosen: label === level }
   ));
+  const note = view.team ? `all teams, by ${level}` : `by ${level}`;
   return [
-    heading("Racks", `by ${level}`, pager("racks", page), levels.length > 1 && switcher("Level", options)),
+    heading("Racks", note, pager("racks", page), levels.length > 1 && switcher("Level", options)),
     h(".boxes", null, page.rows.map((rack) => box(rack, choices))),
   ];
 }

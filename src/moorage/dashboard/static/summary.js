@@ -25,7 +25,7 @@ export function amount(n, unit) {
 
 function meaning(view, state) {
   if (state === "committed" && view.lendable) {
-    return `set aside; ${number(view.lendable / 100)} to borrow`;
+    return `idle; ${number(view.lendable / 100)} can be borrowed`;
   }
   if (state === "free" && view.wholeFree * 100 !== partOf(view.cards, "free")) {
     return `${STATES.free}; ${number(view.wholeFree)} are whole`;

@@ -22,7 +22,7 @@ export function team(view) {
       tile("Holds", inCards(own.held), "its pods and idle bookings"),
       hasQuotas && tile("Quota", inCards(own.quota), quotaModels(own) || "owed on demand"),
       hasQuotas && tile("Borrows", inCards(own.borrowed), "above its quota"),
-      hasQuotas && tile("Fair share", inCards(own.share), "while all want what they do now"),
+      hasQuotas && tile("Fair share", inCards(own.share), "at the present demand"),
       own.limit != null && tile("Limit", inCards(own.limit), "the most that it may hold"),
       tile("Waiting", amount(own.waitingPods, "pod"), `and ${number(view.waiting.others)} of other teams`)),
   ];
