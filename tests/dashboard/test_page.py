@@ -1,9 +1,14 @@
 """The page in Chromium, on caches that can hold what an API server would refuse."""
 
+import re
+import time
+
 import pytest
 from playwright.async_api import expect
 from yarl import URL
 
+from moorage.api.k8s.nodes import HOSTNAME
+from moorage.api.meta import moment
 from moorage.runtime.component import Component
 from moorage.runtime.dashboard_rows import (
     FaultRow,
@@ -114,15 +119,23 @@ def busy_fleet():
     fleet.add(*(node(LONG.format(1000 + i), 4, model="NVIDIA L4") for i in range(20)))
     first = LONG.format(1000)
     terms = {"team": "vision", "gpus": {"count": 2}, "start": "2031-05-04T09:00:00Z"}
+
+    def running(name, namespace, *share):
+        manifest = pod(name, namespace=namespace, on=first, cards=1, holding=holding(first, *share))
+        manifest["spec"]["activeDeadlineSeconds"] = 3600
+        return manifest | {"status": {"phase": "Running", "startTime": moment(time.time())}}
+
+    big = pod("a-" + "very-" * 20 + "big", namespace="cv", cards=4, nodeSelector={HOSTNAME: first})
     fleet.add(
         custom("Team", "vision", namespaces=["cv"], quota={"gpus": 4}),
-        pod("alone", namespace="cv", on=first, cards=1, holding=holding(first, 0, 4000, 25)),
-        pod("one", namespace="cv", on=first, cards=1, holding=holding(first, 1, 4000)),
-        pod("two", on=first, cards=1, holding=holding(first, 1, 8000)),
-        refused(pod("a-" + "very-" * 20 + "big", namespace="cv", cards=5), "no room " * 40 + "x" * 200),
+        running("alone", "cv", 0, 4000, 25),
+        running("one", "cv", 1, 4000),
+        running("two", "default", 1, 8000),
+        refused(big, "no room " * 40 + "x" * 200),
         custom("Commitment", "a-" + "long-" * 12 + "booking", **terms),
     )
     fleet.queue_waiting_pods()
+    fleet.runtime.cycle.step()
     return fleet
 
 
@@ -145,7 +158,8 @@ async def test_the_keyboard_alone_reaches_everything_and_keeps_its_place_on_a_wi
         await page.keyboard.press("Enter")
         terms = ["Asked for", "Why it waits", "What to change", "When it starts"]
         await expect(page.locator(".explanation dt")).to_have_text(terms)
-        await expect(page.locator(".explanation dd").first).to_contain_text("5 whole GPUs")
+        await expect(page.locator(".explanation dd").first).to_contain_text("4 whole GPUs")
+        await expect(page.locator(".explanation dd").last).to_have_text(re.compile(r"By \d+ \w+ 20\d\d, "))
 
         show_all = page.get_by_role("button", name="Show all")
         await tab_to(page, show_all)
@@ -184,14 +198,14 @@ async def test_the_keyboard_alone_reaches_everything_and_keeps_its_place_on_a_wi
         assert "default/two" not in await page.locator("main").text_content()
 
         await page.get_by_text("Sign out").press("Enter")
-        for namespace, outcome in (
-            ("", "name a namespace in which you may list pods"),
-            ("cv", "Team vision"),
+        for namespace, where, outcome in (
+            ("", "#refusal", "name a namespace"),
+            ("cv", "#team", "Team vision"),
         ):
             await expect(page.get_by_label("Token")).to_be_focused()
             await page.keyboard.type("person:cv")
             await page.keyboard.press("Tab")
             await page.keyboard.type(f"{namespace}\n")
-            await expect(page.get_by_text(outcome)).to_be_visible()
+            await expect(page.locator(where)).to_contain_text(outcome)
         await expect(page.get_by_text("Show the whole fleet")).to_have_count(0)
         assert await page.evaluate(CUT_OFF) == []
