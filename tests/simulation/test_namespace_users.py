@@ -18,7 +18,7 @@ from moorage.scheduling.reports.queue_view import QueueView
 from tests.simulation.staging import kai_gang, pod, staged
 from tests.simulation.store import PODS
 from tests.support.builders import node
-from tests.support.gangs import owed
+from tests.support.gangs import owed, team
 from tests.support.promises import commitment, custom
 
 pytestmark = pytest.mark.slow
@@ -139,12 +139,14 @@ async def test_no_answer_names_a_neighbour_on_a_card_or_another_team_s_booking(s
         ("Preempted by PodGroup zanzibar/job, which", "Preempted by another team's work, which"),
         ("by Pod zanzibar/x of team namespace/zanzibar.", "by another team's work."),
         ("pod zanzibar/x: its record is bad", "another team's work: its record is bad"),
+        ("Team lab: quota 4. It is inside team vision.", "A parent team: quota 4. It is inside team vision."),
+        ("x is in the teams vision and zanzibar. Keep", "x is in more than one team. Keep"),
         ("Its slot has ended", "Its slot has ended"),
     ],
 )
 @staged
 async def test_only_other_teams_names_are_concealed(stage, message, concealed):
-    controller = await with_teams(stage)
+    controller = await with_teams(stage, team("lab"), team("vision", "vision", parent="lab"))
 
     assert Audience.of_namespace(controller.runtime, "vision").conceal(message) == concealed
     assert Audience.everyone().conceal(message) == message

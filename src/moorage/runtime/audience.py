@@ -1,11 +1,12 @@
 """Who reads an answer or a message, and so which names it may hold.
 
 Messages are written in full, for an administrator. One that a team can read passes through `conceal`, which
-knows the two ways in which they name somebody: `NAMESPACE/NAME`, and `slot NAME`.
+knows the ways in which they name somebody: `NAMESPACE/NAME`, `slot NAME` and `team NAME`.
 """
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from moorage.placement.sources.pods import slot_id
@@ -22,6 +23,9 @@ _WORK = re.compile(
     rf"(?P<namespace>{_NAME})/{_NAME}(?:/{_NAME})*(?: of team (?:namespace/)?{_NAME})?"
 )
 _SLOT = re.compile(rf"\bslot (?P<name>{_NAME})(?: of commitment {_NAME})?")
+_TEAM = re.compile(rf"\b(?P<words>[Tt]eam|teams outside|teams under) (?P<name>{_NAME})")
+_TWO_TEAMS = re.compile(rf"is in the teams {_NAME}(?: and {_NAME})+")
+_CYCLE = re.compile(rf"(?<=its parents go round): {_NAME}(?: > {_NAME})+")
 _REPEATED = re.compile(rf"{OTHERS_WORK}(?:, {OTHERS_WORK})+")
 
 
@@ -31,6 +35,8 @@ class Audience:
     namespaces: frozenset[str] = frozenset()
     """Those whose objects it may be shown."""
     _runtime: "Runtime | None" = None
+    teams_below: frozenset[str] = frozenset()
+    """For a view of a parent team: those that count as its own too."""
 
     @classmethod
     def everyone(cls) -> "Audience":
@@ -57,16 +63,33 @@ class Audience:
         runtime = self._runtime
         if runtime is None:
             return text
+        text = _WORK.sub(partial(self._work, runtime), text)
+        text = _REPEATED.sub(OTHERS_WORK, text)
+        text = _SLOT.sub(partial(self._slot, runtime), text)
+        text = _TWO_TEAMS.sub("is in more than one team", text)
+        text = _CYCLE.sub("", text)
+        return _TEAM.sub(partial(self._team, runtime), text)
 
-        def work(found: re.Match[str]) -> str:
-            namespace = found["namespace"]
-            # `8/8` and `nvidia.com/gpu` have the same shape.
-            is_namespace = namespace in runtime.engine.listers.namespace_labels
-            is_others = is_namespace and runtime.ledger.teams.payer(namespace) != self.team
-            return OTHERS_WORK if is_others else found[0]
+    def _is_own(self, team: str) -> bool:
+        return team == self.team or team in self.teams_below
 
-        def slot(found: re.Match[str]) -> str:
-            claim = runtime.ledger.claim(slot_id(found["name"]))
-            return OTHERS_SLOT if claim and claim.team != self.team else found[0]
+    def _work(self, runtime: "Runtime", found: re.Match[str]) -> str:
+        namespace = found["namespace"]
+        # `8/8` and `nvidia.com/gpu` have the same shape.
+        if namespace not in runtime.engine.listers.namespace_labels:
+            return found[0]
+        return found[0] if self._is_own(runtime.ledger.teams.payer(namespace)) else OTHERS_WORK
 
-        return _REPEATED.sub(OTHERS_WORK, _SLOT.sub(slot, _WORK.sub(work, text)))
+    def _slot(self, runtime: "Runtime", found: re.Match[str]) -> str:
+        claim = runtime.ledger.claim(slot_id(found["name"]))
+        return OTHERS_SLOT if claim and not self._is_own(claim.team) else found[0]
+
+    def _team(self, runtime: "Runtime", found: re.Match[str]) -> str:
+        teams = runtime.ledger.teams
+        name = found["name"]
+        if self._is_own(name) or name not in teams:
+            return found[0]
+        nameless = "a parent team" if name in teams.tree.line(self.team) else "another team"
+        if found["words"] == "Team":
+            return nameless.capitalize()
+        return nameless if found["words"] == "team" else f"{found['words']} {nameless}"

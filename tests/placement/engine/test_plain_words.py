@@ -67,3 +67,12 @@ def test_every_node_of_a_large_fleet_is_explained_once(fleet):
     fleet.add(*(node(name, 1) for name in names))
 
     assert [group.nodes for group in fleet.explain(pod("p", cards=2))] == [names]
+
+
+def test_waiting_alone_is_not_advised_for_a_share_that_is_larger_than_the_card(fleet):
+    fleet.add(node("a", 1))
+    fleet.place(pod("running", cards=1))
+
+    (group,) = fleet.explain(pod("p", mib=20000))
+
+    assert group.obstacles[0].fix.startswith("ask for nvidia.com/gpumem: 16000 or less, and wait")

@@ -297,7 +297,12 @@ def misfit_rejection(host: Host, misfit: Misfit, rules: CardRules) -> Rejection:
         return Rejection(reason, problem, "repair the tainted devices, or tolerate the taint in a claim")
     if reason in (Reason.CARD_MIG_INFEASIBLE, Reason.HANDOVER):
         return Rejection(reason, problem, _FIXES[reason])
-    return Rejection(reason, problem, _smaller_share(host, misfit, rules) or _FIXES[reason])
+    if smaller := _smaller_share(host, misfit, rules):
+        return Rejection(reason, problem, smaller)
+    largest_mib = max(card.memory_mib for card in cards)
+    if reason is Reason.CARD_INSUFFICIENT_MEMORY and card_request.memory_mib > largest_mib:
+        return Rejection(reason, problem, f"ask for {hami.GPU_MEMORY}: {largest_mib} or less, and {_WAIT}")
+    return Rejection(reason, problem, _FIXES[reason])
 
 
 def _smaller_share(host: Host, misfit: Misfit, rules: CardRules) -> str | None:

@@ -56,11 +56,11 @@ def overviews(runtime: Runtime) -> list[Overview]:
 
 
 def own_overview(runtime: Runtime, audience: Audience) -> Overview:
-    """For a member of the team. What is wrong with it may name other teams, and is left out."""
+    """For a member of the team. Its parent, and what is wrong with it, would name other teams."""
     waiting = Counter(pod.metadata.namespace for pod in runtime.unbound.values())
     overview = _overview(runtime, audience.team, waiting)
     problem = "an administrator should look at it, with: moorage team get" if overview.problem else ""
-    return msgspec.structs.replace(overview, level=0, problem=problem)
+    return msgspec.structs.replace(overview, level=0, parent="", problem=problem)
 
 
 def _in_order(runtime: Runtime) -> Iterator[str]:
