@@ -1,6 +1,6 @@
 """Binds per second: Moorage, kube-scheduler and bare Binding calls, in turn on one API server.
 
-    python -m benchmarks.binds [--nodes 1200] [--pods 3000] [--rounds 3] [--hopeless 0] [--stock]
+    python -m benchmarks.binds [--nodes 1200] [--pods 3000] [--rounds 3] [--hopeless 0] [--stock] [--history]
 
 The pods wait before each scheduler starts. The rate runs from the first bind to the last, as seen by a watch.
 kube-scheduler cannot share a card, so it gets the same pods and nodes but has only `nvidia.com/gpu` to count.
@@ -21,19 +21,23 @@ import psutil
 import uvloop
 
 from benchmarks.workloads import fleet, waiting
+from moorage import install
 from moorage.api import hami
 from moorage.api.k8s.pods import PODS
 from moorage.api.meta import Kind, Object
 from moorage.cli.output import print_table
+from moorage.history.settings import URL_VARIABLE
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from moorage.kube.informer import Informer
 from moorage.kube.lease import LEASES
+from moorage.runtime.settings import Settings
 from tests.support.builders import pod
 from tests.support.cluster import Cluster, eventually, in_parallel, installed_control_plane
 
 TARGET = 2.5
 POLICIES = ", policies on"
+HISTORY = "history.enabled=true"
 EVENTS = Kind("v1", "Event", "events", Object, namespaced=True)
 BOUND = Kind("v1", "Pod", "pods", Object, namespaced=True)
 
@@ -61,6 +65,18 @@ def hopeless(count):
 
 async def start_moorage(cluster, pods):
     return await cluster.start_controller(wait=False)
+
+
+async def start_moorage_with_history(cluster, pods):
+    await cluster.apply(
+        *(
+            m
+            for m in install.manifests(Settings(overrides=[HISTORY]))
+            if m["metadata"]["name"] == "moorage-history"
+        )
+    )
+    url = f"sqlite:///{tempfile.mkdtemp(dir=cluster.logs)}/history.db"
+    return await cluster.start_controller(HISTORY, env={URL_VARIABLE: url}, wait=False)
 
 
 async def start_kube_scheduler(cluster, pods):
@@ -163,6 +179,8 @@ async def compare(plane, options):
     sides.append(("bare Bindings", "nobody", bind_bare, ()))
     sides.append((f"moorage{POLICIES}", "moorage", start_moorage, ()))
     sides.append((f"bare Bindings{POLICIES}", "nobody", bind_bare, ()))
+    if options.history:
+        sides.append(("moorage, history on", "moorage", start_moorage_with_history, ()))
     if options.hopeless:
         sides.append(
             (
@@ -197,6 +215,7 @@ def main():
     parser.add_argument(
         "--stock", action="store_true", help="whole cards on nodes with NVIDIA's stock plugin"
     )
+    parser.add_argument("--history", action="store_true", help="also run with history on, in SQLite")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, installed_control_plane(Path(folder)) as plane:
         results = uvloop.run(compare(plane, options))

@@ -112,6 +112,7 @@ def test_a_price_alone_gives_each_teams_cost(run):
         (("usage", "--price", "H100=3"), 2, 'no --price names the model "NVIDIA L4"'),
         (("usage", "--price", "H100=2,50"), 2, "such as H100=2.50"),
         (("usage", "--price", "=1"), 2, "such as H100=2.50"),
+        (("usage",), 2, "Add --by team"),
         (("usage", "--by", "colour"), 2, "team, namespace, user, model"),
         (("history", "--state", "done"), 2, "Completed"),
         (("history", "--since", "soon"), 2, "is not a time"),

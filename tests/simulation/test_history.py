@@ -12,6 +12,7 @@ import pytest
 from moorage import clock
 from moorage.api.periods import day_of, midnight
 from moorage.api.v1alpha1.teams import Period
+from moorage.errors import MoorageError
 from moorage.history.commands.export import export
 from moorage.history.commands.sources import controller_source
 from moorage.history.decisions.questions import Dimension, PodQuestion, UsageQuestion, WorkloadQuestion
@@ -246,3 +247,17 @@ def test_an_export_replayed_unchanged_gives_the_waits_back(database, moorage, tm
     assert everyone["recorded"]["p99Seconds"] > 25
     assert (everyone["before"]["jobs"], everyone["before"]["started"]) == (8, 7)
     assert replay["largestErrorSeconds"] <= 2, (tmp_path / "pods.csv").read_text()
+
+
+@pytest.mark.parametrize(("url", "saying"), [("", "has no database"), ("mysql://db/x", "neither PostgreSQL")])
+def test_without_a_usable_url_pods_are_bound_and_an_asker_is_told_why(monkeypatch, url, saying):
+    monkeypatch.setenv(URL_VARIABLE, url)
+
+    async def scenario(stage):
+        await stage.create(node("a"), pod("p", cards=1))
+        await start(stage)
+        await stage.bound("p")
+        with pytest.raises(MoorageError, match=saying):
+            await controller_source(stage.world.cluster.client)(WorkloadQuestion())
+
+    run_staged(scenario)

@@ -6,14 +6,14 @@ import pytest
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nbig,64000,512000,2,NVIDIA H100\nsmall,64000,512000,1,NVIDIA A10\n"
 PODS = """name,team,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,creation_time,duration,waited
 a,vision,0,0,2,1000,NVIDIA H100,0,1000,0
-b,<speech>,0,0,2,1000,NVIDIA H100,100,500,904
+b,<speech>,0,0,2,1000,NVIDIA\xa0H100,100,500,904
 """
 
 
 @pytest.fixture
 def simulate(moorage, tmp_path):
     (tmp_path / "nodes.csv").write_text(NODES)
-    (tmp_path / "pods.csv").write_text(PODS)
+    (tmp_path / "pods.csv").write_text(PODS, encoding="utf-8")
     return lambda *arguments: moorage("simulate", "--history", tmp_path, *arguments)
 
 

@@ -70,9 +70,12 @@ class HistoryComponent(Component):
     def topics(self) -> Mapping[str, Topic]:
         return {topic: partial(self._answer, shape) for shape, (topic, _) in TOPICS.items()}
 
+    async def serve(self) -> None:
+        await _load_libraries()
+
     async def lead(self) -> None:
-        # SQLAlchemy and its drivers take a moment to load, which a new leader needs for its backlog.
-        recorder = await asyncio.to_thread(importlib.import_module, "moorage.history.controllers.recorder")
+        await _load_libraries()
+        from moorage.history.controllers.recorder import Recorder
         from moorage.history.reports.topics import Answers
         from moorage.history.store.database import Database
 
@@ -84,12 +87,17 @@ class HistoryComponent(Component):
             return
         self._answers = Answers(database)
         settings = self.runtime.settings.section(self.name, HistorySettings)
-        await recorder.Recorder(self.runtime, settings, database).run()
+        await Recorder(self.runtime, settings, database).run()
 
     async def _answer(self, shape: type[Question], audience: Audience, arguments: dict[str, Any]) -> Answer:
         if self._answers is None:
             raise MoorageError(self._why_not)
         return await self._answers.answer(shape, audience, arguments)
+
+
+async def _load_libraries() -> None:
+    """SQLAlchemy takes a moment. A standby spends it early, and a leader goes on binding meanwhile."""
+    await asyncio.to_thread(importlib.import_module, "moorage.history.controllers.recorder")
 
 
 def _url() -> str:

@@ -64,7 +64,7 @@ def read_nodes(path: Path, levels: Sequence[str] = ()) -> list[Host]:
         name, count = row.text("sn"), row.integer("gpu", most=MAX_CARDS_PER_NODE)
         if name in hosts:
             raise row.error("sn", f"the node {quoted(name)} is listed twice")
-        model = row.text("model").casefold() if count else ""
+        model = _model(row.text("model")) if count else ""
         cards = tuple(Card(str(index), index, model, MILLI, seats=MILLI) for index in range(count))
         labels = {level: row.optional(level).casefold() for level in levels if row.optional(level)}
         hosts[name] = Host(name, dict(_resources(row)), cards, labels=labels, handover=Handover.SIMULATED)
@@ -95,7 +95,7 @@ def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
         milli = row.integer("gpu_milli", 1, MILLI) if count else 0
         if not count and row.optional("gpu_milli") and row.integer("gpu_milli"):
             raise row.error("num_gpu", "it is 0, but gpu_milli asks for a share of a card")
-        models = sorted({model.strip().casefold() for model in row.optional("gpu_spec").split("|")} - {""})
+        models = sorted({_model(model) for model in row.optional("gpu_spec").split("|")} - {""})
         team, gang = row.optional("team") or NO_TEAM, row.optional("gang")
         gang = gang and f"{team}/{gang}"
         preemptible = _flag(row, "preemptible") if timed else None
@@ -157,6 +157,11 @@ def _gpus(row: Row, column: str) -> float | None:
     if not 0 <= gpus <= _MOST_TEAM_GPUS:
         raise row.error(column, "it is below 0" if gpus < 0 else f"it is above {_MOST_TEAM_GPUS}")
     return gpus
+
+
+def _model(written: str) -> str:
+    """In one letter case, and with one kind of space."""
+    return " ".join(written.split()).casefold()
 
 
 def _by_model(row: Row, column: str) -> dict[str, float]:

@@ -62,6 +62,14 @@ def test_up_shows_the_shares_ctrl_c_leaves_nothing_and_the_next_up_finds_the_sam
         shell(folder, "kubectl wait --for=condition=Complete job/no-card --timeout=90s")
         scheduler = "kubectl get pod -l job-name=no-card -o jsonpath={..schedulerName}"
         assert shell(folder, scheduler) == "default-scheduler"
+        # It has outlasted the restart, and has the users of the pods that controllers made.
+        records = json.loads(shell(folder, "moorage history -A -o json"))
+        users = [
+            (one["name"], one["user"]) for one in records if one["name"] in ("job", "trainer", "embedder-0")
+        ]
+        assert sorted(users) == [("embedder-0", "admin"), ("job", "admin"), ("trainer", "admin")]
+        shell(folder, f"moorage history export {tmp_path}/trace")
+        assert "\nmine,64000,524288,1,NVIDIA L4\n" in (tmp_path / "trace/nodes.csv").read_text()
         endpoints = json.loads((folder / "endpoints.json").read_text())
         headers = f"-H 'Authorization: Bearer {endpoints['token']}' -H 'function-id: serving/echo'"
         assert (

@@ -168,8 +168,7 @@ def simulate(
     parents = {allowance.parent for allowance in allowances.values()}
     if mixed := parents & {pod.team for pod in trace} - {""}:
         raise InputError(f"{teams}: the team {quoted(min(mixed))} has both pods and children")
-    strangers = allowances.keys() - {pod.team for pod in trace} - parents
-    if strangers and not history:
+    if strangers := allowances.keys() - {pod.team for pod in trace} - parents:
         tell(f"{teams}: no pod is in the team {quoted(min(strangers))}")
     more_hosts = with_nodes(hosts, pairs(add_nodes, "--add-nodes"))
     new_allowances = with_quotas(allowances, pairs(quota, "--quota"), trace)

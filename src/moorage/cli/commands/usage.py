@@ -1,5 +1,6 @@
 """`moorage usage`."""
 
+import os
 import sys
 from datetime import date
 from enum import StrEnum
@@ -95,9 +96,12 @@ def usage(
         raise InputError(f"--until {last} is before --since {first}")
     if tokens and (by or price or namespace):
         raise InputError("--tokens cannot be combined with --by, --price or -n. Use --team.")
+    reads_history = by is not None or bool(price)
+    if not reads_history and database not in (None, os.environ.get("MOORAGE_HISTORY_URL")):
+        raise InputError("--database is read only with --by or --price. Add --by team.")
     span = None if period is By.ALL else Period(period)
     asked = _Asked(span, first, last, team, "" if all_namespaces else namespace)
-    if by is None and not price:
+    if not reads_history:
         rows, counted = with_cluster(
             kubeconfig,
             context,

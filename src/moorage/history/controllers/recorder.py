@@ -77,10 +77,10 @@ class Recorder:
         self._jobs.subscribe(self._on_job)
         try:
             async with asyncio.TaskGroup() as group:
-                await pace(self._tracker.follow())
                 for informer in (self._jobs, self._bindings):
                     group.create_task(informer.run())
                 await asyncio.gather(self._jobs.catch_up(), self._bindings.catch_up())
+                await pace(self._tracker.follow())
                 group.create_task(self._store_forever())
                 await self._collect_forever()
         finally:
@@ -114,12 +114,11 @@ class Recorder:
         now = clock.now()
         self._collecting, tracker.changed = tracker.changed, {}
         outcomes, tracker.job_outcomes = tracker.job_outcomes, {}
-        is_api_up = True
+        self._users.begin_pass()
         for count, (uid, followed) in enumerate(self._collecting.items(), 1):
             try:
-                if followed.user is None and is_api_up:
+                if followed.user is None:
                     followed.user = await self._users.of(followed.pod)
-                    is_api_up = followed.user is not None
                 if followed.user is None and uid in tracker.live:
                     tracker.changed[uid] = followed
                 self._put(uid, followed, outcomes)
@@ -128,7 +127,6 @@ class Recorder:
             if count % _PODS_IN_A_STEP == 0:
                 await asyncio.sleep(0)
         self._collecting = {}
-        self._users.forget_owners()
         for job, state in outcomes.items():
             if len(self._job_outcomes) < self._settings.buffer_pods:
                 self._job_outcomes[job] = state

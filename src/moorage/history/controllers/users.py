@@ -14,7 +14,7 @@ from moorage.history.decisions.records import storable
 from moorage.kube.cache import Cache
 from moorage.kube.client import Client
 from moorage.kube.discovery import Discovery
-from moorage.kube.errors import KubeError, is_verdict
+from moorage.kube.errors import KubeError, UnreachableError, is_verdict
 from moorage.runtime.manifest_builders import ADMISSION
 
 POLICY_BINDINGS = Kind(
@@ -33,16 +33,23 @@ class Users:
         self._bindings = bindings
         self._discovery = Discovery(client)
         self._owners: dict[tuple[str, str], Object | None] = {}
+        self._failures: dict[tuple[str, str], KubeError] = {}
+        self._outage: KubeError | None = None
+        self._gone_jobs: dict[tuple[str, str], Object | None] = {}
         self._is_controller: dict[str, bool] = {}
 
-    def forget_owners(self) -> None:
-        """An owner passes to whoever changes its containers, so what is known of it does not last."""
-        self._owners.clear()
+    def begin_pass(self) -> None:
+        """An owner passes to whoever changes its containers, so what is known of it lasts for one pass."""
+        self._owners = self._gone_jobs
+        self._gone_jobs = {}
+        self._failures.clear()
+        self._outage = None
         self._is_controller.clear()
 
     def remember_job(self, job: Job) -> None:
         """One that is deleted as soon as it ends may be gone before its pods are looked at."""
-        self._owners[job.metadata.namespace, job.metadata.uid] = job
+        key = (job.metadata.namespace, job.metadata.uid)
+        self._owners[key] = self._gone_jobs[key] = job
 
     async def of(self, pod: Pod) -> str | None:
         """Empty if it cannot be known, and None if the API server did not answer."""
@@ -90,10 +97,16 @@ class Users:
         job = self._jobs.get(f"{namespace}/{reference.name}") if reference.kind == JOBS.name else None
         if job and job.metadata.uid == reference.uid:
             return job
+        # Each try could take a whole timeout.
+        if failure := self._outage or self._failures.get((namespace, reference.uid)):
+            raise KubeError(str(failure))
         try:
             kind = await self._discovery.kind(reference.api_version, reference.kind)
             return await self._client.get(kind, quote(reference.name, safe=""), namespace)
         except KubeError as error:
             if is_verdict(error):
                 return None
+            self._failures[namespace, reference.uid] = error
+            if isinstance(error, UnreachableError):
+                self._outage = error
             raise

@@ -133,7 +133,8 @@ class PodTrace:
             priority=asked.priority,
             preemptible=asked.preemptible,
             creation_time=round(self._clock(first.submitted)),
-            duration=max(round(end - self._clock(last.started)), 1) if has_run_out else None,
+            # Each end is rounded by itself, so that errors do not add up along a queue.
+            duration=max(round(end) - round(self._clock(last.started)), 1) if has_run_out else None,
             deletion_time=None if has_run_out else round(end),
             deadline=asked.deadline_seconds,
             waited=round(sum(waits)) if started else None,

@@ -53,6 +53,11 @@ groups:
     for: 15m
     labels: {severity: warning}
     annotations: {summary: "Events and conditions are being given up, so pods may not say why they wait."}
+  - alert: MoorageHistoryNotStored
+    expr: time() - max(moorage_history_stored_timestamp_seconds) > 300
+    for: 10m
+    labels: {severity: warning}
+    annotations: {summary: "History does not reach its database, and waits in the leader's memory."}
   - alert: MooragePodWaitingLong
     expr: max(moorage_longest_wait_seconds) > 6 * 3600
     for: 5m
