@@ -9,6 +9,8 @@ from moorage import clock
 from moorage.api.meta import API, ObjectMeta, moment
 from moorage.api.v1alpha1.bookings import BOOKINGS, BookedGpus, BookingSpec
 from moorage.commitments.commands import own_bookings
+from moorage.commitments.commands.bookings import CommitmentView
+from moorage.kube.queries import ask
 from tests.simulation.staging import pod, staged
 from tests.support.builders import node
 from tests.support.gangs import owed
@@ -140,3 +142,52 @@ async def test_a_commitment_that_is_deleted_while_its_split_is_stored_stays_dele
 
     left = await stage.world.cluster.list(API, "Commitment")
     assert ([one["metadata"]["name"] for one in left], await booked(stage)) == (["part"], 1)
+
+
+@staged
+async def test_a_booking_does_not_follow_its_namespace_into_a_team_with_less_quota(stage):
+    await with_fleet(stage, owed("vision", 4, **ALLOWED), owed("audio", 1, **ALLOWED))
+    await book(stage, "deadline", 4, hours=2)
+    await stage.patch(owed("vision", 4), {"spec": {"namespaces": []}})
+    await stage.patch(owed("audio", 1), {"spec": {"namespaces": ["audio", "vision"]}})
+    await asyncio.sleep(5)
+
+    answer = await book(stage, "deadline", 3)
+
+    assert (answer.state, "Delete it" in answer.message) == ("Rejected", True), answer.message
+    slots = await stage.world.cluster.list(API, "Reservation")
+    assert {slot["spec"]["team"] for slot in slots} == {"vision"}
+
+
+@staged
+async def test_a_booking_that_has_lost_its_node_still_counts_towards_the_quota(stage):
+    await with_fleet(stage, owed("vision", 4, **ALLOWED))
+    await book(stage, "first", 3, "H100")
+    await stage.delete(node("a"))
+    await stage.restart()
+    await asyncio.sleep(10)
+
+    assert "more than its quota" in (await book(stage, "second", 2, "L4")).message
+    assert (await book(stage, "second", 1, "L4")).state == "Accepted"
+
+
+@staged
+async def test_a_refused_change_of_model_is_taken_back_whole(stage):
+    await with_fleet(stage, owed("vision", 2, **ALLOWED))
+    await book(stage, "deadline", 2)
+
+    assert (await book(stage, "deadline", 3, "L4")).state == "Rejected"
+
+    booking = await own_bookings.fetch(stage.world.cluster.client, "vision", "deadline")
+    assert booking.spec.gpus == BookedGpus(2)
+
+
+@staged
+async def test_a_dry_run_does_not_count_on_the_cards_of_a_commitment_that_has_its_name(stage):
+    await with_fleet(stage, owed("vision", 4, **ALLOWED), commitment("vision.taken", 8, "audio"))
+    await asyncio.sleep(5)
+    trial = {"name": "taken", "spec": BookingSpec(BookedGpus(2), moment(clock.now() + HOUR))}
+
+    answer = await ask(stage.world.cluster.client, "vision", "booking", trial, CommitmentView)
+
+    assert (answer.state, "Choose another name" in answer.message) == ("Rejected", True)

@@ -170,7 +170,6 @@ class ChangeEntry(Wire):
     write: Annotated[bool, Meta(description="Store that spec too, or with none delete the object.")] = False
     slots: Annotated[dict[str, ReservationSpec], Meta(description="To write, by name.")] = {}
     released: Annotated[tuple[Text, ...], Meta(description="The slots to delete.")] = ()
-
     uid: Annotated[Text, Meta(description="Of the Commitment to change. It is not made again.")] = ""
 
 

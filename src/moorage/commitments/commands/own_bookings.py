@@ -1,6 +1,7 @@
 """What `moorage commit` does with rights in one namespace. It writes Bookings there."""
 
 import asyncio
+from typing import Any
 
 import msgspec
 
@@ -76,10 +77,18 @@ async def _send(client: Client, meta: ObjectMeta, spec: BookingSpec, stored: Boo
     try:
         if stored is None:
             return await client.create(BOOKINGS, Booking(meta, spec))
-        # A merge patch leaves a field that it does not name.
-        cleared = dict.fromkeys(msgspec.to_builtins(stored.spec))
-        return await client.patch(BOOKINGS, stored, {"spec": cleared | msgspec.to_builtins(spec)})
+        patch = _merge_patch(msgspec.to_builtins(stored.spec), msgspec.to_builtins(spec))
+        return await client.patch(BOOKINGS, stored, {"spec": patch})
     except RefusedError as error:
         if isinstance(error, ConflictError) and stored is None:
             raise InputError(f"NAME: there is a booking {meta.name} already") from error
         raise invalid_field(error) or error from None
+
+
+def _merge_patch(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A merge patch leaves a field that it does not name, at any depth, so those that go are set to null."""
+    patch = dict.fromkeys(old) | new
+    for name in old.keys() & new.keys():
+        if isinstance(new[name], dict):
+            patch[name] = _merge_patch(old[name], new[name])
+    return patch

@@ -39,7 +39,7 @@ class BookingTopics:
         key = f"{namespace}/{trial.name}"
         spec = trial.spec.as_commitment(audience.team, key)
         team = self._runtime.informer(TEAMS).get(audience.team)
-        if problem := why_not_allowed(trial.spec, team, self._state.now):
+        if problem := why_not_allowed(key, trial.spec, team, self._state.commitments, self._state.now):
             return CommitmentView(trial.name, spec, CommitmentReason.REJECTED, problem, dry_run=True)
         view = await settle_on(lambda: dry_run(self._state, commitment_name(key), spec))
         return msgspec.structs.replace(

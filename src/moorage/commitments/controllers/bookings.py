@@ -51,7 +51,7 @@ class BookingController:
         seen = self._observe(key)
         match next_step(seen, clock.now()):
             case StoreCommitment(spec):
-                self._commitments.record(await self._store(seen.commitment, spec))
+                self._commitments.record(await self._store(spec))
             case DeleteCommitment(commitment):
                 await client.delete(COMMITMENTS, commitment)
             case Report(status) if seen.booking:
@@ -60,19 +60,12 @@ class BookingController:
     def _observe(self, key: str) -> Observed:
         namespace = key.partition("/")[0]
         audience = Audience.of_namespace(self._runtime, namespace)
-        commitments = self._commitments.items
-        return Observed(
-            key,
-            self._bookings.get(key),
-            commitments.get(commitment_name(key)),
-            self._runtime.informer(TEAMS).get(audience.team),
-            sum(one.spec.booking.startswith(f"{namespace}/") for one in commitments.values()),
-            audience.conceal,
-        )
+        team = self._runtime.informer(TEAMS).get(audience.team)
+        return Observed(key, self._bookings.get(key), self._commitments.items, team, audience.conceal)
 
-    async def _store(self, stored: Commitment | None, spec: CommitmentSpec) -> Commitment:
+    async def _store(self, spec: CommitmentSpec) -> Commitment:
         client = self._runtime.client
-        if stored:
+        name = commitment_name(spec.booking)
+        if stored := self._commitments.get(name):
             return await client.replace(COMMITMENTS, msgspec.structs.replace(stored, spec=spec))
-        meta = ObjectMeta(name=commitment_name(spec.booking))
-        return await client.create(COMMITMENTS, {"metadata": meta, "spec": spec})
+        return await client.create(COMMITMENTS, {"metadata": ObjectMeta(name=name), "spec": spec})

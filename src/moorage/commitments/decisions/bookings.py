@@ -1,12 +1,12 @@
 """What to do about a Booking. The Commitment that is made for it is decided as any other is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from moorage.api import durations
 from moorage.api.fields import READY, ready_condition, seconds
 from moorage.api.meta import Condition, find_condition, moment, with_condition
-from moorage.api.v1alpha1.bookings import Booking, BookingSpec, BookingStatus
+from moorage.api.v1alpha1.bookings import Booking, BookingSpec, BookingStatus, commitment_name
 from moorage.api.v1alpha1.commitments import Commitment, CommitmentReason, CommitmentSpec
 from moorage.api.v1alpha1.teams import Team
 
@@ -29,17 +29,15 @@ class Report(NamedTuple):
 class Observed(NamedTuple):
     key: str
     booking: Booking | None
-    commitment: Commitment | None
-    """The one that has the Booking's name, whoever made it."""
+    commitments: Mapping[str, Commitment]
+    """All of them, by name."""
     team: Team | None
-    booked: int
-    """How many Commitments the namespace's Bookings have."""
     conceal: Callable[[str], str]
 
 
 def next_step(seen: Observed, now: float) -> StoreCommitment | DeleteCommitment | Report | None:
     booking = seen.booking
-    own = seen.commitment if seen.commitment and seen.commitment.spec.booking == seen.key else None
+    own = own_commitment(seen.key, seen.commitments)
     if booking is None or booking.metadata.deletion_timestamp:
         return DeleteCommitment(own) if own else None
     if booking.verdict:
@@ -48,14 +46,22 @@ def next_step(seen: Observed, now: float) -> StoreCommitment | DeleteCommitment 
     # What was booked stands when the Team changes, so only a new spec is judged.
     if own and BookingSpec.of(own.spec) == booking.spec:
         return Report(_status(seen, booking, own, own.verdict, now)) if own.verdict else None
-    problem = why_not_allowed(booking.spec, seen.team, now) or _why_no_commitment(seen, own)
+    problem = why_not_allowed(seen.key, booking.spec, seen.team, seen.commitments, now)
     if problem or seen.team is None:
         rejected = ready_condition(False, CommitmentReason.REJECTED, problem)
         return Report(_status(seen, booking, own, rejected, now))
     return StoreCommitment(booking.spec.as_commitment(seen.team.key, seen.key))
 
 
-def why_not_allowed(spec: BookingSpec, team: Team | None, now: float) -> str:
+def own_commitment(key: str, commitments: Mapping[str, Commitment]) -> Commitment | None:
+    """The one that was made for a Booking. An administrator's may have the same name."""
+    named = commitments.get(commitment_name(key))
+    return named if named and named.spec.booking == key else None
+
+
+def why_not_allowed(
+    key: str, spec: BookingSpec, team: Team | None, commitments: Mapping[str, Commitment], now: float
+) -> str:
     """Empty if the team may ask. Whether it fits the quota and the fleet is the planner's to say."""
     if team is None:
         return "this namespace is in no Team, or in two, so it has no quota to book out of"
@@ -70,15 +76,23 @@ def why_not_allowed(spec: BookingSpec, team: Team | None, now: float) -> str:
         return (
             f"spec.end: team {team.key} may book {horizon} ahead, up to {moment(latest):%Y-%m-%d %H:%M} UTC"
         )
-    return "spec.end is in the past" if seconds(spec.end) <= now else ""
+    if seconds(spec.end) <= now:
+        return "spec.end is in the past"
+    own = own_commitment(key, commitments)
+    if own is None:
+        return _why_no_new_commitment(key, commitments)
+    if own.spec.team != team.key:
+        # The change would hand one team's cards to another, and a smaller amount is not held to the quota.
+        return "it was made for the team that this namespace was in before. Delete it, and book again."
+    return ""
 
 
-def _why_no_commitment(seen: Observed, own: Commitment | None) -> str:
-    if own:
-        return ""
-    if seen.commitment:
+def _why_no_new_commitment(key: str, commitments: Mapping[str, Commitment]) -> str:
+    if commitment_name(key) in commitments:
         return "an administrator's Commitment has the name that it would get. Choose another name."
-    if seen.booked >= MOST_IN_A_NAMESPACE:
+    namespace = key.partition("/")[0]
+    booked = sum(one.spec.booking.startswith(f"{namespace}/") for one in commitments.values())
+    if booked >= MOST_IN_A_NAMESPACE:
         return f"a namespace may have {MOST_IN_A_NAMESPACE} Bookings. Delete those that have ended."
     return ""
 
