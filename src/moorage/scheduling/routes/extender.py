@@ -27,6 +27,7 @@ from moorage.placement.plugins.default_pipeline import DEFAULT
 from moorage.placement.plugins.host_fit import fit
 from moorage.placement.sources.nodes import node_host
 from moorage.placement.sources.pods import nomination_id, pod_owner, pod_request
+from moorage.runtime.audience import Audience
 from moorage.runtime.runtime import Runtime
 from moorage.scheduling.controllers.scheduler import Scheduler
 from moorage.scheduling.decisions.intake import is_ours
@@ -63,7 +64,11 @@ class Extender:
         runtime.engine.listers.packer.observe(request)
         placement = self._hold(pod, request, names)
         if placement is None:
-            failed = _failures(runtime.engine, runtime.ledger, request, names)
+            # kube-scheduler copies these into the pod's condition.
+            conceal = Audience.of_namespace(runtime, pod.metadata.namespace).conceal
+            in_full = _failures(runtime.engine, runtime.ledger, request, names)
+            concealed = {why: conceal(why) for why in set(in_full.values())}
+            failed = {name: concealed[why] for name, why in in_full.items()}
             message = f"no available node, {len(failed)} nodes do not meet"
             runtime.recorder.event(PODS, pod, "FilteringFailed", message, warning=True)
             return FilterVerdict([], failed)
@@ -101,7 +106,8 @@ class Extender:
                 placement = self._hold(pod, request, [node])
             if placement is None:
                 reasons = _failures(runtime.engine, runtime.ledger, request, [node])
-                raise MoorageError(f"the pod does not fit node {node}: {reasons[node]}")
+                why = runtime.concealed(pod, reasons[node])
+                raise MoorageError(f"the pod does not fit node {node}: {why}")
             attempt = self._scheduler.bind(pod, placement)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(attempt.settled.wait(), _BIND_SECONDS)
