@@ -141,6 +141,7 @@ async def test_no_answer_names_a_neighbour_on_a_card_or_another_team_s_booking(s
         ("pod zanzibar/x: its record is bad", "another team's work: its record is bad"),
         ("Team lab: quota 4. It is inside team vision.", "A parent team: quota 4. It is inside team vision."),
         ("x is in the teams vision and zanzibar. Keep", "x is in more than one team. Keep"),
+        ("Reservation zanzibar-0: it cannot be read", "a Reservation: it cannot be read"),
         ("Its slot has ended", "Its slot has ended"),
     ],
 )

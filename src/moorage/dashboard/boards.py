@@ -54,13 +54,13 @@ def _as_seen(row: DashboardRow, scope: Scope) -> DashboardRow | None:
     if row.namespace:
         is_shown = scope.audience.sees(row.namespace)
     elif row.teams:
-        is_shown = any(map(scope.sees_team, row.teams))
+        is_shown = any(map(scope.audience.sees_team, row.teams))
     else:
         is_shown = row.detail_for_teams is not None
     if not is_shown:
         return None
     detail = row.detail if row.detail_for_teams is None else row.detail_for_teams
-    own_teams = tuple(filter(scope.sees_team, row.teams))
+    own_teams = tuple(filter(scope.audience.sees_team, row.teams))
     return msgspec.structs.replace(row, detail=scope.audience.conceal(detail), teams=own_teams)
 
 

@@ -83,7 +83,7 @@ def holder_words(ledger: Ledger, claim: Claim, scope: Scope) -> str:
 
 
 def _is_seen(ledger: Ledger, claim: Claim, scope: Scope) -> bool:
-    return scope.sees_team(team_of(ledger.teams, claim))
+    return scope.audience.sees_team(team_of(ledger.teams, claim))
 
 
 def _names_any(text: str, words: list[str]) -> bool:

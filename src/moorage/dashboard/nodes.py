@@ -51,7 +51,7 @@ class NodeList:
 
     def _held_by(self, scope: Scope) -> Steps[list[_Entry]]:
         """The nodes on which the team holds or has booked a card."""
-        claims = [claim for team in scope.teams for claim in self._ledger.claims_of(team)]
+        claims = [claim for team in scope.audience.teams for claim in self._ledger.claims_of(team)]
         if not self._ledger.teams.namespaces(scope.team):
             # A namespace that is in two teams is in neither's.
             claims += self._ledger.pods_in(scope.audience.namespaces)

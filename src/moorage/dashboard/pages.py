@@ -87,5 +87,5 @@ def natural_order(name: str) -> str:
 
 def team_words(teams: Teams, team: str, scope: Scope) -> str:
     """What a search finds a team's work by: its name, and the names of the teams above it."""
-    line = filter(scope.sees_team, teams.tree.line(team))
+    line = filter(scope.audience.sees_team, teams.tree.line(team))
     return " ".join(name.removeprefix("namespace/") for name in line)

@@ -64,7 +64,7 @@ def _in_order(runtime: Runtime, waiting: WaitingIndex, scope: Scope) -> list[str
     ledger = runtime.ledger
     tree = ledger.teams.tree
     if scope.team:
-        return list(filter(scope.sees_team, tree.subtree(scope.team)))
+        return list(filter(scope.audience.sees_team, tree.subtree(scope.team)))
     active = set(map(ledger.teams.payer, (*ledger.tally.held.by_holder, *waiting.namespaces)))
     active.update(ledger.bookings.idle_by_team())
     without_team = (name for name in active if name not in ledger.teams)

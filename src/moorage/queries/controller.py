@@ -86,10 +86,7 @@ class QueryController:
             self._queries.record(await write_status(self._runtime.client, QUERIES, query, status))
 
     async def _status(self, query: Query) -> QueryStatus:
-        namespace = query.metadata.namespace
-        audience = Audience.of_namespace(self._runtime, namespace)
-        if namespace == SYSTEM_NAMESPACE:
-            audience = Audience.everyone()
+        audience = self._audience(query.metadata.namespace)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return QueryStatus(QueryPhase.ANSWERED, await self._encoded_answer(query, audience))
@@ -103,6 +100,12 @@ class QueryController:
         except Exception as error:
             report(Source.RECONCILE, Subject(QUERIES.name, query.key), error)
             return QueryStatus(QueryPhase.FAILED, message="the controller failed. Its log says why.")
+
+    def _audience(self, namespace: str) -> Audience:
+        """Whoever may write in Moorage's own namespace is an administrator."""
+        if namespace == SYSTEM_NAMESPACE:
+            return Audience.everyone()
+        return Audience.of_namespace(self._runtime, namespace)
 
     async def _encoded_answer(self, query: Query, audience: Audience) -> str:
         topic = self._topics.get(query.spec.topic)
