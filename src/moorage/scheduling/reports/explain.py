@@ -43,11 +43,12 @@ _POLICIES = {
 
 
 def explain_on_snapshot(runtime: Runtime, components: Sequence[Component], pod: Pod) -> Explanation:
-    """The snapshot is used up."""
+    """It schedules the snapshot's waiting pods, so a snapshot answers only once."""
     return finish(_explain(runtime, components, pod, on_snapshot=True))
 
 
 def explain_on_leader(runtime: Runtime, pod: Pod) -> Steps[Explanation]:
+    """It changes nothing, and the scheduler may run between its steps."""
     return _explain(runtime, runtime.components, pod, on_snapshot=False)
 
 
@@ -120,15 +121,13 @@ def _placed(runtime: Runtime, pod: Pod) -> Explanation:
     else:
         notes = ["Moorage did not choose that node, and counts what the pod holds there."]
     host_state = runtime.ledger.host_state(node)
+    on_host = list(host_state.claims.values()) if host_state else []
+    cards = host_state.host.cards if host_state else ()
     for card, share in claim.amounts.cards.items():
-        others = (
-            [c for c in host_state.claims.values() if card in c.amounts.cards and c is not claim]
-            if host_state
-            else []
-        )
-        beside = f"beside {', '.join(sorted(str(c.owner) for c in others))}" if others else "alone"
+        others = sorted(str(one.owner) for one in on_host if card in one.amounts.cards and one is not claim)
+        beside = f"beside {', '.join(others)}" if others else "alone"
         notes.append(f"It holds {share.memory_mib} MiB and {share.cores} cores of {card}, {beside}.")
-    for held in host_state.host.cards if host_state else ():
+    for held in cards:
         if held.id in claim.amounts.cards and not held.healthy:
             notes.append(
                 f"{held.id} has failed, and takes no new pod. Delete this one to have it run elsewhere."

@@ -103,7 +103,7 @@ def forecast(runtime: Runtime, pod: Pod) -> Forecast:
 
 
 def leaders_forecast(runtime: Runtime, pod: Pod) -> Steps[Forecast]:
-    """It changes nothing."""
+    """Read from the live queue, which it does not change. The queue may move on at each `yield`."""
     cycle = runtime.cycle
     yield
     own = cycle.entry_of(pod.metadata.uid)
@@ -113,17 +113,19 @@ def leaders_forecast(runtime: Runtime, pod: Pod) -> Steps[Forecast]:
     order = cycle.queue.in_order()
     found = Forecast(order.index(own) + 1, len(order), refusal=cycle.queue.last_refusal(own.id))
     yield
-    return with_start(cycle, own, found) if found.refusal and cycle.queue.get(own.id) is own else found
+    is_still_queued = cycle.queue.get(own.id) is own
+    return with_start(cycle, own, found) if found.refusal and is_still_queued else found
 
 
 def with_start(cycle: Cycle, work: Waiting, found: Forecast) -> Forecast:
-    """For work that is in the queue."""
+    """`found` with the times at which there will be room, for work that is in the queue."""
     if work.id in cycle.nominations.by_work:
         return found
     equivalence_class = cycle.queue.equivalence_class(work.id)
     if equivalence_class in cycle.queue.unschedulable:
         found = found._replace(protected_until=cycle.queue.unschedulable[equivalence_class].protected_until)
-    if kept := cycle.backfill.by_work.get(work.id):
-        return found._replace(starts=kept[1].starts, reserved_on=tuple(sorted(kept[1].amounts)))
+    if work.id in cycle.backfill.by_work:
+        _, kept = cycle.backfill.by_work[work.id]
+        return found._replace(starts=kept.starts, reserved_on=tuple(sorted(kept.amounts)))
     reservation = cycle.outlook(work)
     return found._replace(starts=reservation.starts) if reservation else found
