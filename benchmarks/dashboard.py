@@ -13,7 +13,7 @@ import time
 
 import msgspec
 
-from moorage.dashboard.pages import Query
+from moorage.dashboard.pages import ViewQuery
 from moorage.dashboard.scope import Scope
 from moorage.ledger.amounts import Amounts, Share
 from moorage.ledger.claims import Claim, Owner, Preemptibility
@@ -74,7 +74,7 @@ async def measure(title, work):
 async def crowd(viewer, viewers=32, seconds=10):
     async def look():
         while time.monotonic() < began + seconds:
-            await viewer.view(Query(q="job-4"))
+            await viewer.view(ViewQuery(q="job-4"))
 
     began, cpu = time.monotonic(), time.thread_time()
     await asyncio.gather(*(look() for _ in range(viewers)))
@@ -102,17 +102,17 @@ async def in_chromium(fleet, screenshot):
 async def main(screenshot=None):
     fleet = large_fleet()
     viewer = fleet.viewer
-    await measure("first view", viewer.view(Query()))
-    await measure("nothing changed", viewer.view(Query()))
+    await measure("first view", viewer.view(ViewQuery()))
+    await measure("nothing changed", viewer.view(ViewQuery()))
     fleet.add(*(running(index, 0, 20480) for index in range(200)))
-    await measure("200 hosts changed", viewer.view(Query()))
-    await measure("first search", viewer.view(Query(q="job-4321")))
-    await measure("later search", viewer.view(Query(q="job-1234")))
+    await measure("200 hosts changed", viewer.view(ViewQuery()))
+    await measure("first search", viewer.view(ViewQuery(q="job-4321")))
+    await measure("later search", viewer.view(ViewQuery(q="job-1234")))
     fleet.add(*(refused(pod(f"waiting-{i}", cards=8), "0/5000 nodes fit") for i in range(WAITING)))
-    await measure(f"{WAITING} pods waiting", viewer.view(Query()))
-    await measure("the same pods still wait", viewer.view(Query()))
+    await measure(f"{WAITING} pods waiting", viewer.view(ViewQuery()))
+    await measure("the same pods still wait", viewer.view(ViewQuery()))
     team = Scope.of_namespace(fleet.runtime, "team-1")
-    await measure("the view of one team in twelve", viewer.view(Query(), team))
+    await measure("the view of one team in twelve", viewer.view(ViewQuery(), team))
     await measure("first sample for the charts", pace(viewer.samples.take()))
     await measure("a later sample", pace(viewer.samples.take()))
     await crowd(viewer)

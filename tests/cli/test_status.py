@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from moorage.cli.commands import status
-from moorage.dashboard.pages import Query
+from moorage.dashboard.pages import ViewQuery
 from tests.support.builders import node, pod
 from tests.support.lively import custom
 from tests.support.offline import Offline, holding, refused, slot
@@ -57,7 +57,7 @@ def test_wide_lists_every_card_and_pod_and_a_cordoned_nodes_cards_are_not_free(r
 
 def test_it_has_the_dashboards_figures_in_json_and_in_yaml(run, large):
     shown = json.loads(run("-o", "json")[1])
-    view = asyncio.run(large.viewer.view(Query()))
+    view = asyncio.run(large.viewer.view(ViewQuery()))
 
     total = shown["summary"]["total"]
     assert {state: round(100 * total[state]) for state in view.cards._fields} == view.cards._asdict()

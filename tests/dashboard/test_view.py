@@ -7,7 +7,7 @@ import pytest
 from moorage.api import hami
 from moorage.api.meta import moment
 from moorage.api.v1alpha1.routing import CLOUD
-from moorage.dashboard.pages import Query
+from moorage.dashboard.pages import ViewQuery
 from moorage.dashboard.routes import MOST_AT_ONCE
 from moorage.kube.errors import KubeError
 from moorage.ledger.card_states import CardState
@@ -39,7 +39,7 @@ def offline():
     ],
 )
 async def test_nodes_are_searched_filtered_and_paged_in_natural_order(offline, query, total, first):
-    view = await offline.viewer.view(Query(**query))
+    view = await offline.viewer.view(ViewQuery(**query))
 
     assert (view.nodes.total, [row.name for row in view.nodes.rows[:3]]) == (total, first)
     assert sum(view.cards) == 80 * 100
@@ -48,16 +48,16 @@ async def test_nodes_are_searched_filtered_and_paged_in_natural_order(offline, q
 async def test_a_node_whose_cards_cannot_be_read_is_listed_as_broken_and_says_why(offline):
     offline.add(node("garbled", annotations={hami.REGISTRATION: "["}))
 
-    (row,) = (await offline.viewer.view(Query(state=CardState.BROKEN))).nodes.rows
+    (row,) = (await offline.viewer.view(ViewQuery(state=CardState.BROKEN))).nodes.rows
 
     assert (row.name, row.cards, hami.REGISTRATION in row.note) == ("garbled", [], True)
 
 
 async def test_a_search_forgets_a_pod_that_has_gone(offline):
-    assert (await offline.viewer.view(Query(q="train"))).nodes.total == 1
+    assert (await offline.viewer.view(ViewQuery(q="train"))).nodes.total == 1
     offline.remove("Pod", "default/Train")
 
-    assert (await offline.viewer.view(Query(q="train"))).nodes.total == 0
+    assert (await offline.viewer.view(ViewQuery(q="train"))).nodes.total == 0
 
 
 async def test_the_longest_wait_comes_first_and_other_schedulers_pods_are_left_out(offline):
@@ -66,7 +66,7 @@ async def test_the_longest_wait_comes_first_and_other_schedulers_pods_are_left_o
     offline.add(pod("new", cards=1), old, pod("theirs", schedulerName="other"), pod("bound", cards=1))
     offline.add(pod("bound", on="n-0", cards=1, holding=holding("n-0", 0, 1)))
 
-    rows = (await offline.viewer.view(Query())).waiting.page.rows
+    rows = (await offline.viewer.view(ViewQuery())).waiting.page.rows
 
     assert [(row.name, row.reason) for row in rows] == [
         ("default/old", "Unschedulable"),
@@ -82,12 +82,12 @@ async def test_only_a_namespace_whose_waiting_pods_have_changed_is_listed_again(
         return manifest
 
     offline.add(*(waits(f"a-{i}", "a", 100 - 10 * i) for i in range(7)), waits("b-0", "b", 45))
-    await offline.viewer.view(Query())
+    await offline.viewer.view(ViewQuery())
     offline.add(waits("b-0", "b", 45, "Preempting"))
     listed = []
     monkeypatch.setattr(offline.runtime, "gang_of", lambda one: listed.append(one.key) or "")
 
-    waiting = (await offline.viewer.view(Query(waiting=9))).waiting
+    waiting = (await offline.viewer.view(ViewQuery(waiting=9))).waiting
 
     assert listed == ["b/b-0"]
     assert [row.name for row in waiting.page.rows] == ["a/a-5", "b/b-0", "a/a-6"]
@@ -97,7 +97,7 @@ async def test_only_a_namespace_whose_waiting_pods_have_changed_is_listed_again(
 async def test_the_members_of_a_gang_share_one_row(offline):
     offline.add(*members("train", 30), pod("train", cards=1))
 
-    view = await offline.viewer.view(Query())
+    view = await offline.viewer.view(ViewQuery())
 
     assert [(row.name, row.members) for row in view.waiting.page.rows] == [
         ("default/train", 30),
@@ -120,7 +120,7 @@ async def test_trouble_is_listed_first_and_what_has_ended_is_not_listed(offline)
         ),
     )
 
-    boards = (await offline.viewer.view(Query())).boards
+    boards = (await offline.viewer.view(ViewQuery())).boards
 
     assert [(row.name, row.state) for row in boards["timeline"].rows] == [
         ("z-short", "Short by 1"),
@@ -137,7 +137,7 @@ async def test_a_search_for_a_team_finds_its_pods_bookings_and_totals_whatever_i
     offline,
 ):
     offline.add(pod("fit", namespace="cv", on="n-3", cards=1, holding=holding("n-3", 1, 8000)))
-    assert (await offline.viewer.view(Query(q="vision"))).nodes.total == 0
+    assert (await offline.viewer.view(ViewQuery(q="vision"))).nodes.total == 0
     offline.add(
         custom("Team", "vision", namespaces=["cv"]),
         custom("Team", "speech"),
@@ -147,7 +147,7 @@ async def test_a_search_for_a_team_finds_its_pods_bookings_and_totals_whatever_i
     )
     offline.runtime.ledger.put(slot("launch", "n-9", [0], "vision"))
 
-    view = await offline.viewer.view(Query(q="Vision"))
+    view = await offline.viewer.view(ViewQuery(q="Vision"))
 
     marked = {row.name: [card.found for card in row.cards] for row in view.nodes.rows}
     assert marked == {"n-3": [False, True], "n-9": [True, False]}
@@ -160,7 +160,7 @@ async def test_a_search_for_a_team_finds_its_pods_bookings_and_totals_whatever_i
 
 @pytest.mark.parametrize(("words", "marked"), [("gpu-n-39-1", [False, True]), ("n-39", [False, False])])
 async def test_a_search_for_a_cards_id_marks_that_card(offline, words, marked):
-    (row,) = (await offline.viewer.view(Query(q=words))).nodes.rows
+    (row,) = (await offline.viewer.view(ViewQuery(q=words))).nodes.rows
 
     assert [card.found for card in row.cards] == marked
 
@@ -173,7 +173,7 @@ async def test_the_quota_tree_lists_each_team_under_its_parent_with_what_it_borr
         custom("Team", "lost", parent="nobody"),
     )
 
-    rows = (await offline.viewer.view(Query())).teams.page.rows
+    rows = (await offline.viewer.view(ViewQuery())).teams.page.rows
 
     assert [(row.name, row.level, row.quota, row.held, row.borrowed) for row in rows] == [
         ("lost", 0, 0, 0, 0),
@@ -186,7 +186,7 @@ async def test_the_quota_tree_lists_each_team_under_its_parent_with_what_it_borr
 
 async def test_racks_sum_their_nodes_at_each_level_follow_changes_and_filter_the_nodes(offline):
     async def racks(**query):
-        rows = (await offline.viewer.view(Query(**query))).racks.page.rows
+        rows = (await offline.viewer.view(ViewQuery(**query))).racks.page.rows
         return [(row.name, row.nodes, row.idle_nodes, row.cards.free) for row in rows]
 
     for name, block, rack in (("n-20", "a", "1"), ("n-21", "a", "1"), ("n-22", "b", "1")):
@@ -201,7 +201,10 @@ async def test_racks_sum_their_nodes_at_each_level_follow_changes_and_filter_the
 
     assert (await racks())[1:] == [("a/1", 1, 0, 150), ("a/2", 1, 1, 200)]
     assert (await racks(level="block"))[1:] == [("a", 2, 1, 350)]
-    assert [row.name for row in (await offline.viewer.view(Query(rack="a"))).nodes.rows] == ["n-20", "n-21"]
+    assert [row.name for row in (await offline.viewer.view(ViewQuery(rack="a"))).nodes.rows] == [
+        "n-20",
+        "n-21",
+    ]
 
 
 async def test_a_booking_whose_edit_was_refused_is_still_booked_and_says_so(offline):
@@ -214,7 +217,7 @@ async def test_a_booking_whose_edit_was_refused_is_still_booked_and_says_so(offl
         custom("Commitment", "never", **larger) | {"status": status},
     )
 
-    never, edited = (await offline.viewer.view(Query())).boards["timeline"].rows
+    never, edited = (await offline.viewer.view(ViewQuery())).boards["timeline"].rows
 
     assert (edited.state, edited.tone, edited.warning) == ("Booked", Tone.GOOD, "Change refused")
     assert (edited.spans[0].label, edited.detail) == ("2 GPU", "vision: no room for 99")
@@ -244,7 +247,7 @@ async def test_a_pod_that_a_cloud_refuses_shows_that_cause_and_its_pool_is_not_g
         node_claim("default/big", pool, reason=reason, message=message),
     )
 
-    view = await offline.viewer.view(Query())
+    view = await offline.viewer.view(ViewQuery())
 
     (row,) = view.waiting.page.rows
     assert (row.reason, row.message) == (reason, f"In the cloud: {message}. On the fleet: 0/40 nodes fit")

@@ -10,7 +10,7 @@ from moorage.api import hami
 from moorage.api.meta import moment
 from moorage.api.v1alpha1.faults import AGENT_REPORT, LAST_FAILURE
 from moorage.api.v1alpha1.routing import HANDOVER
-from moorage.dashboard.pages import Query
+from moorage.dashboard.pages import ViewQuery
 from moorage.dashboard.view import Viewer
 from moorage.kube.client import STRATEGIC
 from moorage.sandbox.agent import SIMULATE_XID
@@ -51,7 +51,7 @@ async def set_condition(stage, name, kind, message="", status="True", seconds_ah
 
 
 async def view_of(stage):
-    return await Viewer(stage.world.leader.runtime).view(Query())
+    return await Viewer(stage.world.leader.runtime).view(ViewQuery())
 
 
 @pytest.mark.parametrize("mode", ["report", "evict", "auto"])

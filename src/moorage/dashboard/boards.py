@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import msgspec
 
-from moorage.dashboard.pages import LONGEST_TEXT, Page, Query, mentions, page, team_words
+from moorage.dashboard.pages import LONGEST_TEXT, Page, ViewQuery, mentions, page, team_words
 from moorage.dashboard.scope import Scope
 from moorage.ledger.teams import Teams
 from moorage.placement.model.pausable import Steps
@@ -30,7 +30,7 @@ _BOARDS: dict[str, tuple[type[DashboardRow], int]] = {
 """The kind of row in each list, and how many are on a page."""
 
 
-def boards(runtime: Runtime, query: Query, scope: Scope) -> Steps[dict[str, Page[DashboardRow]]]:
+def boards(runtime: Runtime, query: ViewQuery, scope: Scope) -> Steps[dict[str, Page[DashboardRow]]]:
     words = query.words
     found = defaultdict[type[DashboardRow], list[DashboardRow]](list)
     for component in runtime.components:

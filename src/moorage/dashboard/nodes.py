@@ -3,7 +3,7 @@
 import bisect
 
 from moorage.dashboard.cards import NodeView, holder_words, node_view
-from moorage.dashboard.pages import Page, Query, mentions, natural_order, page
+from moorage.dashboard.pages import Page, ViewQuery, mentions, natural_order, page
 from moorage.dashboard.racks import Racks
 from moorage.dashboard.scope import Scope
 from moorage.ledger.card_states import CardState
@@ -29,7 +29,7 @@ class NodeList:
         runtime.card_statistics.listeners.append(self._on_host)
         self._ledger.teams.listeners.append(self._texts.clear)
 
-    def page(self, query: Query, scope: Scope) -> Steps[Page[NodeView]]:
+    def page(self, query: ViewQuery, scope: Scope) -> Steps[Page[NodeView]]:
         entries = self._in_order if scope.audience.is_everyone else (yield from self._held_by(scope))
         if query.words or query.state or query.model or query.rack:
             entries = yield from self._matching(list(entries), query, scope)
@@ -62,7 +62,7 @@ class NodeList:
             yield
         return sorted(entries.values())
 
-    def _matching(self, entries: list[_Entry], query: Query, scope: Scope) -> Steps[list[_Entry]]:
+    def _matching(self, entries: list[_Entry], query: ViewQuery, scope: Scope) -> Steps[list[_Entry]]:
         words = query.words
         found = []
         for entry in entries:
@@ -76,7 +76,7 @@ class NodeList:
             yield
         return found
 
-    def _passes_filters(self, host_state: HostState, query: Query) -> bool:
+    def _passes_filters(self, host_state: HostState, query: ViewQuery) -> bool:
         host = self._hosts.get(host_state.row)
         if host is None or (query.rack and not self._racks.contains(query.rack, host)):
             return False

@@ -27,7 +27,7 @@ class ScopeQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     namespace: Words = ""
 
 
-class Query(ScopeQuery, frozen=True):
+class ViewQuery(ScopeQuery, frozen=True):
     """Each number is a page of that list, from 0."""
 
     q: Words = ""

@@ -4,7 +4,7 @@ from collections import Counter
 
 import msgspec
 
-from moorage.dashboard.pages import Page, Query, natural_order, page
+from moorage.dashboard.pages import Page, ViewQuery, natural_order, page
 from moorage.ledger.card_states import StateSplit
 from moorage.placement.model.pausable import Steps
 from moorage.placement.model.topology import Levels, above_nodes
@@ -59,7 +59,7 @@ class Racks:
         """By name: the hosts that are in the sums."""
         self._card_statistics.listeners.append(self._on_host)
 
-    def view(self, query: Query) -> Steps[RacksView]:
+    def view(self, query: ViewQuery) -> Steps[RacksView]:
         levels = above_nodes(self._listers.default_topology)
         if levels != self._levels:
             yield from self._count_afresh(levels)

@@ -13,7 +13,7 @@ import structlog
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from moorage.dashboard.pages import PodQuery, Query, ScopeQuery
+from moorage.dashboard.pages import PodQuery, ScopeQuery, ViewQuery
 from moorage.dashboard.scope import Scope
 from moorage.dashboard.sign_in import SignIn
 from moorage.dashboard.view import Viewer
@@ -46,7 +46,7 @@ _HEADERS = {
 def dashboard_routes(viewer: Viewer, sign_in: SignIn) -> list[web.RouteDef]:
     data = _DataRoutes(sign_in)
     routes = [
-        web.get(f"{PATH}view", data.handler(Query, viewer.view)),
+        web.get(f"{PATH}view", data.handler(ViewQuery, viewer.view)),
         web.get(f"{PATH}explanation", data.handler(PodQuery, viewer.explanation)),
         web.get("/", _to_the_page),
         web.get(PATH[:-1], _to_the_page),

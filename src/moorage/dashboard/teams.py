@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from moorage.dashboard.pages import LONGEST_TEXT, Page, Query, mentions, natural_order, page, team_words
+from moorage.dashboard.pages import LONGEST_TEXT, Page, ViewQuery, mentions, natural_order, page, team_words
 from moorage.dashboard.samples import hundredths
 from moorage.dashboard.scope import Scope
 from moorage.dashboard.waiting_index import WaitingIndex
@@ -42,7 +42,7 @@ class TeamsView(msgspec.Struct):
     """In a team's view, whatever the search."""
 
 
-def teams_view(runtime: Runtime, waiting: WaitingIndex, query: Query, scope: Scope) -> Steps[TeamsView]:
+def teams_view(runtime: Runtime, waiting: WaitingIndex, query: ViewQuery, scope: Scope) -> Steps[TeamsView]:
     teams = runtime.ledger.teams
     words = query.words
     found = []

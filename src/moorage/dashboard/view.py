@@ -15,7 +15,7 @@ from moorage import clock
 from moorage.dashboard.boards import boards
 from moorage.dashboard.cards import NodeView
 from moorage.dashboard.nodes import NodeList
-from moorage.dashboard.pages import Page, PodQuery, Query
+from moorage.dashboard.pages import Page, PodQuery, ViewQuery
 from moorage.dashboard.racks import Racks, RacksView
 from moorage.dashboard.samples import Point, Samples
 from moorage.dashboard.scope import FLEET, Scope
@@ -76,7 +76,7 @@ class Viewer:
         self._lock = asyncio.Lock()
         self._rested_at = 0.0
 
-    async def view(self, query: Query, scope: Scope = FLEET) -> View:
+    async def view(self, query: ViewQuery, scope: Scope = FLEET) -> View:
         async with self._turn():
             return await pace(self._build(query, scope), _SLICE_SECONDS)
 
@@ -104,7 +104,7 @@ class Viewer:
             rest = _REST_PER_WORK * (time.thread_time() - began)
             self._rested_at = clock.monotonic() + min(rest, _LONGEST_REST_SECONDS)
 
-    def _build(self, query: Query, scope: Scope) -> Steps[View]:
+    def _build(self, query: ViewQuery, scope: Scope) -> Steps[View]:
         runtime = self._runtime
         card_statistics = runtime.card_statistics
         waiting = yield from self._waiting_list.view(query, scope)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.api.k8s.pods import Pod
-from moorage.dashboard.pages import LONGEST_TEXT, Page, Query, mentions, page_number, team_words
+from moorage.dashboard.pages import LONGEST_TEXT, Page, ViewQuery, mentions, page_number, team_words
 from moorage.dashboard.scope import Scope
 from moorage.dashboard.waiting_index import WaitingIndex, created_at
 from moorage.placement.model.pausable import Steps
@@ -63,7 +63,7 @@ class WaitingList:
         self._listings: dict[str, tuple[int, _Listing]] = {}
         """By namespace, each with the index's version of it."""
 
-    def view(self, query: Query, scope: Scope) -> Steps[WaitingView]:
+    def view(self, query: ViewQuery, scope: Scope) -> Steps[WaitingView]:
         for gone in self._listings.keys() - set(self._index.namespaces):
             del self._listings[gone]
         namespaces = list(filter(scope.audience.sees, self._index.namespaces))
