@@ -48,7 +48,10 @@ def window(
     zone: tzinfo | None,
     old: "CommitmentSpec | None" = None,
 ) -> dict[str, Any]:
-    now, (begins, ends) = _now(), (old.start, old.end) if old else (None, None)
+    """The `start` and `end` that the flags ask for. What they leave unsaid stays as in `old`."""
+    now = _now()
+    begins = old.start if old else None
+    ends = old.end if old else None
     if end and length:
         raise InputError("give --end or --for, not both")
     if start:
@@ -119,7 +122,9 @@ async def _as_commitment(
 
     based_on = await bookings.fetch(client, source) if source else None
     stored = based_on if source == name else None
-    old = based_on.status.accepted_spec or based_on.spec if based_on else CommitmentSpec()
+    old = CommitmentSpec()
+    if based_on:
+        old = based_on.status.accepted_spec or based_on.spec
     spec = change(old)
     if not spec.owner:
         raise InputError("give --team, or -n to book out of that namespace's own quota")
@@ -128,7 +133,8 @@ async def _as_commitment(
     state = await fleet_state(client, call.config, call.overrides)
     await bookings.check(client, state, name, spec, stored)
     namespaces = state.engine.listers.namespace_labels
-    if spec.team and spec.team not in state.ledger.teams and spec.team.rpartition("/")[2] not in namespaces:
+    is_known = spec.team in state.ledger.teams or spec.team.rpartition("/")[2] in namespaces
+    if spec.team and not is_known:
         tell(f"warning: there is no Team or namespace {spec.team} yet, so no pod can use this")
     if based_on and spec.owner != old.owner and (users := based_on.status.assigned_instances):
         tell(f"These run in {source}, and may be evicted from what {spec.owner} gets: {', '.join(users)}")

@@ -59,6 +59,7 @@ class QueryController:
             del self._by_namespace[namespace]
 
     async def _reconcile(self, namespace: str) -> Requeue | None:
+        """Makes one write at most, and then rests, which bounds the namespace's rate of writes."""
         stored = sorted(self._by_namespace.get(namespace, {}).values(), key=revision)
         if not stored:
             return None
@@ -102,7 +103,7 @@ class QueryController:
             return QueryStatus(QueryPhase.FAILED, message="the controller failed. Its log says why.")
 
     def _audience(self, namespace: str) -> Audience:
-        """Whoever may write in Moorage's own namespace is an administrator."""
+        """Whoever may ask in Moorage's own namespace is an administrator."""
         if namespace == SYSTEM_NAMESPACE:
             return Audience.everyone()
         return Audience.of_namespace(self._runtime, namespace)

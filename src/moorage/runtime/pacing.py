@@ -33,6 +33,7 @@ class Background:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._rested_at = -math.inf
+        """When the next slice may begin."""
 
     async def run(self, steps: Steps[R]) -> R:
         async with self._turn:

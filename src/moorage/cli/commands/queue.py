@@ -10,7 +10,7 @@ from moorage.cli.output import print_columns, print_result, say, tell
 
 if TYPE_CHECKING:
     from moorage.kube.client import Client
-    from moorage.scheduling.reports.queue_view import QueueRow, QueueView, TeamStanding
+    from moorage.scheduling.reports.queue_view import QueueRow, QueueView, TeamSummary
 
 _PATIENCE_SECONDS = 10
 _HEADERS = ("NAMESPACE", "POSITION", "NAME", "PODS", "EACH ASKS FOR", "WAITED", "START", "REASON", "WHY")
@@ -49,7 +49,7 @@ def queue(
 
 def _print_queue(view: "QueueView", output: Format, zone: tzinfo | None, *, all_namespaces: bool) -> None:
     if view.team:
-        say(_standing(view.team))
+        say(_team_line(view.team))
     if view.fleet_waiting is not None:
         say(f"The fleet has {view.fleet_gpus} working GPUs, and {view.fleet_waiting} in its queue.")
     if not view.rows:
@@ -62,7 +62,7 @@ def _print_queue(view: "QueueView", output: Format, zone: tzinfo | None, *, all_
         tell(f"{view.waiting - len(view.rows)} more wait behind these. --limit shows up to 1000.")
 
 
-def _standing(team: "TeamStanding") -> str:
+def _team_line(team: "TeamSummary") -> str:
     facts = [f"holds {team.held:g} GPUs"]
     if team.quota is not None:
         facts += [f"borrows {team.borrowed:g}", f"quota {team.quota}", f"share {team.share:g}"]

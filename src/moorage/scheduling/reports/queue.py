@@ -17,7 +17,7 @@ from moorage.runtime.audience import Audience
 from moorage.runtime.runtime import Runtime
 from moorage.runtime.unbound import why_waiting
 from moorage.scheduling.reports.forecast import Forecast, with_start
-from moorage.scheduling.reports.queue_view import QueueRow, QueueView, TeamStanding
+from moorage.scheduling.reports.queue_view import QueueRow, QueueView, TeamSummary
 
 _MOST_ESTIMATES = 8
 """Each is a search of the fleet. Room that is reserved already has its start time for nothing."""
@@ -31,6 +31,7 @@ class _Workload(msgspec.Struct):
     pods: list[Pod]
     entry: Waiting | None
     position: float
+    """Infinite, and with no `entry`, for what is not in the queue."""
 
 
 def queue_view(runtime: Runtime, audience: Audience, limit: int) -> Steps[QueueView]:
@@ -48,7 +49,7 @@ def queue_view(runtime: Runtime, audience: Audience, limit: int) -> Steps[QueueV
             row.start, row.room_is_kept = _start(runtime, workload.entry, estimated)
         rows.append(row)
         yield
-    team = None if audience.is_everyone else _standing(runtime, audience.team)
+    team = None if audience.is_everyone else _team_summary(runtime, audience.team)
     return QueueView(rows, len(workloads), len(order), runtime.ledger.cards.micro // MICRO, team)
 
 
@@ -91,7 +92,10 @@ def _row(runtime: Runtime, audience: Audience, workload: _Workload) -> QueueRow:
 
 
 def _start(runtime: Runtime, entry: Waiting, estimated: set[object]) -> tuple[datetime | None, bool]:
-    """Also whether room is kept for it. Of equal pods only the first gets an estimate."""
+    """When it starts, if that is known, and whether room is kept for it.
+
+    Of equal pods only the first gets an estimate. `estimated` gathers the equivalence classes that have one.
+    """
     cycle = runtime.cycle
     if cycle.queue.get(entry.id) is not entry or cycle.queue.last_refusal(entry.id) is None:
         return None, False
@@ -106,13 +110,13 @@ def _start(runtime: Runtime, entry: Waiting, estimated: set[object]) -> tuple[da
     return moment(math.ceil(max(starts, runtime.ledger.now))), is_kept
 
 
-def _standing(runtime: Runtime, team: str) -> TeamStanding:
+def _team_summary(runtime: Runtime, team: str) -> TeamSummary:
     teams = runtime.ledger.teams
     own = figures(runtime.cycle, team)
     limit = teams.allowance(team).gpus
-    standing = TeamStanding(team, own.held, limit=limit if limit < math.inf else None)
+    summary = TeamSummary(team, own.held, limit=limit if limit < math.inf else None)
     if teams.tree.has_quotas:
-        standing.quota = str(teams.tree.quota(team))
-        standing.share = own.share
-        standing.borrowed = own.borrowed
-    return standing
+        summary.quota = str(teams.tree.quota(team))
+        summary.share = own.share
+        summary.borrowed = own.borrowed
+    return summary

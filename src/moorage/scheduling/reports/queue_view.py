@@ -29,7 +29,7 @@ class QueueRow(msgspec.Struct, rename="camel", kw_only=True):
     """If not, work that is ahead may take the room that `start` counts on."""
 
 
-class TeamStanding(msgspec.Struct):
+class TeamSummary(msgspec.Struct):
     """In GPUs. A fleet with no quotas has only `held` and `limit`."""
 
     name: str
@@ -46,7 +46,7 @@ class QueueView(msgspec.Struct, rename="camel"):
     """How many rows there would be with no limit."""
     fleet_waiting: int | None = None
     fleet_gpus: int | None = None
-    team: TeamStanding | None = None
+    team: TeamSummary | None = None
 
 
 def from_the_pods_alone(pods: Iterable[Pod], limit: int) -> QueueView:
