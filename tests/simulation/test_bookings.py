@@ -191,3 +191,17 @@ async def test_a_dry_run_does_not_count_on_the_cards_of_a_commitment_that_has_it
     answer = await ask(stage.world.cluster.client, "vision", "booking", trial, CommitmentView)
 
     assert (answer.state, "Choose another name" in answer.message) == ("Rejected", True)
+
+
+@staged
+async def test_a_booking_is_not_ready_once_its_namespace_has_left_the_team_that_has_its_cards(stage):
+    vision = owed("vision", 4, **ALLOWED)
+    await with_fleet(stage, vision)
+    await book(stage, "deadline", 2)
+    await asyncio.sleep(10)
+
+    await stage.patch(vision, {"spec": {"namespaces": []}})
+    await asyncio.sleep(5)
+
+    booking = await own_bookings.fetch(stage.world.cluster.client, "vision", "deadline")
+    assert (booking.verdict.status, booking.verdict.reason) == ("False", "TeamChanged")

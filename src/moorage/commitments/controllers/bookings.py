@@ -42,7 +42,12 @@ class BookingController:
             await self._bookings.catch_up()
             self._work.follow(self._bookings)
             self._work.follow(self._commitments, lambda item: filter(None, [item.spec.booking]))
+            self._runtime.ledger.teams.listeners.append(self._look_at_all)
             await self._work.run()
+
+    def _look_at_all(self) -> None:
+        for key in self._bookings.items:
+            self._work.queue.add(key)
 
     async def _reconcile(self, key: str) -> None:
         if key in self._bookings.unreadable or commitment_name(key) in self._commitments.unreadable:

@@ -12,6 +12,8 @@ from moorage.api.v1alpha1.teams import Team
 
 MOST_IN_A_NAMESPACE = 64
 CANCELLED = "Cancelled"
+TEAM_CHANGED = "TeamChanged"
+_FOR_ANOTHER_TEAM = "it was made for the team that this namespace was in before. Delete it, and book again."
 
 
 class StoreCommitment(NamedTuple):
@@ -41,7 +43,7 @@ def next_step(seen: Observed, now: float) -> StoreCommitment | DeleteCommitment 
     if booking is None or booking.metadata.deletion_timestamp:
         return DeleteCommitment(own) if own else None
     if booking.verdict:
-        return Report(_status(seen, booking, own, _latest_answer(booking, own), now))
+        return Report(_status(seen, booking, own, _latest_answer(booking, own, seen.team), now))
 
     # What was booked stands when the Team changes, so only a new spec is judged.
     if own and BookingSpec.of(own.spec) == booking.spec:
@@ -83,7 +85,7 @@ def why_not_allowed(
         return _why_no_new_commitment(key, commitments)
     if own.spec.team != team.key:
         # The change would hand one team's cards to another, and a smaller amount is not held to the quota.
-        return "it was made for the team that this namespace was in before. Delete it, and book again."
+        return _FOR_ANOTHER_TEAM
     return ""
 
 
@@ -97,13 +99,15 @@ def _why_no_new_commitment(key: str, commitments: Mapping[str, Commitment]) -> s
     return ""
 
 
-def _latest_answer(booking: Booking, own: Commitment | None) -> Condition | None:
+def _latest_answer(booking: Booking, own: Commitment | None, team: Team | None) -> Condition | None:
     """For a spec that has been answered. A rejection is final, and the rest follows the Commitment."""
     answer = booking.verdict
     if answer and answer.reason == CommitmentReason.REJECTED:
         return answer
     if own is None:
         return ready_condition(False, CANCELLED, "an administrator has deleted or taken over its Commitment")
+    if team is None or team.key != own.spec.team:
+        return ready_condition(False, TEAM_CHANGED, _FOR_ANOTHER_TEAM)
     return find_condition(own.status.conditions, READY) or answer
 
 
