@@ -28,6 +28,7 @@ CHANGED = {
         "trustedUsers": ["a<b", 'c"d'],
         "webhook": {"allNamespaces": False, "url": "https://h:1/webhook"},
     },
+    "history": {"enabled": True, "ownerGroups": ["example.com"]},
     "agent": {
         "mig": True,
         "runtimeClassName": "nvidia",

@@ -1,7 +1,6 @@
 """The component that records history, and answers questions about it. While it is off it does nothing."""
 
 import asyncio
-import importlib
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -24,6 +23,7 @@ from moorage.runtime.template import Setting, Template
 
 if TYPE_CHECKING:
     from moorage.history.reports.topics import Answers
+    from moorage.history.store.database import Database
 
 log = structlog.get_logger()
 
@@ -36,6 +36,7 @@ class HistoryComponent(Component):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
+        self._database: Database | None = None
         self._answers: Answers | None = None
         self._why_not = "history is starting. Try again in a moment."
 
@@ -71,33 +72,37 @@ class HistoryComponent(Component):
         return {topic: partial(self._answer, shape) for shape, (topic, _) in TOPICS.items()}
 
     async def serve(self) -> None:
-        await _load_libraries()
+        """A standby loads the libraries early, so that they delay no takeover."""
+        await asyncio.to_thread(self._open)
+
+    async def take_over(self) -> None:
+        """Once it leads, loading them would take the CPU from a backlog of binds."""
+        await asyncio.to_thread(self._open)
 
     async def lead(self) -> None:
-        await _load_libraries()
+        if self._database is None:
+            log.error("history is not recorded", error=self._why_not)
+            return
         from moorage.history.controllers.recorder import Recorder
         from moorage.history.reports.topics import Answers
+
+        self._answers = Answers(self._database)
+        settings = self.runtime.settings.section(self.name, HistorySettings)
+        await Recorder(self.runtime, settings, self._database).run()
+
+    def _open(self) -> None:
+        """It imports SQLAlchemy and the driver, and does not connect."""
         from moorage.history.store.database import Database
 
         try:
-            database = await asyncio.to_thread(Database, _url())
+            self._database = self._database or Database(_url())
         except InputError as error:
             self._why_not = str(error)
-            log.error("history is not recorded", error=str(error))
-            return
-        self._answers = Answers(database)
-        settings = self.runtime.settings.section(self.name, HistorySettings)
-        await Recorder(self.runtime, settings, database).run()
 
     async def _answer(self, shape: type[Question], audience: Audience, arguments: dict[str, Any]) -> Answer:
         if self._answers is None:
             raise MoorageError(self._why_not)
         return await self._answers.answer(shape, audience, arguments)
-
-
-async def _load_libraries() -> None:
-    """SQLAlchemy takes a moment. A standby spends it early, and a leader goes on binding meanwhile."""
-    await asyncio.to_thread(importlib.import_module, "moorage.history.controllers.recorder")
 
 
 def _url() -> str:
