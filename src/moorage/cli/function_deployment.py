@@ -55,6 +55,7 @@ def deploy(
     idle_timeout: IdleTimeout = None,
     gpu: Annotated[str | None, typer.Option(help="The model of card.")] = None,
     timeout: Timeout = "10m",
+    dry_run: DryRun = False,
     namespace: Home = "",
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -72,21 +73,28 @@ def deploy(
     wait = seconds(timeout)
 
     async def run(client: "Client") -> "list[FunctionVersion]":
-        deployed, notes = await operations.deploy(client, namespace, function, version, changes)
+        deployed, notes = await operations.deploy(
+            client, namespace, function, version, changes, dry_run=dry_run
+        )
         if draining := await seen_draining(client):
             notes.append(
                 "Functions are drained: nothing starts or takes calls until moorage function undrain."
             )
         for note in notes:
             tell(f"warning: {note}")
-        if draining or not wait:
+        if dry_run or draining or not wait:
             return deployed
         return await asyncio.gather(*(operations.wait_until_active(client, one, wait) for one in deployed))
 
     *others, newest = with_cluster(kubeconfig, context, run)
     for other in others:
-        tell(f"{other.key} has a weight in the Function's traffic, so it was deployed too.")
-    print_version(newest, chosen_format(output, json))
+        verb = "would be" if dry_run else "was"
+        tell(f"{other.key} has a weight in the Function's traffic, so it {verb} deployed too.")
+    output = chosen_format(output, json)
+    if dry_run and not output.is_data:
+        say(f"{newest.key} [would be deployed]")
+    else:
+        print_version(newest, output)
 
 
 def set_bounds(

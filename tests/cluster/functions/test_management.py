@@ -250,7 +250,10 @@ async def test_the_commands_and_a_card_that_stays_held_until_its_pod_is_gone(ser
     controller.stop()
     assert "[deleted]" in await command("kill", "first", "--yes", "--reason=test")
     assert (await serving.pods(), await cluster.client.list(RECORDS)) == ([], [])
-    await asyncio.gather(cluster.start_controller(), command("get", "first", code=1))
+    _, _, trial = await asyncio.gather(
+        cluster.start_controller(), command("get", "first", code=1), command("deploy", "first", "--dry-run")
+    )
+    assert "[would be deployed]" in trial
     (row,) = json.loads(await command("list", "--json"))
     assert (row["status"], (await serving.call(row["functionId"])).status, await serving.pods()) == (
         "KILLED",

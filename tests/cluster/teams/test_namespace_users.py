@@ -10,6 +10,7 @@ from moorage.api.certificates import KeyPair, issue
 from moorage.api.meta import API
 from tests.support.builders import node, pod
 from tests.support.cluster import eventually
+from tests.support.functions import function
 from tests.support.gangs import owed
 
 RBAC = "rbac.authorization.k8s.io"
@@ -42,7 +43,9 @@ async def test_an_editor_asks_and_books_and_can_lose_the_namespace_while_moorage
     }
     teams = (owed(NAMESPACE, 2, selfBooking={"horizon": "7d"}), owed(SECRET, 2))
     pods = (pod("big", namespace=NAMESPACE, cards=8), pod("hidden", namespace=SECRET, cards=8))
-    await cluster.create(binding, node("a", 4), *teams, *pods)
+    await cluster.create(
+        binding, node("a", 4), *teams, *pods, function("upscale", NAMESPACE), function("hidden", SECRET)
+    )
     controller = await cluster.start_controller()
     await cluster.waiting("big", NAMESPACE)
     kubeconfig = certificate_kubeconfig(cluster.plane, tmp_path / "ada", "ada")
@@ -70,6 +73,14 @@ async def test_an_editor_asks_and_books_and_can_lose_the_namespace_while_moorage
     assert team[0] == 0, team[1]
     assert (trial[0], "more than its quota of 2" in trial[1]) == (1, True), trial[1]
     assert (elsewhere[0], "you may not ask" in elsewhere[1]) == (1, True), elsewhere[1]
+
+    listed, created = await asyncio.gather(
+        ada("function", "list"), ada("function", "create", "other", "--image=example/image:1")
+    )
+    assert (listed[0], "upscale" in listed[1]) == (0, True), listed[1]
+    assert (created[0], "put this in a Function's manifest" in created[1]) == (1, True), created[1]
+    code, said = await ada("function", "delete", "upscale", "--yes")
+    assert (code, f"function {NAMESPACE}/upscale [deleted]" in said) == (0, True), said
 
     controller.stop(0)
     await cluster.client.call("DELETE", f"/api/v1/namespaces/{NAMESPACE}")

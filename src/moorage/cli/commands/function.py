@@ -17,7 +17,6 @@ from moorage.cli.function_stops import (
     Json,
     Timeout,
     VersionName,
-    Within,
     chosen_format,
     drain_or_undrain,
     kill,
@@ -99,7 +98,7 @@ def create(
 ) -> None:
     """Make a function, or a new version of one. Nothing runs until it is deployed."""
     from moorage.api.v1alpha1.functions import Chart, Health, Inference, Template, Variable
-    from moorage.functions.commands.operations import create_version, left_behind
+    from moorage.functions.commands.operations import create_version, left_behind, writing_versions
 
     if bool(image) == bool(chart) or bool(chart) != bool(service):
         raise InputError("give --image, or --chart with --service")
@@ -116,7 +115,8 @@ def create(
     checked_name(name)
 
     async def run(client: "Client") -> None:
-        made = await create_version(client, namespace or client.namespace, name, template)
+        with writing_versions():
+            made = await create_version(client, namespace or client.namespace, name, template)
         print_version(made, chosen_format(output, json))
         if dropped := await left_behind(client, made):
             tell(f"warning: a version has only its own flags. The last one also set {', '.join(dropped)}.")
@@ -165,7 +165,10 @@ def invoke(
 
 def list_functions(
     phase: Annotated[str, typer.Option(help=f"One of {', '.join(_PHASES)}.")] = "",
-    namespace: Within = "",
+    namespace: Annotated[
+        str,
+        typer.Option("--namespace", "-n", help="Default: all if you may list them, or else the context's."),
+    ] = "",
     all_namespaces: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -173,10 +176,12 @@ def list_functions(
     json: Json = False,
 ) -> None:
     """List versions, with their instances. Their ids are in -o wide."""
-    from moorage.functions.commands.lookup import everything
+    from moorage.functions.commands.lookup import everything, visible
 
     async def look(client: "Client") -> list["FunctionListing"]:
-        return await _rows(client, await everything(client, "" if all_namespaces else namespace))
+        if all_namespaces:
+            return await _rows(client, await everything(client))
+        return await _rows(client, await visible(client, namespace))
 
     if phase and phase.upper() not in _PHASES:
         raise InputError(f"there is no phase {quoted(phase)}. Use one of: {', '.join(_PHASES)}.")

@@ -19,7 +19,7 @@ from moorage.functions.controllers.functions import version_name
 from moorage.functions.decisions.model_settings import llm_for_version
 from moorage.functions.decisions.traffic import TrafficSplit, applied_generation
 from moorage.kube.client import Client
-from moorage.kube.errors import ConflictError
+from moorage.kube.errors import ConflictError, ForbiddenError
 
 _MOST_TRIES = 10
 
@@ -110,4 +110,10 @@ async def delete(client: Client, plan: Deletion) -> None:
     if plan.function:
         await client.delete(FUNCTIONS, plan.function)
     for version in plan.versions:
-        await client.delete(VERSIONS, version)
+        try:
+            await client.delete(VERSIONS, version)
+        except ForbiddenError:
+            # The role edit may delete only the Function. The garbage collector then deletes what that owned.
+            owners = {owner.uid for owner in version.metadata.owner_references}
+            if not plan.function or plan.function.metadata.uid not in owners:
+                raise

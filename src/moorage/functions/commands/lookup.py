@@ -88,6 +88,16 @@ async def everything(client: Client, namespace: str = "", *, orphans: bool = Fal
     return Found(versions, records, tasks)
 
 
+async def visible(client: Client, namespace: str = "", *, orphans: bool = False) -> Found:
+    """As `everything`, but a user who may not list all namespaces gets the context's."""
+    try:
+        return await everything(client, namespace, orphans=orphans)
+    except ForbiddenError:
+        if namespace:
+            raise
+    return await everything(client, client.namespace, orphans=orphans)
+
+
 async def traffic_percents(client: Client, found: Found) -> dict[str, float]:
     """By a version's key. Empty for a user who may list versions and not Functions."""
     namespaces = {version.metadata.namespace for version in found.versions}
@@ -142,7 +152,7 @@ async def find(
         namespace = written
     if not function:
         raise InputError("name a function")
-    listed = await everything(client, namespace, orphans=orphans)
+    listed = await visible(client, namespace, orphans=orphans)
     return select(listed, namespace or client.namespace, function, version, reading=reading)
 
 

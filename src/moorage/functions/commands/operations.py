@@ -1,8 +1,8 @@
 """What `moorage function` does for a function's author, straight through Kubernetes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -34,7 +34,17 @@ from moorage.functions.controllers.functions import version_name
 from moorage.functions.decisions.pods import check_limits
 from moorage.functions.decisions.traffic import APPLIED, TrafficSplit
 from moorage.kube.client import Client
-from moorage.kube.errors import RefusedError, StatusError
+from moorage.kube.errors import ForbiddenError, RefusedError, StatusError
+
+
+@contextmanager
+def writing_versions() -> Iterator[None]:
+    """Kubernetes' role edit may write a Function, and not its versions."""
+    try:
+        yield
+    except ForbiddenError as error:
+        advice = "If you have only the role edit, put this in a Function's manifest, for kubectl apply."
+        raise MoorageError(f"{error}. {advice}") from None
 
 
 async def create_version(client: Client, namespace: str, name: str, template: Template) -> FunctionVersion:
@@ -98,7 +108,13 @@ async def survey(
 
 
 async def deploy(
-    client: Client, namespace: str, function: str, version_id: str, changes: Mapping[str, Any]
+    client: Client,
+    namespace: str,
+    function: str,
+    version_id: str,
+    changes: Mapping[str, Any],
+    *,
+    dry_run: bool = False,
 ) -> tuple[list[FunctionVersion], list[str]]:
     """Deploys the version named, or else those with a weight and, last, the newest. It lifts their kills.
 
@@ -110,7 +126,10 @@ async def deploy(
     chosen = [*(v for v in split.weighted if not version_id and v.key != newest.key), newest]
     for version in chosen:
         check_limits(version.spec.template)
-    deployed = [await edit(client, version, lambda fresh: _deployed(fresh, changes)) for version in chosen]
+    deployed = chosen
+    if not dry_run:
+        with writing_versions():
+            deployed = [await edit(client, one, lambda fresh: _deployed(fresh, changes)) for one in chosen]
     notes, keys = [], {version.key for version in chosen}
     if changes and any(APPLIED in version.metadata.annotations for version in chosen):
         notes.append(_bounds_are_restored(owner))
@@ -147,7 +166,8 @@ async def set_bounds(
         }
 
     if not dry_run:
-        deployed = [await edit(client, one, bounded) for one in deployed]
+        with writing_versions():
+            deployed = [await edit(client, one, bounded) for one in deployed]
     is_applied = any(APPLIED in one.metadata.annotations for one in deployed)
     return deployed, [_bounds_are_restored(owner)] if is_applied else []
 
