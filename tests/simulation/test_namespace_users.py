@@ -117,6 +117,8 @@ async def test_no_answer_names_a_neighbour_on_a_card_or_another_team_s_booking(s
         with pytest.raises(MoorageError, match="there is no pod") as refused:
             await explain(stage, guess)
         assert "Try" not in str(refused.value)
+    with pytest.raises(MoorageError, match="kubectl describe job/refused -n vision"):
+        await explain(stage, "job/refused")
     ours = writes_in(stage, "vision")
     await stage.create(pod("share", namespace="vision", mib=1000), pod("whole", namespace="vision", cards=1))
     await stage.waiting("whole", "vision")

@@ -98,7 +98,10 @@ def print_decisions(slots: Sequence[SlotView], zone: tzinfo | None) -> None:
             say(f"{slot.name}: at {show_time(decision.time, zone)}, pipeline {decision.pipeline} {outcome}.")
             for step in decision.step_results:
                 scores = ", ".join(f"{host} {score:+.3f}" for host, score in step.scores.items())
-                say(f"  {step.step_name}: {scores or f'{step.hosts_left} hosts left'}")
+                if scores:
+                    say(f"  {step.step_name}: {scores}")
+                elif step.hosts_left is not None:
+                    say(f"  {step.step_name}: {step.hosts_left} hosts left")
 
 
 def print_availability(found: Availability, model: str, zone: tzinfo | None) -> None:

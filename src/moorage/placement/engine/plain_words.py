@@ -66,7 +66,7 @@ _ADVICE = {
     Reason.NODE_AFFINITY: "No node has the labels that it requires: change its nodeSelector or affinity.",
 }
 _FOR_LACK_OF_ROOM = (*_BUSY, Reason.INSUFFICIENT_CPU, Reason.INSUFFICIENT_MEMORY)
-_BOOKED = "What another team has booked is not free, even while it is idle."
+_BOOKED = "Booked GPUs are kept for their team, even while they are idle."
 
 
 def asked_for(request: Request) -> str:

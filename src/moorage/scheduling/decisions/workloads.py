@@ -51,6 +51,9 @@ def find_pod(pods: Mapping[str, Pod], wanted: str, namespace: str) -> Pod:
     is_pod = not before or (len(before) == 1 and _kind(before[0]) == "pod")
     what = f"{namespace}/{name}" if is_pod else wanted
     hint = "" if is_pod else ", nor an owner of that name that has pods"
+    if before and not is_pod and _kind(before[-1]) in _USUAL_KINDS:
+        owner = f"{before[-1]}/{name} -n {readings[0][0]}"
+        hint += f". If a quota or a policy refuses its pods, this says so: kubectl describe {owner}"
     if elsewhere:
         hint = f". Try {' or '.join(elsewhere)}."
     raise MoorageError(f"there is no pod {what}{hint}")
