@@ -89,7 +89,7 @@ class HttpTransport:
                 credentials.server + request.path,
                 params=request.params,
                 protocols=[protocol],
-                headers=credentials.headers,
+                headers=credentials.headers(),
                 ssl=credentials.tls,
                 server_hostname=credentials.server_name,
                 proxy=credentials.proxy,
@@ -109,8 +109,6 @@ class HttpTransport:
     async def _open(self, request: ApiRequest) -> AsyncIterator[aiohttp.ClientResponse]:
         data = None if request.body is None else msgspec.json.encode(request.body)
         headers = {"Content-Type": request.content_type}
-        if request.as_user:
-            headers["Impersonate-User"] = request.as_user
         for is_last_try in (False, True):
             credentials = await self._fresh_credentials()
             try:
@@ -119,7 +117,7 @@ class HttpTransport:
                     credentials.server + request.path,
                     data=data,
                     params=request.params,
-                    headers=headers | credentials.headers,
+                    headers=credentials.headers(headers, request.as_user),
                     ssl=credentials.tls,
                     server_hostname=credentials.server_name,
                     proxy=credentials.proxy,
@@ -139,7 +137,7 @@ class HttpTransport:
     async def _send_lean(self, request: ApiRequest) -> bytes:
         credentials = await self._fresh_credentials()
         data = msgspec.json.encode(request.body)
-        headers = _HEADERS | {"Content-Type": request.content_type} | credentials.headers
+        headers = credentials.headers(_HEADERS | {"Content-Type": request.content_type})
         target = f"{request.path}?{urlencode(request.params)}" if request.params else request.path
         try:
             async with asyncio.timeout(request.seconds):
