@@ -25,7 +25,7 @@ from aiohttp import web
 
 from benchmarks.gateway import wrk
 from benchmarks.prefix_trace import SimulatedEngine, blocks_in, hashed, outcome, read_trace, replay
-from moorage.api.v1alpha1.functions import KeyScope
+from moorage.api.v1alpha1.api_keys import KeyScope
 from moorage.api.v1alpha1.language_models import Balancing
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target

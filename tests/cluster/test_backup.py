@@ -11,9 +11,9 @@ import pytest
 
 from moorage.api.meta import API
 from moorage.api.v1alpha1.commitments import COMMITMENTS
-from moorage.api.v1alpha1.functions import TASKS
 from moorage.api.v1alpha1.lasting_ids import ID
 from moorage.api.v1alpha1.reservations import RESERVATIONS
+from moorage.api.v1alpha1.tasks import TASKS
 from moorage.kube.client import connect
 from moorage.kube.credentials import Target
 from tests.cluster.conftest import check_logs

@@ -13,9 +13,10 @@ from aiohttp import web
 from moorage import clock
 from moorage.api import certificates
 from moorage.api.meta import ObjectMeta
-from moorage.api.v1alpha1.functions import Artifact, FunctionVersion, Scale, TaskStatus, Template, VersionSpec
+from moorage.api.v1alpha1.functions import Artifact, FunctionVersion, Scale, Template, VersionSpec
 from moorage.api.v1alpha1.instances import InstanceRequest, RequestSpec
 from moorage.api.v1alpha1.registry_logins import ArtifactType, RegistryLogin, RegistryLoginSpec
+from moorage.api.v1alpha1.tasks import TaskStatus
 from moorage.errors import InputError
 from moorage.functions.decisions.downloads import Download, PodSources, cache_entry
 from moorage.functions.decisions.pods import check_pod, function_pod

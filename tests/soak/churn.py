@@ -15,7 +15,7 @@ from moorage import clock
 from moorage.api.k8s.pods import PREEMPTIBLE
 from moorage.api.meta import moment
 from moorage.api.operators.gangs import GROUP_LABEL
-from moorage.api.v1alpha1.functions import API_KEYS, KeyScope
+from moorage.api.v1alpha1.api_keys import API_KEYS, KeyScope
 from moorage.api.v1alpha1.routing import BURST
 from moorage.functions.keys import mint
 from moorage.kube.errors import KubeError

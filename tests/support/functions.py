@@ -10,7 +10,8 @@ import aiohttp
 from aiohttp import web
 
 from moorage.api.meta import API
-from moorage.api.v1alpha1.functions import API_KEYS, FUNCTIONS, VERSIONS, KeyScope
+from moorage.api.v1alpha1.api_keys import API_KEYS, KeyScope
+from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS, SERVES_ON
 from moorage.functions.component import ACCOUNT
 from moorage.functions.keys import mint

@@ -26,7 +26,7 @@ from moorage.cli.output import print_columns, print_data, print_result, say, tel
 from moorage.errors import InputError, MoorageError, quoted
 
 if TYPE_CHECKING:
-    from moorage.api.v1alpha1.functions import ApiKey
+    from moorage.api.v1alpha1.api_keys import ApiKey
     from moorage.kube.client import Client
 
 keys = typer.Typer(no_args_is_help=True, help="API keys. Each opens the functions of its namespace's team.")
@@ -55,7 +55,7 @@ def create(
 ) -> None:
     """Make a key and print it. Only its hash is stored."""
     from moorage.api.durations import seconds
-    from moorage.api.v1alpha1.functions import API_KEYS, KeyScope
+    from moorage.api.v1alpha1.api_keys import API_KEYS, KeyScope
     from moorage.functions.commands.lookup import find
     from moorage.functions.keys import DEFAULT_SCOPES, mint
 
@@ -91,7 +91,7 @@ def list_keys(
     output: Output = Format.TABLE,
 ) -> None:
     """List a namespace's keys."""
-    from moorage.api.v1alpha1.functions import API_KEYS
+    from moorage.api.v1alpha1.api_keys import API_KEYS
 
     found = with_cluster(
         kubeconfig,
@@ -127,7 +127,7 @@ def delete(
     context: Context = None,
 ) -> None:
     """Revoke a key. Gateways refuse it as soon as their watch shows that."""
-    from moorage.api.v1alpha1.functions import API_KEYS
+    from moorage.api.v1alpha1.api_keys import API_KEYS
 
     key = with_cluster(kubeconfig, context, lambda client: _find(client, namespace, name))
     if not dry_run:
@@ -140,7 +140,7 @@ add_alias(keys, "revoke", delete)
 
 
 async def _find(client: "Client", namespace: str | None, text: str) -> "ApiKey":
-    from moorage.api.v1alpha1.functions import API_KEYS
+    from moorage.api.v1alpha1.api_keys import API_KEYS
 
     _, name = kind_and_name(text, {"apikey": ("key",)})
     key = await client.get(API_KEYS, checked_name(name), namespace or client.namespace)

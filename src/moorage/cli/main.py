@@ -8,7 +8,7 @@ import sys
 from typing import cast
 
 from moorage.cli import garbage, index
-from moorage.cli.output import complain
+from moorage.cli.output import complain, tell
 from moorage.errors import MoorageError
 
 
@@ -30,6 +30,10 @@ def main() -> None:
         if not isinstance(cause, MoorageError):
             raise
         complain(str(cause))
+        if str(cause).endswith("at the cluster scope (HTTP 403)"):
+            tell(
+                "That takes rights in the whole cluster. In one namespace, try: run, queue, explain, history."
+            )
         sys.exit(cause.exit_code)
 
 

@@ -8,10 +8,12 @@ from moorage.api.k8s.config_data import CONFIG_MAPS
 from moorage.api.k8s.pods import Pod
 from moorage.api.meta import GROUP
 from moorage.api.v1alpha1 import functions, instances, language_models, registry_logins
-from moorage.api.v1alpha1.functions import API_KEYS, FUNCTIONS, TASKS, VERSIONS
+from moorage.api.v1alpha1.api_keys import API_KEY_DEFINITION, API_KEYS
+from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS
 from moorage.api.v1alpha1.language_models import TOKEN_RECORDS
 from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS
+from moorage.api.v1alpha1.tasks import TASK_DEFINITION, TASKS
 from moorage.api.v1alpha1.teams import TEAMS
 from moorage.functions import charts, tenant
 from moorage.functions.controllers.functions import FunctionController
@@ -72,6 +74,8 @@ class FunctionsComponent(Component):
     for_editors = (FUNCTIONS, TASKS)
     kinds = (
         *functions.DEFINITIONS,
+        API_KEY_DEFINITION,
+        TASK_DEFINITION,
         *instances.DEFINITIONS,
         language_models.DEFINITION,
         registry_logins.DEFINITION,

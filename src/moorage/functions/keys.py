@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from moorage import clock
 from moorage.api.meta import ObjectMeta, moment
-from moorage.api.v1alpha1.functions import ApiKey, KeyScope, KeySpec
+from moorage.api.v1alpha1.api_keys import ApiKey, KeyScope, KeySpec
 
 PREFIX = "nvapi-"
 DEFAULT_SCOPES = (KeyScope.INVOKE, KeyScope.QUEUES, KeyScope.LIST, KeyScope.LIST_DETAILS)

@@ -12,9 +12,10 @@ import msgspec
 from moorage import clock
 from moorage.api.k8s.config_data import CONFIG_MAPS
 from moorage.api.meta import GROUP, SYSTEM_NAMESPACE, Object
-from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, Function, FunctionVersion
+from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS, Function, FunctionVersion
 from moorage.api.v1alpha1.instances import INSTANCE, INSTANCE_PODS, RECORDS, InstancePod, InstanceRequest
 from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS
+from moorage.api.v1alpha1.tasks import TASKS
 from moorage.functions.decisions.scaling import Load
 from moorage.functions.mode import MODE_MAP, Mode, mode_of
 from moorage.kube.cache import Cache

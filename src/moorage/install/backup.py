@@ -16,13 +16,14 @@ from moorage.api.k8s.config_data import CONFIG_MAPS, SECRETS
 from moorage.api.k8s.nodes import NAMESPACES
 from moorage.api.meta import SYSTEM_NAMESPACE, Kind, Object
 from moorage.api.v1alpha1.faults import FAULTS
-from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, TaskPhase
+from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS
 from moorage.api.v1alpha1.instances import MINI_SERVICES, RECORDS
 from moorage.api.v1alpha1.lasting_ids import id_note, noted_id
 from moorage.api.v1alpha1.node_claims import NODE_CLAIMS
 from moorage.api.v1alpha1.queries import QUERIES
 from moorage.api.v1alpha1.registry_logins import REGISTRY_LOGINS, login_secret
 from moorage.api.v1alpha1.sandboxes import SANDBOXES
+from moorage.api.v1alpha1.tasks import TASKS, TaskPhase
 from moorage.commitments.routes.liquid.routes import VERSION_MAP
 from moorage.controller.components import all_components
 from moorage.errors import InputError, MoorageError, quoted

@@ -12,7 +12,7 @@ from aiohttp import web
 from yarl import URL
 
 from moorage.api.meta import SYSTEM_NAMESPACE
-from moorage.api.v1alpha1.functions import API_KEYS, KeyScope
+from moorage.api.v1alpha1.api_keys import API_KEYS, KeyScope
 from moorage.api.v1alpha1.instances import RECORDS
 from moorage.kube.lease import LEASES
 from tests.support.builders import node

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from moorage.api.meta import API
-from moorage.api.v1alpha1.functions import TASKS
 from moorage.api.v1alpha1.instances import RECORDS
+from moorage.api.v1alpha1.tasks import TASKS
 from moorage.kube.errors import RefusedError
 from tests.support.cluster import eventually
 from tests.support.data import data_file

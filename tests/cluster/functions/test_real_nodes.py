@@ -8,8 +8,9 @@ import pytest
 from aiohttp import web
 
 from moorage.api.meta import API
-from moorage.api.v1alpha1.functions import TASKS, Artifact
+from moorage.api.v1alpha1.functions import Artifact
 from moorage.api.v1alpha1.instances import INSTANCE_PODS, MINI_SERVICES, RECORDS
+from moorage.api.v1alpha1.tasks import TASKS
 from moorage.functions.decisions.downloads import cache_entry
 from moorage.http.server import listening
 from tests.support.cluster import eventually

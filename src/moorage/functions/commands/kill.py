@@ -13,8 +13,9 @@ import msgspec
 from moorage import clock
 from moorage.api.k8s.nodes import NAMESPACES
 from moorage.api.meta import GROUP, moment
-from moorage.api.v1alpha1.functions import TASKS, VERSIONS, FunctionVersion, Killed
+from moorage.api.v1alpha1.functions import VERSIONS, FunctionVersion, Killed
 from moorage.api.v1alpha1.instances import FINALIZER, KILL_REASON, RECORDS, InstanceRequest
+from moorage.api.v1alpha1.tasks import TASKS
 from moorage.errors import MoorageError, quoted
 from moorage.functions.commands.lookup import Found
 from moorage.functions.controllers.termination import (

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moorage.api.meta import GROUP, ObjectMeta
-from moorage.api.v1alpha1.functions import FUNCTIONS, TASKS, VERSIONS, FunctionVersion, Task
+from moorage.api.v1alpha1.functions import FUNCTIONS, VERSIONS, FunctionVersion
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
     INSTANCE,
@@ -19,6 +19,7 @@ from moorage.api.v1alpha1.instances import (
     WorkloadType,
 )
 from moorage.api.v1alpha1.routing import BURST
+from moorage.api.v1alpha1.tasks import TASKS, Task
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.decisions.traffic import call_shares
 from moorage.kube.client import Client

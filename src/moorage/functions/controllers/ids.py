@@ -3,8 +3,9 @@
 from typing import TypeVar
 
 from moorage.api.meta import Kind
-from moorage.api.v1alpha1.functions import Function, FunctionVersion, Task
+from moorage.api.v1alpha1.functions import Function, FunctionVersion
 from moorage.api.v1alpha1.lasting_ids import note_patch
+from moorage.api.v1alpha1.tasks import Task
 from moorage.kube.cache import Cache
 from moorage.kube.client import Client
 from moorage.kube.reconciler import Reconciler

@@ -8,7 +8,6 @@ import msgspec
 from moorage import clock
 from moorage.api.durations import seconds
 from moorage.api.meta import Condition, find_condition, moment, with_condition
-from moorage.api.v1alpha1.functions import TASKS, Task, TaskEvent, TaskPhase
 from moorage.api.v1alpha1.instances import (
     INSTANCE_PODS,
     KILL_REASON,
@@ -20,6 +19,7 @@ from moorage.api.v1alpha1.instances import (
     RequestStatus,
 )
 from moorage.api.v1alpha1.lasting_ids import RESTORED_BY_VELERO, restoring_until
+from moorage.api.v1alpha1.tasks import TASKS, Task, TaskEvent, TaskPhase
 from moorage.functions.controllers.instances import create_record
 from moorage.functions.decisions import progress
 from moorage.functions.decisions.health import IMAGE_PULL, troubles

@@ -12,14 +12,7 @@ from moorage.api.durations import seconds
 from moorage.api.k8s.pods import SCHEDULER_NAME, Pod
 from moorage.api.meta import ObjectMeta, owned_by
 from moorage.api.models import GPU_MODEL
-from moorage.api.v1alpha1.functions import (
-    FunctionVersion,
-    FunctionWorkload,
-    Scale,
-    Task,
-    Template,
-    VersionSpec,
-)
+from moorage.api.v1alpha1.functions import FunctionVersion, FunctionWorkload, Scale, Template, VersionSpec
 from moorage.api.v1alpha1.instances import (
     FUNCTION_ID,
     INSTANCE,
@@ -39,6 +32,7 @@ from moorage.api.v1alpha1.routing import (
     SHARED_MEMORY_VOLUME,
     WITHOUT,
 )
+from moorage.api.v1alpha1.tasks import Task
 from moorage.errors import InputError, quoted
 from moorage.functions.decisions import progress
 from moorage.functions.decisions.downloads import PodSources, add_downloads, add_pull_secrets, literal

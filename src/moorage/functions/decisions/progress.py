@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import msgspec
 
 from moorage.api.crd import Manifest
-from moorage.api.v1alpha1.functions import TaskResult, TaskStatus
 from moorage.api.v1alpha1.instances import ContainerReport, InstancePod
+from moorage.api.v1alpha1.tasks import TaskResult, TaskStatus
 
 SIDECAR = "progress"
 MOST_RESULTS = 100

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from moorage import clock
 from moorage.api.meta import GROUP, Object
-from moorage.api.v1alpha1.functions import API_KEYS, Function, FunctionVersion, KeyScope
+from moorage.api.v1alpha1.api_keys import API_KEYS, KeyScope
+from moorage.api.v1alpha1.functions import Function, FunctionVersion
 from moorage.api.v1alpha1.lasting_ids import ID
 from moorage.api.v1alpha1.teams import TEAMS, Team
 from moorage.errors import quoted, some

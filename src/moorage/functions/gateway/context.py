@@ -11,7 +11,7 @@ from aiohttp import web
 
 from moorage.api.k8s.config_data import SECRETS
 from moorage.api.meta import Kind, Object, owned_by
-from moorage.api.v1alpha1.functions import KeyScope
+from moorage.api.v1alpha1.api_keys import KeyScope
 from moorage.errors import InputError
 from moorage.functions.decisions.pods import managed_secret
 from moorage.functions.gateway.auth import Authenticator, Caller

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from multidict import CIMultiDict
 
 from moorage import clock
-from moorage.api.v1alpha1.functions import KeyScope
+from moorage.api.v1alpha1.api_keys import KeyScope
 from moorage.functions.gateway.auth import Authenticator
 from moorage.functions.gateway.call import Call
 from moorage.functions.gateway.call_log import HUNG_UP, CallLog

@@ -9,13 +9,13 @@ from aiohttp.web import BaseRequest
 
 from moorage import clock
 from moorage.api.meta import ObjectMeta, moment, owned_by
+from moorage.api.v1alpha1.api_keys import KeyScope
 from moorage.api.v1alpha1.functions import (
     FUNCTIONS,
     VERSIONS,
     Deployment,
     Function,
     FunctionVersion,
-    KeyScope,
     Scale,
     Template,
 )

@@ -5,7 +5,8 @@ from typing import Any
 from aiohttp import web
 
 from moorage.api.fields import seconds
-from moorage.api.v1alpha1.functions import Function, KeyScope
+from moorage.api.v1alpha1.api_keys import KeyScope
+from moorage.api.v1alpha1.functions import Function
 from moorage.functions.gateway.auth import Authenticator, Caller
 from moorage.functions.gateway.calls import Calls
 from moorage.functions.gateway.models import SESSION, Models, check_path, read_prompt, unknown_model

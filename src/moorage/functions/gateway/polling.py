@@ -11,7 +11,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from moorage import clock
-from moorage.api.v1alpha1.functions import LONGEST_WINDOW_SECONDS, KeyScope
+from moorage.api.v1alpha1.api_keys import KeyScope
+from moorage.api.v1alpha1.functions import LONGEST_WINDOW_SECONDS
 from moorage.functions.gateway.auth import Authenticator, Caller
 from moorage.functions.gateway.call import Call
 from moorage.functions.gateway.call_log import HUNG_UP

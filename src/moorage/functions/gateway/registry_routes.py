@@ -10,7 +10,8 @@ from msgspec import Meta
 
 from moorage.api.k8s.config_data import SECRETS
 from moorage.api.meta import ObjectMeta, owned_by
-from moorage.api.v1alpha1.functions import KeyScope, Tags
+from moorage.api.v1alpha1.api_keys import KeyScope
+from moorage.api.v1alpha1.functions import Tags
 from moorage.api.v1alpha1.registry_logins import (
     REGISTRY_LOGINS,
     TOKEN_KEY,

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from aiohttp.web import BaseRequest
 
 from moorage.api.meta import ObjectMeta
-from moorage.api.v1alpha1.functions import TASKS, KeyScope, Task, TaskSpec
+from moorage.api.v1alpha1.api_keys import KeyScope
+from moorage.api.v1alpha1.tasks import TASKS, Task, TaskSpec
 from moorage.errors import InputError, MoorageError, quoted
 from moorage.functions.decisions.pods import managed_secret
 from moorage.functions.gateway import views, wire

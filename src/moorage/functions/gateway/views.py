@@ -8,9 +8,10 @@ from typing import Any
 from moorage.api import hami
 from moorage.api.durations import seconds
 from moorage.api.v1alpha1 import functions as api
-from moorage.api.v1alpha1.functions import FunctionVersion, Scale, Task, TaskPhase
+from moorage.api.v1alpha1.functions import FunctionVersion, Scale
 from moorage.api.v1alpha1.instances import InstanceRequest
 from moorage.api.v1alpha1.language_models import InferencePath, Llm
+from moorage.api.v1alpha1.tasks import Task, TaskPhase
 from moorage.functions.decisions.pods import BACKEND
 from moorage.functions.gateway.wire import ROUTING_METHODS, Json
 

@@ -11,6 +11,7 @@ from msgspec import Meta
 from moorage.api.v1alpha1 import functions as api
 from moorage.api.v1alpha1.functions import FunctionVersion, Scale
 from moorage.api.v1alpha1.language_models import Balancing, InferencePath, Llm, ModelName, TokenRate
+from moorage.api.v1alpha1.tasks import TaskWork
 from moorage.errors import InputError, quoted
 
 Json = dict[str, Any]
@@ -319,8 +320,8 @@ class TaskBody(ContainerBody, kw_only=True):
     termination_grace_period_duration: str = "PT1H"
     result_handling_strategy: Literal["NONE"] = "NONE"
 
-    def work(self) -> api.TaskWork:
-        return api.TaskWork(
+    def work(self) -> TaskWork:
+        return TaskWork(
             **self.workload(),
             name=self.name,
             gpu=self.gpu_specification.gpu,
