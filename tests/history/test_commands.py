@@ -106,12 +106,27 @@ def test_a_price_alone_gives_each_teams_cost(run):
     assert json.loads(out) == [{"period": "all", "team": "vision", "gpuHours": 9, "costUSD": 25}]
 
 
+def test_a_models_whole_name_settles_two_prices_that_fit_it(run):
+    prices = ("--price", "NVIDIA=1", "--price", "H100=3", "--price", "nvidia-h100=2")
+
+    assert run("usage", "--by", "user", *prices, "-o", "csv").count(",ann,8.0,16.0") == 1
+
+
+def test_a_mistyped_price_does_not_fall_back_in_silence(moorage, url):
+    _, _, err = moorage("usage", "--price", "H10=3", "--price", "L4=1", "--price", "*=1", "--database", url)
+
+    assert ('"H10" fits no model' in err, "L4" in err) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "saying"),
     [
         (("usage", "--price", "H100=3"), 2, 'no --price names the model "NVIDIA L4"'),
         (("usage", "--price", "H100=2,50"), 2, "such as H100=2.50"),
         (("usage", "--price", "=1"), 2, "such as H100=2.50"),
+        (("usage", "--price", "H100=.50", "--price", "*=1"), 2, "Write no $"),
+        (("usage", "--price", "NVIDIA=1", "--price", "H100=3"), 2, '"NVIDIA H100" different prices'),
+        (("usage", "--price", "H100=1", "--price", "h100=3", "--price", "*=1"), 2, "twice"),
         (("usage",), 2, "Add --by team"),
         (("usage", "--by", "colour"), 2, "team, namespace, user, model"),
         (("history", "--state", "done"), 2, "Completed"),

@@ -113,13 +113,15 @@ def usage(
             _print_teams(rows, counted, output)
         return
 
-    from moorage.cli.history_usage import read_dimensions, read_prices, report, to_ask
+    from moorage.cli.history_usage import read_dimensions, read_prices, report, to_ask, unused_prices
 
     dimensions = read_dimensions("team" if by is None else by)
     prices = read_prices(price)
     read = partial(_read_history, asked, to_ask(dimensions, prices))
     totals = with_history(database, kubeconfig, context, read)
     _print_report(report(totals, dimensions, prices), output)
+    for words in unused_prices(totals, dimensions, prices):
+        tell(f"warning: --price {quoted(words)} fits no model in this usage. --by model lists them.")
     warn_if_stale(totals.through)
 
 

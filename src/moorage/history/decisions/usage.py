@@ -39,10 +39,16 @@ def hours_by_period(sums: Iterable[Sums], edges: Sequence[float]) -> dict[tuple[
 
 
 def hourly_usd(model: str, prices: Mapping[str, float]) -> float:
-    """The price whose words are the longest that the model has, as with quotas."""
-    named = [words for words in prices if words != ANY_MODEL and is_model(model, words)]
-    if named:
-        return prices[max(named, key=len)]
+    """Of two prices that fit, the one whose words take in the other's wins: `A100 SXM4` over `A100`."""
+    fitting = [words for words in prices if words != ANY_MODEL and is_model(model, words)]
+    exact = [one for one in fitting if not any(is_model(other, one) for other in fitting if other != one)]
+    if len({prices[words] for words in exact}) > 1:
+        raise InputError(
+            f"--price {' and '.join(map(quoted, exact))} give the model {quoted(model)} different prices. "
+            "Add one for its whole name."
+        )
+    if exact:
+        return prices[exact[0]]
     if ANY_MODEL not in prices:
         raise InputError(
             f"no --price names the model {quoted(model)}. "
