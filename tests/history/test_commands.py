@@ -1,10 +1,13 @@
 import csv
 import io
 import json
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 import yaml
 
+from moorage.cli.times import parse_past_time
 from moorage.history.decisions.records import State
 from tests.support.history import DAY, HOUR, new_history, sighting, store
 
@@ -130,7 +133,7 @@ def test_a_mistyped_price_does_not_fall_back_in_silence(moorage, url):
         (("usage",), 2, "Add --by team"),
         (("usage", "--by", "colour"), 2, "team, namespace, user, model"),
         (("history", "--state", "done"), 2, "Completed"),
-        (("history", "--since", "soon"), 2, "is not a time"),
+        (("history", "--since", "soon"), 2, "yesterday, monday or 3d"),
         (("history", "--user", "x" * 500), 2, "a filter cannot be used"),
         (("history", "get", "pod/train"), 1, 'no workload "pod/train"'),
     ],
@@ -139,6 +142,26 @@ def test_a_mistake_is_named(moorage, url, arguments, code, saying):
     result, out, err = moorage(*arguments, "--database", url)
 
     assert (result, out, saying in err) == (code, "", True), err
+
+
+@pytest.mark.parametrize(
+    ("text", "is_end", "meant"),
+    [
+        ("3D", False, "03-28 12:00"),
+        ("now", True, "03-31 12:00"),
+        ("monday", False, "03-28 22:00"),
+        ("Wednesday", False, "03-30 22:00"),
+        ("yesterday", True, "03-30 22:00"),
+        ("2027-03-28", True, "03-28 22:00"),
+        ("2027-03-28 09:00", True, "03-28 07:00"),
+    ],
+)
+def test_times_look_back_and_a_last_day_ends_at_its_own_midnight(text, is_end, meant):
+    wednesday = datetime(2027, 3, 31, 12, tzinfo=UTC)
+
+    instant = parse_past_time(text, "--until", wednesday, ZoneInfo("Europe/Berlin"), is_end=is_end)
+
+    assert f"{instant:%m-%d %H:%M}" == meant
 
 
 def test_reading_makes_no_database(moorage, tmp_path):

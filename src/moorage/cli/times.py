@@ -14,6 +14,10 @@ _DATED = re.compile(
 )
 _OFFSET = re.compile(r"(?:UTC|GMT)?([+-]\d\d)(?::?(\d\d))?", re.ASCII)
 _EXAMPLES = '"2027-01-07 09:00", 2027-01-07T09:00+01:00, "thursday 09:00", +3d or now'
+_PAST_EXAMPLES = '2027-01-07, "2027-01-07 09:00", yesterday, monday or 3d'
+_SPAN_AGO = re.compile(r"-?\d[\d.]*[a-z][\da-z.]*", re.ASCII)
+_WHOLE_DAY = re.compile(r"[-/\d]+|(?!now$)[a-z]+", re.ASCII)
+_DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 
 
 def zone_named(name: str | None, field: str = "--tz") -> tzinfo | None:
@@ -43,7 +47,12 @@ def parse_span(text: str, field: str) -> timedelta:
 
 
 def parse_time(
-    text: str, field: str, now: datetime, zone: tzinfo | None, after: datetime | None = None
+    text: str,
+    field: str,
+    now: datetime,
+    zone: tzinfo | None,
+    after: datetime | None = None,
+    examples: str = _EXAMPLES,
 ) -> datetime:
     """In UTC. `+3d` counts from `now`; a weekday is the next such after `after`, or after `now`."""
     words = " ".join(text.split())
@@ -63,7 +72,20 @@ def parse_time(
             return _in_zone(found, zone, field)
     except ValueError as error:
         raise InputError(f"{field}: {quoted(text)}: {error}") from error
-    raise InputError(f"{field}: {quoted(text)} is not a time such as {_EXAMPLES}")
+    raise InputError(f"{field}: {quoted(text)} is not a time such as {examples}")
+
+
+def parse_past_time(text: str, field: str, now: datetime, zone: tzinfo | None, *, is_end: bool) -> datetime:
+    """`3d` counts back from `now`, and a weekday is the last such. A day that `is_end` counts whole."""
+    words = text.strip().lower()
+    if _SPAN_AGO.fullmatch(words):
+        return now - parse_span(words.removeprefix("-"), field)
+    instant = parse_time(text, field, now, zone, now - timedelta(weeks=1), _PAST_EXAMPLES)
+    if is_end and _WHOLE_DAY.fullmatch(words):
+        # On the wall clock, since a day on which the clocks change does not have 24 hours.
+        next_day = instant.astimezone(zone).replace(tzinfo=None) + timedelta(days=1)
+        return next_day.replace(tzinfo=zone).astimezone(UTC)
+    return instant
 
 
 def _named_day(named: re.Match[str], now: datetime, after: datetime, zone: tzinfo | None) -> datetime | None:
@@ -71,8 +93,8 @@ def _named_day(named: re.Match[str], now: datetime, after: datetime, zone: tzinf
         return instant.astimezone(zone).replace(tzinfo=None)
 
     clock = time(int(named[2] or 0), int(named[3] or 0))
-    if named[1] in ("today", "tomorrow"):
-        return datetime.combine(wall(now), clock) + timedelta(named[1] == "tomorrow")
+    if named[1] in _DAYS_FROM_TODAY:
+        return datetime.combine(wall(now), clock) + timedelta(_DAYS_FROM_TODAY[named[1]])
     days = (datetime.combine(wall(after), clock) + timedelta(ahead) for ahead in range(8))
     return next(
         (day for day in days if day > wall(after) and _DAYS[day.weekday()].startswith(named[1])), None

@@ -212,17 +212,13 @@ def _states(text: str) -> "tuple[State, ...]":
 
 
 def _period(since: str | None, until: str | None, tz: str | None) -> tuple[float | None, float | None]:
-    import re
-
     from moorage import clock
-    from moorage.cli.times import parse_span, parse_time, zone_named
+    from moorage.cli.times import parse_past_time, zone_named
+
+    now = clock.utc_now()
 
     def instant(option: str, text: str) -> float:
-        if re.fullmatch(r"-?\d[\d.]*[a-z][\da-z.]*", text):
-            return clock.now() - parse_span(text.removeprefix("-"), option).total_seconds()
-        is_a_day = re.fullmatch(r"[-/\d]+|today", text) is not None
-        whole_day = 86400 if is_a_day and option == "--until" else 0
-        return parse_time(text, option, clock.utc_now(), zone_named(tz)).timestamp() + whole_day
+        return parse_past_time(text, option, now, zone_named(tz), is_end=option == "--until").timestamp()
 
     first = None if since is None else instant("--since", since)
     last = None if until is None else instant("--until", until)
