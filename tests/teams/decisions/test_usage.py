@@ -83,6 +83,18 @@ def test_after_an_outage_what_still_runs_is_counted_once_from_where_the_record_s
     assert totals(usage) == {("all", "namespace/default"): (6, 0, 20)}
 
 
+def test_a_pod_that_a_new_leader_has_just_placed_is_not_billed_for_its_wait(fleet):
+    fleet.add(node("a", 1), pod("waited", on="a", cards=1, holding="GPU-a-0,NVIDIA,16000,0:;"))
+    as_last_watched = typed_pod(pod("waited", cards=1), creationTimestamp=stamp(NEW_YEAR))
+    usage = stored("2027-01-01", NEW_YEAR + HOUR)
+
+    meter = Meter(fleet.ledger, usage, {}, NEW_YEAR + 3 * HOUR)
+    finish(meter.fill_gap({"default/waited": as_last_watched}))
+    meter.read(NEW_YEAR + 4 * HOUR)
+
+    assert totals(usage) == {("all", "namespace/default"): (1, 0, 0)}
+
+
 def test_a_day_holds_a_bounded_number_of_namespaces_and_loses_no_hours():
     usage = Usage()
     for index in range(MOST_TEAMS_A_DAY + 50):

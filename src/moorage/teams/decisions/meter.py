@@ -80,6 +80,9 @@ class Meter:
         host_state = self._ledger.host_state(claim.host)
         if not (pod and host_state and claim.running and claim.amounts.card_count):
             return
+        if not pod.spec.node_name:
+            # This leader has only just placed it, and the watch has not shown its binding yet.
+            return
         start = min(max(since, bound_at(pod)), now)
         hours = _micro(host_state, claim.amounts) * (now - start) / _MICRO_SECONDS_AN_HOUR
         self.usage.add(self._ledger.teams.payer(claim.owner.namespace), Used(gpu_hours=hours), start, now)
