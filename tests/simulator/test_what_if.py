@@ -54,6 +54,26 @@ def test_the_chart_has_a_bar_for_each_team_before_and_after_and_names_stay_text(
     assert {"recorded", "before", "after", "Mean wait, minutes"} <= set(texts)
 
 
+def test_a_team_typed_in_capitals_is_the_same_team(simulate, tmp_path):
+    (tmp_path / "pods.csv").write_text(PODS.replace("<speech>", "VISION"), encoding="utf-8")
+
+    assert mean_waits(simulate("-o", "json")[1], "before") == {"vision": 450, "(all)": 450}
+
+
+def test_a_model_that_no_node_has_is_named(simulate, tmp_path):
+    assert "no node has" not in simulate()[2]
+
+    (tmp_path / "nodes.csv").write_text(NODES.replace("H100", "H200"))
+
+    assert '"nvidia h100", which no node has' in simulate()[2]
+
+
+def test_an_export_of_one_namespace_asks_for_nodes(simulate, tmp_path):
+    (tmp_path / "nodes.csv").unlink()
+
+    assert "Give --nodes" in simulate()[2]
+
+
 @pytest.mark.parametrize(
     ("arguments", "saying"),
     [

@@ -1,7 +1,6 @@
 """A table of jobs, as a cluster's accounting gives it: when each came, how long it ran, on how many GPUs."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,7 +11,15 @@ from moorage.ledger.amounts import CPU, MEMORY
 from moorage.ledger.claims import PodInfo
 from moorage.placement.gangs.groups import MOST_MEMBERS
 from moorage.placement.model.requests import CardRequest, Request
-from moorage.simulator.trace import MILLI, MOST_ARRIVALS, NO_TEAM, TracePod, deadline_of, priority_of
+from moorage.simulator.trace import (
+    MILLI,
+    MOST_ARRIVALS,
+    NO_TEAM,
+    Spellings,
+    TracePod,
+    deadline_of,
+    priority_of,
+)
 from moorage.tables import Row, read_table
 
 _REQUIRED = ("submission_time", "duration", "num_gpu")
@@ -38,12 +45,11 @@ def read_jobs(path: Path, size: PodSize) -> list[TracePod]:
     """A job that is too large for one pod is a gang. A team keeps its first spelling."""
     requests: dict[Request, Request] = {}
     pods: list[TracePod] = []
-    spellings: dict[str, str] = {}
+    spellings = Spellings()
     for number, row in enumerate(read_table(path, _REQUIRED, _OPTIONAL), 1):
         if _is_total(row, pods):
             raise row.error("name", "this row is the total of those above it, and no job. Delete it.")
-        written = row.optional("team") or row.optional("cluster") or NO_TEAM
-        team = spellings.setdefault(unicodedata.normalize("NFKC", written).casefold(), written)
+        team = spellings.first(row.optional("team") or row.optional("cluster") or NO_TEAM)
         pods += (
             pod._replace(request=requests.setdefault(pod.request, pod.request))
             for pod in _pods_of(row, number, team, size)

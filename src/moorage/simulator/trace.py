@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,9 +24,10 @@ MOST_ARRIVALS = 2_000_000
 
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
-_TIME_COLUMNS = ("creation_time", "deletion_time")
 _WORK_COLUMNS = ("team", "gang", "priority", "duration", "deadline", "preemptible")
 NO_TEAM = "(none)"
+# What an export writes for a pod that no card of the fleet suits.
+_FITS_NO_MODEL = "(none)"
 
 _TEAM_COLUMNS = (
     "weight",
@@ -57,11 +59,22 @@ class TracePod(NamedTuple):
     """In the cluster that the trace is from, if it started there."""
 
 
+class Spellings:
+    """Names that differ only in letter case or Unicode form are one, and keep their first spelling."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+
+    def first(self, name: str) -> str:
+        return self._first.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+
+
 def read_nodes(path: Path, levels: Sequence[str] = ()) -> list[Host]:
     """`levels` are columns, which become the nodes' labels."""
     hosts: dict[str, Host] = {}
     for row in read_table(path, (*_NODE_COLUMNS, *levels)):
-        name, count = row.text("sn"), row.integer("gpu", most=MAX_CARDS_PER_NODE)
+        name = row.text("sn")
+        count = row.integer("gpu", most=MAX_CARDS_PER_NODE)
         if name in hosts:
             raise row.error("sn", f"the node {quoted(name)} is listed twice")
         model = _model(row.text("model")) if count else ""
@@ -74,49 +87,62 @@ def read_nodes(path: Path, levels: Sequence[str] = ()) -> list[Host]:
 
 
 def read_pods(path: Path, *, timed: bool = False) -> list[TracePod]:
+    required = (*_POD_COLUMNS, "creation_time") if timed else _POD_COLUMNS
+    rows = list(read_table(path, required, ("gpu_spec", "waited", "deletion_time", *_WORK_COLUMNS)))
+    if not rows:
+        raise InputError(f"{path}: it lists no pod")
+    if timed and not any("deletion_time" in row.cells or "duration" in row.cells for row in rows):
+        raise rows[0].error("deletion_time", "the header lacks it. --timed needs it, or duration.")
+    has_teams = timed and any(row.optional(column) for row in rows for column in _WORK_COLUMNS)
+
+    spellings = Spellings()
     requests: dict[Request, Request] = {}
     pods = []
-    rows = list(
-        read_table(
-            path,
-            _POD_COLUMNS + _TIME_COLUMNS[:timed],
-            ("gpu_spec", "waited", *_TIME_COLUMNS[1:], *_WORK_COLUMNS),
-        )
-    )
-    if (
-        timed
-        and rows
-        and not any(column in row.cells for row in rows for column in ("deletion_time", "duration"))
-    ):
-        raise rows[0].error("deletion_time", "the header lacks it. --timed needs it, or duration.")
-    pod_infos = timed and any(row.optional(column) for row in rows for column in _WORK_COLUMNS)
     for row in rows:
-        count = row.integer("num_gpu", most=MAX_CARDS_PER_NODE)
-        milli = row.integer("gpu_milli", 1, MILLI) if count else 0
-        if not count and row.optional("gpu_milli") and row.integer("gpu_milli"):
-            raise row.error("num_gpu", "it is 0, but gpu_milli asks for a share of a card")
-        models = sorted({_model(model) for model in row.optional("gpu_spec").split("|")} - {""})
-        team, gang = row.optional("team") or NO_TEAM, row.optional("gang")
-        gang = gang and f"{team}/{gang}"
-        preemptible = _flag(row, "preemptible") if timed else None
-        request = Request(
-            pod_info=PodInfo(team, gang=gang, guaranteed=preemptible is False) if pod_infos else None,
-            evictable=preemptible is True,
-            seconds=deadline_of(row) if timed else math.inf,
-            resources=_resources(row),
-            card_requests=(CardRequest(count, memory_mib=milli),) if count else (),
-            rules=CardRules(Models(exact=tuple(models) if count else ())),
-        )
+        team = spellings.first(row.optional("team") or NO_TEAM)
+        gang = f"{team}/{row.optional('gang')}" if row.optional("gang") else ""
+        request = _request(row, team, gang, timed=timed, has_teams=has_teams)
+        # Equal requests share one object, which saves memory in a long trace.
         request = requests.setdefault(request, request)
-        pod = TracePod(row.text("name"), request, count * milli)
+        gpu_milli = sum(cards.count * cards.memory_mib for cards in request.card_requests)
+        pod = TracePod(row.text("name"), request, gpu_milli)
         if timed:
-            (arrives, leaves), runs = _times(row), min(_seconds(row, "duration"), request.seconds)
-            waited = row.integer("waited", most=2**53) if row.optional("waited") else None
-            pod = TracePod(*pod[:3], arrives, leaves, runs, team, gang, priority_of(row), waited)
+            arrives, leaves = _times(row)
+            pod = pod._replace(
+                arrives=arrives,
+                leaves=leaves,
+                runs=min(_seconds(row, "duration"), request.seconds),
+                team=team,
+                gang=gang,
+                priority=priority_of(row),
+                waited=row.integer("waited", most=2**53) if row.optional("waited") else None,
+            )
         pods.append(pod)
-    if not pods:
-        raise InputError(f"{path}: it lists no pod")
     return pods
+
+
+def _request(row: Row, team: str, gang: str, *, timed: bool, has_teams: bool) -> Request:
+    count = row.integer("num_gpu", most=MAX_CARDS_PER_NODE)
+    milli = row.integer("gpu_milli", 1, MILLI) if count else 0
+    if not count and row.optional("gpu_milli") and row.integer("gpu_milli"):
+        raise row.error("num_gpu", "it is 0, but gpu_milli asks for a share of a card")
+    models = sorted({_model(model) for model in row.optional("gpu_spec").split("|")} - {""})
+    preemptible = _flag(row, "preemptible") if timed else None
+    return Request(
+        pod_info=PodInfo(team, gang=gang, guaranteed=preemptible is False) if has_teams else None,
+        evictable=preemptible is True,
+        seconds=deadline_of(row) if timed else math.inf,
+        resources=_resources(row),
+        card_requests=(CardRequest(count, memory_mib=milli),) if count else (),
+        rules=CardRules(Models(exact=tuple(models) if count else ())),
+    )
+
+
+def missing_models(hosts: Sequence[Host], pods: Sequence[TracePod]) -> list[str]:
+    """Those that a pod's `gpu_spec` names and no node has."""
+    present = {card.model for host in hosts for card in host.cards}
+    named = {model for pod in pods for model in pod.request.rules.models.exact}
+    return sorted(named - present - {_FITS_NO_MODEL})
 
 
 def read_teams(path: Path) -> dict[str, Allowance]:
@@ -124,7 +150,8 @@ def read_teams(path: Path) -> dict[str, Allowance]:
     for row in read_table(path, ("team",), _TEAM_COLUMNS):
         if len(row.cells) < 2 and not teams:
             raise row.error("team", f"the row has none of {', '.join(_TEAM_COLUMNS)}. Check the header.")
-        if (name := row.text("team")) in teams:
+        name = row.text("team")
+        if name in teams:
             raise row.error("team", f"the team {quoted(name)} is listed twice")
         teams[name] = _allowance(row)
     for team, problem in TeamTree(teams, ()).problems.items():
@@ -161,7 +188,7 @@ def _gpus(row: Row, column: str) -> float | None:
 
 def _model(written: str) -> str:
     """In one letter case, and with one kind of space."""
-    return " ".join(written.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", written).split()).casefold()
 
 
 def _by_model(row: Row, column: str) -> dict[str, float]:

@@ -16,7 +16,7 @@ from moorage import clock
 from moorage.cli.options import Context, Format, Kubeconfig, Output, pairs
 from moorage.cli.output import print_result, tell
 from moorage.cli.simulate_output import print_comparison, print_summaries, series_of
-from moorage.errors import InputError, MoorageError, quoted
+from moorage.errors import InputError, MoorageError, quoted, some
 
 if TYPE_CHECKING:
     from moorage.placement.model.requests import NodePolicy
@@ -115,7 +115,7 @@ def simulate(
     from moorage.simulator.racks import percent_in_fewest
     from moorage.simulator.replay import Network, Replay, packer_for, sample
     from moorage.simulator.summary import summarise
-    from moorage.simulator.trace import read_nodes, read_pods, read_teams
+    from moorage.simulator.trace import missing_models, read_nodes, read_pods, read_teams
     from moorage.simulator.what_if import compare, with_nodes, with_quotas
 
     if history:
@@ -123,6 +123,10 @@ def simulate(
             raise InputError("--history has its own pods. Leave out --pods and --jobs.")
         timed = True
         pods = history / "pods.csv"
+        if nodes is None and pods.exists() and not (history / "nodes.csv").exists():
+            raise InputError(
+                f"{history} has no nodes.csv, which only an administrator's export writes. Give --nodes."
+            )
         nodes = nodes or history / "nodes.csv"
         if teams is None and (history / "teams.csv").exists():
             teams = history / "teams.csv"
@@ -156,6 +160,9 @@ def simulate(
     hosts = read_nodes(nodes, levels)
     size = PodSize(max(len(host.cards) for host in hosts), 1000 * cpus_per_gpu, 1024 * gib_per_gpu)
     trace = read_jobs(source, size) if jobs else read_pods(source, timed=timed)
+    missing = missing_models(hosts, trace)
+    if missing:
+        tell(f"{source}: gpu_spec names {some(list(map(quoted, missing)))}, which no node has")
     numbers = range(seed or 0, (seed or 0) + seeds)
     samples = [sample(hosts, trace, ratio, number) for number in numbers] if ratio else [(hosts, trace)]
 
