@@ -28,7 +28,7 @@ function meaning(view, state) {
     return `idle; ${number(view.lendable / 100)} can be borrowed`;
   }
   if (state === "free" && view.wholeFree * 100 !== partOf(view.cards, "free")) {
-    return `${STATES.free}; ${number(view.wholeFree)} are whole`;
+    return `${STATES.free}; ${number(view.wholeFree)} whole`;
   }
   return STATES[state];
 }
