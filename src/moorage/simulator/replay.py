@@ -88,8 +88,10 @@ def sample(
     hosts: Sequence[Host], pods: Sequence[TracePod], load: float, seed: int
 ) -> tuple[list[Host], list[TracePod]]:
     """The published protocol: shuffle, then draw or delete pods until demand is `load` times capacity."""
-    chance, arrivals = random.Random(seed), list(pods)
-    target, demand = load * capacity_milli(hosts), sum(pod.gpu_milli for pod in pods)
+    chance = random.Random(seed)
+    arrivals = list(pods)
+    target = load * capacity_milli(hosts)
+    demand = sum(pod.gpu_milli for pod in pods)
     if not demand:
         raise InputError("no pod asks for a GPU, so no load can be reached. Leave --load out.")
     if target / demand * len(pods) > MOST_ARRIVALS:
@@ -148,8 +150,13 @@ class Replay:
         """The pods that run."""
         self._requeued_at: dict[int, float] = {}
         self._restarts = Counter[int]()
-        self._policy, self._tick = packer.policy, tick
-        self._run, self._percent, self._allocated = Run(arrivals), 100 / capacity_milli(hosts), 0
+        self._policy = packer.policy
+        self._tick = tick
+        self._run = Run(arrivals)
+        self._percent = 100 / capacity_milli(hosts)
+        """What a thousandth of a card is of the fleet."""
+        self._allocated = 0
+        """In thousandths of a card."""
 
     def fill(self) -> Run:
         """One pod at a time, with no departures. A pod that fits nowhere is dropped."""
@@ -164,7 +171,8 @@ class Replay:
 
     def timed(self, until: float = math.inf) -> Run:
         """Each pod waits from its creation until it fits. It goes at its deletion, or once it has run."""
-        pods, run = self._run.arrivals, self._run
+        run = self._run
+        pods = run.arrivals
         for key, size in Counter(pod.gang for pod in pods if pod.gang).items():
             self._cycle.gangs.define(key, self._network.terms(size))
         self._events = [(pod.arrives, _ARRIVES, position) for position, pod in enumerate(pods)]

@@ -19,8 +19,11 @@ from moorage.cli.simulate_output import print_comparison, print_summaries, serie
 from moorage.errors import InputError, MoorageError, quoted, some
 
 if TYPE_CHECKING:
+    from moorage.ledger.allowances import Allowance
     from moorage.placement.model.requests import NodePolicy
-    from moorage.simulator.replay import Run
+    from moorage.simulator.replay import Network, Run
+    from moorage.simulator.summary import Curve
+    from moorage.simulator.trace import TracePod
     from moorage.simulator.what_if import Comparison
 
 _MOST_LOAD = 10
@@ -110,12 +113,11 @@ def simulate(
 ) -> None:
     """Replay a trace through the scheduler's own placement code. It contacts no cluster."""
     from moorage.placement.queue.backfill import BackfillOptions
-    from moorage.simulator.chart import draw
     from moorage.simulator.jobs import PodSize, read_jobs
     from moorage.simulator.racks import percent_in_fewest
-    from moorage.simulator.replay import Network, Replay, packer_for, sample
+    from moorage.simulator.replay import Replay, packer_for, sample
     from moorage.simulator.summary import summarise
-    from moorage.simulator.trace import missing_models, read_nodes, read_pods, read_teams
+    from moorage.simulator.trace import missing_models, read_nodes, read_pods
     from moorage.simulator.what_if import compare, with_nodes, with_quotas
 
     if history:
@@ -123,11 +125,7 @@ def simulate(
             raise InputError("--history has its own pods. Leave out --pods and --jobs.")
         timed = True
         pods = history / "pods.csv"
-        if nodes is None and pods.exists() and not (history / "nodes.csv").exists():
-            raise InputError(
-                f"{history} has no nodes.csv, which only an administrator's export writes. Give --nodes."
-            )
-        nodes = nodes or history / "nodes.csv"
+        nodes = nodes or _exported_nodes(history)
         if teams is None and (history / "teams.csv").exists():
             teams = history / "teams.csv"
     if nodes is None:
@@ -135,7 +133,8 @@ def simulate(
     is_what_if = bool(add_nodes or quota)
     if is_what_if and not timed:
         raise InputError("--add-nodes and --quota compare waits, so they need --timed or --history")
-    policies, ratio = _policies(policy or ["default"]), None if load is None else _ratio(load)
+    policies = _policies(policy or ["default"])
+    ratio = None if load is None else _ratio(load)
     source = pods or jobs
     if source is None or (pods and jobs):
         raise InputError("give either --pods or --jobs")
@@ -153,10 +152,9 @@ def simulate(
         raise InputError("--add-nodes and --quota compare two runs. Give one --policy and one --backfill.")
     for path in filter(None, (placements, svg)):
         _check_target(path, inputs=(nodes, source, teams or source))
-    levels = tuple(dict.fromkeys(filter(None, map(str.strip, topology.lower().split(",")))))
-    network = Network(levels, required_topology.strip().lower(), 0 if required_topology else topology_wait)
-    if network.required not in ("", *levels):
-        raise InputError(f"--required-topology {quoted(required_topology)} is not one of --topology")
+    network = _network(topology, required_topology, topology_wait)
+    levels = network.levels
+
     hosts = read_nodes(nodes, levels)
     size = PodSize(max(len(host.cards) for host in hosts), 1000 * cpus_per_gpu, 1024 * gib_per_gpu)
     trace = read_jobs(source, size) if jobs else read_pods(source, timed=timed)
@@ -166,34 +164,25 @@ def simulate(
     numbers = range(seed or 0, (seed or 0) + seeds)
     samples = [sample(hosts, trace, ratio, number) for number in numbers] if ratio else [(hosts, trace)]
 
-    allowances, end = read_teams(teams) if teams else {}, math.inf if until is None else until
+    end = math.inf if until is None else until
     first_arrival = min(pod.arrives for pod in trace)
     if end < first_arrival:
         raise InputError(
             f"--until is on the trace's own clock, and nothing arrives before {first_arrival:.0f}"
         )
-    parents = {allowance.parent for allowance in allowances.values()}
-    if mixed := parents & {pod.team for pod in trace} - {""}:
-        raise InputError(f"{teams}: the team {quoted(min(mixed))} has both pods and children")
-    if strangers := allowances.keys() - {pod.team for pod in trace} - parents:
-        tell(f"{teams}: no pod is in the team {quoted(min(strangers))}")
+    allowances = _teams_for(trace, teams) if teams else {}
     more_hosts = with_nodes(hosts, pairs(add_nodes, "--add-nodes"))
     new_allowances = with_quotas(allowances, pairs(quota, "--quota"), trace)
 
-    summaries, curves = [], {}
+    save_seconds = save_every or math.inf
+    summaries = []
+    curves = {}
     for chosen, mode in itertools.product(policies, modes):
         rules = BackfillOptions(most=0) if mode == "off" else BackfillOptions(lends=mode == "on")
         with _progress(chosen, sum(len(arrivals) for _, arrivals in samples)) as tick:
             replays = (
                 Replay(
-                    fleet,
-                    arrivals,
-                    packer_for(chosen, trace),
-                    tick,
-                    allowances,
-                    rules,
-                    save_every or math.inf,
-                    network,
+                    fleet, arrivals, packer_for(chosen, trace), tick, allowances, rules, save_seconds, network
                 )
                 for fleet, arrivals in samples
             )
@@ -211,10 +200,8 @@ def simulate(
         if is_what_if:
             with _progress("what if", len(trace)) as tick:
                 packer = packer_for(chosen, trace)
-                saves = save_every or math.inf
-                after = Replay(more_hosts, trace, packer, tick, new_allowances, rules, saves, network).timed(
-                    end
-                )
+                replay = Replay(more_hosts, trace, packer, tick, new_allowances, rules, save_seconds, network)
+                after = replay.timed(end)
         if placements:
             _write(placements, _placements(after or runs[0]))
         _show_comparison(compare(runs[0], after), add_nodes or [], quota or [], svg, output)
@@ -222,14 +209,53 @@ def simulate(
     if placements:
         _write(placements, _placements(runs[0]))
     if svg:
-        days = {name: [(x / 86400, y) for x, y in curve] for name, curve in curves.items()}
-        _write(
-            svg,
-            draw(source.name, "Days", days)
-            if timed
-            else draw(source.name, "GPU asked for, % of capacity", curves),
-        )
+        _write(svg, _allocation_chart(source.name, curves, timed=timed))
     print_result(output, summaries, print_summaries)
+
+
+def _exported_nodes(folder: Path) -> Path:
+    nodes = folder / "nodes.csv"
+    if (folder / "pods.csv").exists() and not nodes.exists():
+        raise InputError(
+            f"{folder} has no nodes.csv, which only an administrator's export writes. Give --nodes."
+        )
+    return nodes
+
+
+def _network(topology: str, required: str, wait_seconds: int) -> "Network":
+    from moorage.simulator.replay import Network
+
+    columns = [column.strip() for column in topology.lower().split(",") if column.strip()]
+    level = required.strip().lower()
+    if level and level not in columns:
+        raise InputError(f"--required-topology {quoted(required)} is not one of --topology")
+    return Network(tuple(dict.fromkeys(columns)), level, 0 if required else wait_seconds)
+
+
+def _teams_for(trace: "list[TracePod]", path: Path) -> "dict[str, Allowance]":
+    from moorage.simulator.trace import read_teams
+
+    allowances = read_teams(path)
+    with_pods = {pod.team for pod in trace}
+    parents = {allowance.parent for allowance in allowances.values() if allowance.parent}
+    mixed = parents & with_pods
+    if mixed:
+        raise InputError(f"{path}: the team {quoted(min(mixed))} has both pods and children")
+    idle = allowances.keys() - with_pods - parents
+    if idle:
+        tell(f"{path}: no pod is in the team {quoted(min(idle))}")
+    return allowances
+
+
+def _allocation_chart(title: str, curves: "dict[str, Curve]", *, timed: bool) -> str:
+    from moorage.simulator.chart import draw
+
+    if not timed:
+        return draw(title, "GPU asked for, % of capacity", curves)
+    by_day = {
+        name: [(seconds / 86400, percent) for seconds, percent in curve] for name, curve in curves.items()
+    }
+    return draw(title, "Days", by_day)
 
 
 def _show_comparison(

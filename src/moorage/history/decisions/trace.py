@@ -112,11 +112,11 @@ class PodTrace:
         return [row for _, row in sorted(rows, key=lambda pair: pair[0])]
 
     def _row(self, attempts: Sequence[PodRecord], gang: str) -> PodRow:
-        first, last = attempts[0], attempts[-1]
+        first = attempts[0]
+        last = attempts[-1]
         asked = last.asked
         started = [pod for pod in attempts if pod.started is not None and pod.started < self._until]
-        has_run_out = last in started and last.state is not State.EVICTED
-        has_run_out = has_run_out and last.ended is not None and last.ended <= self._until
+        has_run_out = last in started and self._ended_by_itself(last)
         end = self._clock(last.ended)
         waits = (self._clock(pod.started or pod.ended) - self._clock(pod.submitted) for pod in attempts)
         cards = self._cards_for(last)
@@ -139,6 +139,10 @@ class PodTrace:
             deadline=asked.deadline_seconds,
             waited=round(sum(waits)) if started else None,
         )
+
+    def _ended_by_itself(self, pod: PodRecord) -> bool:
+        """Only then is it known how long its work takes. Any other leaves the replay when it left."""
+        return pod.state is not State.EVICTED and pod.ended is not None and pod.ended <= self._until
 
     def _gpu_spec(self, pod: PodRecord, cards: Sequence[Card]) -> str:
         """Empty for a pod that takes any model."""
@@ -178,6 +182,7 @@ class PodTrace:
 def _attempts(pods: Sequence[PodRecord]) -> list[list[PodRecord]]:
     """Each pod of a workload that replaces no other, with those that replaced it after evictions."""
     evicted = sorted((pod for pod in pods if pod.state is State.EVICTED), key=lambda pod: pod.ended or 0)
+    # What is left in this at the end replaced no other pod.
     free = list(pods)
     replacements: dict[str, PodRecord] = {}
     for pod in evicted:

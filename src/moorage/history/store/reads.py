@@ -102,7 +102,10 @@ def _candidates(connection: Connection, question: WorkloadQuestion) -> list[Colu
             has_a_pod(pods.c.model.in_([one for one in known if is_model(one, question.model)]))
         )
     if question.states:
-        of_jobs = [*question.states, State.RUNNING] if State.PENDING in question.states else question.states
+        of_jobs = list(question.states)
+        if State.PENDING in of_jobs:
+            # A Job that has not ended is stored as running, also while it is between two pods.
+            of_jobs.append(State.RUNNING)
         conditions.append(has_a_pod(or_(pods.c.state.in_(question.states), pods.c.job_state.in_(of_jobs))))
     if question.since is not None:
         conditions.append(has_a_pod(_lasted_until(question.since)))

@@ -53,9 +53,9 @@ def _sums(
     connection: Connection, question: UsageQuestion, edges: Sequence[float], until: float, through: float
 ) -> list[Sums]:
     since = edges[0]
-    later, earlier = (
-        (func.max, func.min) if connection.dialect.name == "sqlite" else (func.greatest, func.least)
-    )
+    is_sqlite = connection.dialect.name == "sqlite"
+    later = func.max if is_sqlite else func.greatest
+    earlier = func.min if is_sqlite else func.least
     start = later(spans.c.started, since)
     end = earlier(func.coalesce(spans.c.ended, later(spans.c.started, through)), until)
     names = [_COLUMNS[dimension] for dimension in dict.fromkeys(question.by)]
@@ -73,12 +73,13 @@ def _sums(
     )
     found = []
     for row in connection.execute(query):
-        own_names, rest = tuple(row[: len(names)]), row[len(names) :]
+        own_names = tuple(row[: len(names)])
+        rest = row[len(names) :]
         if periods:
             first, last, gpu_seconds, gpus, gpu_starts = rest
             found.append(Sums(own_names, first, max(first, last), gpus, gpu_seconds, gpu_starts))
         else:
-            found.append(Sums(own_names, 0, 0, 0, rest[0] or 0, 0))
+            found.append(Sums(own_names, 0, 0, gpus=0, gpu_seconds=rest[0] or 0, gpu_starts=0))
     return found
 
 
