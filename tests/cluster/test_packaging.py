@@ -14,20 +14,26 @@ def run(*command, cwd):
     return done.stdout
 
 
+def installed_files(folder):
+    (package,) = folder.glob("env/lib/*/site-packages/moorage")
+    files = (path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return sorted(files)
+
+
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.lengthy
-def test_an_install_in_a_clean_environment_runs_up_and_simulate(tmp_path, source):
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    elif (ROOT / ".git").exists():
-        package = f"git+file://{ROOT}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
-    else:
-        pytest.skip("this is not a git checkout")
+def test_an_install_in_a_clean_environment_runs_up_and_simulate(tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
-    pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
-    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", package, cwd=tmp_path)
+    install = (sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile")
+    run(*install, "--constraint", ROOT / "constraints.txt", wheel, cwd=tmp_path)
+    if (ROOT / ".git").exists():
+        # An install from git has the wheel's files, so what runs below stands for both.
+        from_the_wheel = installed_files(tmp_path)
+        commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+        run(*install, "--no-deps", "--force-reinstall", f"git+file://{ROOT}@{commit}", cwd=tmp_path)
+        assert installed_files(tmp_path) == from_the_wheel
     moorage, trace = tmp_path / "env" / "bin" / "moorage", ROOT / "examples" / "trace"
 
     out = run(

@@ -46,15 +46,16 @@ def test_a_seed_replays_every_write_exactly():
 
 
 @pytest.mark.parametrize(
-    ("bug", "breach"),
+    ("bug", "breach", "first_seed"),
     [
-        ("gang-memory", "no member of its gang waited"),
-        ("stale-gang-news", "KeyError"),
-        ("lost-nominations", "took the room that had been cleared for it"),
+        ("gang-memory", "no member of its gang waited", 2),
+        ("stale-gang-news", "KeyError", 24),
+        ("lost-nominations", "took the room that had been cleared for it", 4),
     ],
 )
-def test_it_finds_a_bug_that_is_put_back_and_names_the_seed(bug, breach):
-    code, out = simulation("--with-bug", bug, "--seed", *range(2, 80, 2))
+def test_it_finds_a_bug_that_is_put_back_and_names_the_seed(bug, breach, first_seed):
+    """It starts at a seed that has shown the bug, and goes on since any change can shift which do."""
+    code, out = simulation("--with-bug", bug, "--seed", *range(first_seed, first_seed + 78, 2))
 
     assert (code, breach in out) == (1, True), out
     assert re.search(rf"Replay: scripts/simulation --seed \d+ --with-bug {bug}", out)

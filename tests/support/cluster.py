@@ -29,6 +29,7 @@ from moorage.sandbox.processes import ChildProcess, free_port
 from moorage.sandbox.setup import account_kubeconfig, admission_is_on, apply_all
 from moorage.scheduling.webhook_manifests import ENFORCING_HOOK, WEBHOOK
 from tests.support.builders import pod
+from tests.support.forked_command import run_moorage
 
 # These two leave work to kube-controller-manager, which most tests do without.
 APISERVER_FLAGS = ("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",)
@@ -348,13 +349,7 @@ class Cluster:
 
     async def moorage(self, *arguments):
         """Run a command as the administrator. Returns its exit code, stdout and stderr."""
-        command = [sys.executable, "-m", "moorage", *arguments, f"--kubeconfig={self.plane.kubeconfig}"]
-        pipe = asyncio.subprocess.PIPE
-        child = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
-        )
-        out, err = await child.communicate()
-        return child.returncode, out.decode(), err.decode()
+        return await run_moorage(*arguments, f"--kubeconfig={self.plane.kubeconfig}")
 
     async def assert_audit_is_clean(self):
         code, out, err = await self.moorage("audit")

@@ -171,7 +171,7 @@ async def test_borrowers_use_a_slot_until_it_starts_and_a_budget_cannot_keep_the
     )
     assert why[1] == (
         "default/second: Waiting. It goes into its team's slot y-0 on a, "
-        "once that is cleared of vision/guest.\nIt is number 1 of 1 in the queue.\n"
+        "once that is cleared of vision/guest.\nIt asks for 1 whole GPU.\nIt is number 1 of 1 in the queue.\n"
     )
     assert moved[0] == 2 and "default/endless" in moved[2] and "--yes" in moved[2]
     await cluster.delete(pod("guest", namespace="vision"))

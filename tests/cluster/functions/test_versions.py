@@ -109,7 +109,7 @@ async def test_calls_go_where_the_author_said_and_each_surprise_is_named(serving
     task["spec"]["work"]["gpu"] = "B200"
     await cluster.create(task, pod("task-stray"))
     await cluster.patch(pod("task-stray"), {"metadata": {"labels": {INSTANCE: "task-stray"}}})
-    await until_says(task, stuck.partition("DEPLOYING: ")[2].strip()[:20])
+    await until_says(task, "No working GPU is of a model that it allows")
     (record,) = (r for r in await cluster.list(API, "InstanceRequest") if r["spec"].get("taskId"))
     await cluster.patch(record, {"metadata": {"finalizers": ["moorage.dev/instance", "example.com/hold"]}})
     cluster_id = json.loads(await run("kill-all --dry-run --json"))["clusterId"]

@@ -32,7 +32,8 @@ async def test_a_namespace_in_two_teams_is_reported_on_both_until_one_lets_go(cl
     await cluster.create(node("a"), pod("torn", namespace="lab", cards=1))
     await cluster.start_controller()
     await settles_on("NamespaceShared", "NamespaceShared")
-    assert (await cluster.waiting("torn", "lab", "speech and vision")).reason == "NamespaceInTwoTeams"
+    assert (await cluster.waiting("torn", "lab", "more than one team")).reason == "NamespaceInTwoTeams"
+    assert "speech and vision" in (await cluster.moorage("explain", "lab/torn"))[1]
 
     await cluster.patch(team("speech"), {"spec": {"namespaces": ["speech"]}})
     await settles_on("Accepted", "Accepted")
