@@ -144,6 +144,7 @@ async def test_no_answer_names_a_neighbour_on_a_card_or_another_team_s_booking(s
         ("Team lab: quota 4. It is inside team vision.", "A parent team: quota 4. It is inside team vision."),
         ("x is in the teams vision and zanzibar. Keep", "x is in more than one team. Keep"),
         ("Reservation zanzibar-0: it cannot be read", "a Reservation: it cannot be read"),
+        ("which is held for zanzibar/x. If", "which is held for another team's work. If"),
         ("Its slot has ended", "Its slot has ended"),
     ],
 )

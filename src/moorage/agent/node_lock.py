@@ -10,15 +10,7 @@ from collections.abc import Sequence
 from moorage.agent.checkpoint import DeviceHolder
 from moorage.agent.local_pods import LocalPod, grants_by_container
 from moorage.api import hami
-from moorage.api.k8s.nodes import Node
 from moorage.errors import InputError
-
-
-def lock_holder(node: Node) -> str:
-    """`namespace/name`, or empty. The scheduler replaces a lock that cannot be read."""
-    with contextlib.suppress(InputError, KeyError):
-        return hami.decode_lock(node.metadata.annotations[hami.LOCK]).holder
-    return ""
 
 
 def unanswered(pod: LocalPod, holders: Sequence[DeviceHolder]) -> list[tuple[hami.Grant, ...]]:

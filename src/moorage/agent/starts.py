@@ -13,7 +13,7 @@ from moorage.agent.checkpoint import read_holders
 from moorage.agent.containers import Containers
 from moorage.agent.inventory import Inventory
 from moorage.agent.local_pods import LOCAL_PODS, LocalPod
-from moorage.agent.node_lock import lock_holder, unanswered
+from moorage.agent.node_lock import unanswered
 from moorage.agent.protocol import device_plugin_pb2 as messages
 from moorage.agent.registration import inventory_fault, offered_devices, registered_cards
 from moorage.agent.settings import AgentSettings
@@ -94,7 +94,7 @@ class Starts:
 
     def has_served_lock(self, node: Node) -> bool:
         """Whether the node's lock names a pod that the kubelet has asked all that it will about."""
-        pod = self.pods.get(lock_holder(node))
+        pod = self.pods.get(hami.lock_holder(node.metadata.annotations))
         return pod is not None and not unanswered(pod, read_holders(self._plugins))
 
     async def _locked_grants(self, count: int) -> Sequence[hami.Grant]:
@@ -102,7 +102,7 @@ class Starts:
         try:
             async with asyncio.timeout(_LOCK_SECONDS):
                 node = await self._client.get(NODES, self._node)
-                holder = lock_holder(node) if node else ""
+                holder = hami.lock_holder(node.metadata.annotations) if node else ""
                 if holder and not self._is_waiting(holder):
                     await self.pods.catch_up()
         except (TimeoutError, KubeError) as error:

@@ -99,8 +99,7 @@ async def test_forty_pods_take_the_lock_in_turn_and_a_stuck_node_delays_no_other
     assert "FailedScheduling" not in await reasons(cluster)
     waiter = min({"s0", "s1"} - {holder.metadata.name})
     explained = " ".join((await cluster.moorage("explain", f"default/{waiter}"))[1].split())
-    assert f"release the node's annotation {hami.LOCK}" in explained
-    assert await lock_of(cluster, "stuck") in explained
+    assert f"release the node's annotation {hami.LOCK}, which is held for {holder.key}." in explained
 
     # The lock of a pod that is gone is taken by the next.
     await cluster.delete(pod(holder.metadata.name))

@@ -1,5 +1,6 @@
 """HAMi's resource names and annotation formats, which Moorage reads and writes unchanged."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -244,6 +245,13 @@ def decode_lock(text: str) -> Lock:
         return Lock(since.timestamp(), "/".join(holder))
     except (ValueError, OverflowError):
         raise InputError(f"{LOCK} cannot be read: {quoted(text)} is not time,namespace,pod") from None
+
+
+def lock_holder(node_annotations: Mapping[str, str]) -> str:
+    """`namespace/name`, or empty. The scheduler replaces a lock that cannot be read."""
+    with contextlib.suppress(InputError, KeyError):
+        return decode_lock(node_annotations[LOCK]).holder
+    return ""
 
 
 def encode_lock(lock: Lock) -> str:

@@ -203,8 +203,10 @@ def _why_still_pending(runtime: Runtime, pod: Pod, placement: Placement) -> str:
         return f"The scheduler last said {condition.reason}: {condition.message}"
     node = runtime.nodes.get(placement.host.name)
     if node and needs_lock(placement) and hami.LOCK in node.metadata.annotations:
+        holder = hami.lock_holder(node.metadata.annotations)
+        held_for = f", which is held for {holder}" if holder else ""
         return (
-            f"Pods there wait for HAMi's plugin to release the node's annotation {hami.LOCK}. "
+            f"Pods there wait for HAMi's plugin to release the node's annotation {hami.LOCK}{held_for}. "
             "If that does not change, check the plugin on that node."
         )
     return "If it stays Pending, check that the controller is running."
