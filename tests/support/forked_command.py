@@ -5,10 +5,12 @@ packages and of start-up still start it as a user does.
 """
 
 import asyncio
+import ctypes
 import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from moorage.cli.main import main
@@ -21,7 +23,9 @@ async def run_moorage(*arguments):
     """The exit code, stdout and stderr. It has no stdin."""
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
-        child = _forks.Process(target=_run, args=(list(map(str, arguments)), dict(os.environ), out, err))
+        network = Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net")
+        words = list(map(str, arguments))
+        child = _forks.Process(target=_run, args=(words, dict(os.environ), network, out, err))
         await asyncio.to_thread(child.start)
         try:
             while child.is_alive():
@@ -32,7 +36,15 @@ async def run_moorage(*arguments):
         return child.exitcode, out.read_text(), err.read_text()
 
 
-def _run(arguments, environment, out, err):
+def _join(network):
+    """A test with real nodes has a network namespace of its own, and the fork server outlives it."""
+    if not network.samefile("/proc/self/ns/net"):
+        with network.open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def _run(arguments, environment, network, out, err):
+    _join(network)
     os.environ.clear()
     os.environ.update(environment)
     for stream, path in ((sys.stdout, out), (sys.stderr, err)):
