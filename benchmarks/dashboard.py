@@ -6,9 +6,9 @@ A fifth of the nodes have a slot. For each case it prints the time to answer and
 the event loop was held, both in CPU time; and then what Chromium takes, by the clock.
 """
 
+import argparse
 import asyncio
 import gc
-import sys
 import time
 
 import msgspec
@@ -99,7 +99,7 @@ async def in_chromium(fleet, screenshot):
                 await page.screenshot(path=screenshot, full_page=True)
 
 
-async def main(screenshot=None):
+async def measure_all(screenshot):
     fleet = large_fleet()
     viewer = fleet.viewer
     await measure("first view", viewer.view(ViewQuery()))
@@ -119,5 +119,11 @@ async def main(screenshot=None):
     await in_chromium(fleet, screenshot)
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("screenshot", nargs="?", help="a .png file to save the page to")
+    asyncio.run(measure_all(parser.parse_args().screenshot))
+
+
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main()
