@@ -115,3 +115,13 @@ def test_a_team_in_another_letter_case_is_the_same_and_a_total_is_no_job(simulat
 
     assert list(simulate(*rows)["waits"]["byTeam"]) == ["vision"]
     assert "line 4, column name: this row is the total" in simulate(*rows, "Total,,0,10,3,")
+
+
+def test_a_team_keeps_its_limit_and_its_parent_s_in_any_letter_case(simulate, tmp_path):
+    (teams := tmp_path / "teams.csv").write_text("team,parent,gpus\nlab,,1\nvision,LAB,\n")
+
+    summary = simulate(
+        "a,Vision,0,5,1,", "b,vision,0,5,1,", flags=("--timed", "--teams", teams, "-o", "json")
+    )
+
+    assert summary["waits"]["byTeam"]["Vision"]["p99Seconds"] == 5

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +62,10 @@ class TracePod(NamedTuple):
 class Spellings:
     """Names that differ only in letter case or Unicode form are one, and keep their first spelling."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Iterable[str] = ()) -> None:
         self._first: dict[str, str] = {}
+        for name in known:
+            self.first(name)
 
     def first(self, name: str) -> str:
         return self._first.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
@@ -145,21 +147,23 @@ def missing_models(hosts: Sequence[Host], pods: Sequence[TracePod]) -> list[str]
     return sorted(named - present - {_FITS_NO_MODEL})
 
 
-def read_teams(path: Path) -> dict[str, Allowance]:
+def read_teams(path: Path, in_trace: Iterable[str] = ()) -> dict[str, Allowance]:
+    """A team that is `in_trace` gets the spelling that it has there."""
+    spellings = Spellings(in_trace)
     teams: dict[str, Allowance] = {}
     for row in read_table(path, ("team",), _TEAM_COLUMNS):
         if len(row.cells) < 2 and not teams:
             raise row.error("team", f"the row has none of {', '.join(_TEAM_COLUMNS)}. Check the header.")
-        name = row.text("team")
+        name = spellings.first(row.text("team"))
         if name in teams:
             raise row.error("team", f"the team {quoted(name)} is listed twice")
-        teams[name] = _allowance(row)
+        teams[name] = _allowance(row, parent=spellings.first(row.optional("parent")))
     for team, problem in TeamTree(teams, ()).problems.items():
         raise InputError(f"{path}: team {quoted(team)}: {problem.message}")
     return teams
 
 
-def _allowance(row: Row) -> Allowance:
+def _allowance(row: Row, parent: str) -> Allowance:
     weight = float(row.number("weight")) if row.optional("weight") else 1.0
     if weight <= 0:
         raise row.error("weight", "it must be above 0")
@@ -171,7 +175,7 @@ def _allowance(row: Row) -> Allowance:
         math.inf if limit is None else limit,
         tuple(sorted(_by_model(row, "gpus_models").items())),
         preempts_within=_flag(row, "preempt_within_team"),
-        parent=row.optional("parent"),
+        parent=parent,
         quota=None if quota is None and not owed else GpuQuota.written(quota, owed),
         min_runtime_seconds=row.integer("min_runtime", most=2**53) if row.optional("min_runtime") else None,
     )

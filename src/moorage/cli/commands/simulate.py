@@ -235,8 +235,8 @@ def _network(topology: str, required: str, wait_seconds: int) -> "Network":
 def _teams_for(trace: "list[TracePod]", path: Path) -> "dict[str, Allowance]":
     from moorage.simulator.trace import read_teams
 
-    allowances = read_teams(path)
     with_pods = {pod.team for pod in trace}
+    allowances = read_teams(path, with_pods)
     parents = {allowance.parent for allowance in allowances.values() if allowance.parent}
     mixed = parents & with_pods
     if mixed:
