@@ -59,6 +59,13 @@ def pod(name, *, namespace="default", labels=None, annotations=None, on=None, ho
     }
 
 
+def slow_to_leave(manifest):
+    """On a real kubelet this pod takes a while to stop, and its object stays after it has."""
+    manifest["metadata"]["finalizers"] = ["example.com/keep"]
+    manifest["spec"]["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", "12"]}}}
+    return manifest
+
+
 def real_node(name, cards=1, memory_mib=16000, *, agent="", changes=None, **options):
     """Not simulated: it has HAMi's plugin, or an agent in that state. `changes` apply to each card."""
     manifest = node(name, cards, memory_mib, **options)

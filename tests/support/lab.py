@@ -152,6 +152,11 @@ class Lab(Cluster):
 
         return await eventually(check, seconds)
 
+    async def has_ended(self, name):
+        """Whether its containers have stopped for good. The kubelet deletes the object later."""
+        stored = await self.client.get(PODS, name, "default")
+        return stored is None or stored.ended
+
     async def output(self, name, container="main", namespace="default"):
         """What a container has printed, once it has."""
         path = PODS.path(namespace, name, "log")

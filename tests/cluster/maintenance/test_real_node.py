@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.builders import pod
+from tests.support.builders import pod, slow_to_leave
 from tests.support.packages import agent_image, config_json, folder_image, step
 from tests.support.rollouts import REBOOT, SETTINGS, Yard, package, rollout
 
@@ -50,9 +50,12 @@ async def test_install_reboot_config_change_failing_check_upgrade_and_uninstall(
         ),
     }
 
-    await lab.create(pod("tenant", on="real"), rollout("real", packages))
+    await lab.create(slow_to_leave(pod("tenant", on="real")))
+    await lab.running("tenant")
+    await lab.create(rollout("real", packages))
+    await yard.until(lambda: lab.list("batch/v1", "Job"))
+    assert await lab.has_ended("tenant")
     await yard.until(node.calls)
-    assert await lab.get(pod("tenant")) is None
     await node.reboot()
     await yard.status("real", "complete")
     assert (node.calls(), (root / "etc/sysctl.d/90-moorage.conf").read_text()) == (["reboot"], swappiness)

@@ -7,7 +7,7 @@ import pytest
 
 from moorage.api import hami
 from moorage.api.v1alpha1.faults import FAULTS
-from tests.support.builders import pod
+from tests.support.builders import slow_to_leave
 from tests.support.cluster import eventually
 from tests.support.gpu_pods import gpu_pod
 from tests.support.nvml import StubNvml, a10s
@@ -63,14 +63,15 @@ async def test_xid_95_is_reset_xid_79_reboots_and_a_repeat_stops_for_a_person(la
         "--persistence-mode=1",
         "--query-gpu=uuid",
     ]
-    assert await lab.get(pod("hit")) is None
+    assert await lab.has_ended("hit")
     assert {"GpuFault", "EvictedForFault"} <= (await lab.events("hit")).keys()
-    await lab.create(on_card("after", "GPU-0"))
+    await lab.create(slow_to_leave(on_card("after", "GPU-0")))
     await lab.running("after", "neighbour")
 
     nvml.raise_xid(1, 79)
     await eventually(lambda: "reboot" in node.calls(), 180)
-    assert [await lab.get(pod(name)) for name in ("after", "neighbour")] == [None, None]
+    assert await lab.has_ended("after")
+    assert await lab.has_ended("neighbour")
     agent.stop(0)
     await node.reboot()
     await lab.start_agent(node, nvml)
