@@ -51,9 +51,9 @@ class Workshop:
             and on in (None, fault["spec"].get("node"))
         ]
 
-    def events(self, reason):
+    def events(self, reason, saying=""):
         found = (event for event in self.store.items(EVENTS).values() if event["reason"] == reason)
-        return {event["involvedObject"]["name"] for event in found}
+        return {event["involvedObject"]["name"] for event in found if saying in event["message"]}
 
     def broken(self, name):
         """The cards that the leader's ledger gives no work."""

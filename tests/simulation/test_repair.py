@@ -67,6 +67,8 @@ async def test_a_card_that_fails_under_a_gang_is_told_to_the_node_and_every_memb
     await asyncio.sleep(20)
 
     assert shop.events("GpuFault") == {"a", *members}
+    # A pod's owner may have no right to read Faults.
+    assert shop.events("GpuFault", saying="moorage fault get") == {"a"}
     assert condition(shop.node("a"), "GpuFault")["reason"] == "Xid9999"
     assert (
         shop.node("a")["metadata"]["annotations"][LAST_FAILURE]

@@ -39,8 +39,10 @@ class Notices:
         if signal.cause == BURN_IN:
             return
         what = f"{fault.summary} of node {node.key}" if signal.card else f"{fault.summary} on node {node.key}"
-        text = f"{what}: {signal.message}. See: moorage fault get {fault.key}"
-        self._event(node, fault, FAULT_CONDITION, text, warning=True)
+        text = f"{what}: {signal.message}."
+        self._event(node, fault, FAULT_CONDITION, f"{text} See: moorage fault get {fault.key}", warning=True)
+        # A pod's owner may have no right to read Faults.
+        text += f" An administrator can look up fault {fault.key}."
         pods = self._with_their_gangs(hit) if is_failure(fault) else self._pods(hit)
         for pod in pods:
             self._runtime.recorder.event(PODS, pod, FAULT_CONDITION, text, warning=True)
