@@ -60,7 +60,10 @@ async def _as_installed(client: Client, settings: Settings) -> Settings:
 
 async def snapshot(client: Client, settings: Settings) -> tuple[Runtime, list[Component]]:
     """The ledger as a controller would build it now. It needs no controller, and writes nothing."""
-    runtime = Runtime(client, settings if settings.from_file else await _as_installed(client, settings))
+    if not settings.from_file:
+        settings = await _as_installed(client, settings)
+    sections(settings)
+    runtime = Runtime(client, settings)
     components = [component(runtime) for component in all_components()]
     await runtime.load()
     return runtime, components

@@ -1,6 +1,8 @@
 import contextlib
 import json
 
+import pytest
+
 from moorage.api import hami
 from moorage.api.k8s.pods import PODS
 from moorage.kube.errors import ForbiddenError
@@ -199,3 +201,14 @@ async def test_room_that_kube_scheduler_has_cleared_for_a_pod_is_not_taken(clust
 
     await cluster.delete(theirs)
     await cluster.bound("ours")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("schedule.enabled=false", 'no settings section "schedule"'), ("install.imagee=x", "`imagee`")],
+)
+async def test_status_refuses_a_mistyped_setting(cluster, setting, message):
+    code, _, err = await cluster.moorage("status", "--set", setting)
+
+    assert code == 2
+    assert message in err
